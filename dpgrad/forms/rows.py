@@ -1,0 +1,68 @@
+"""Gradients that touch a few rows of a table."""
+
+import torch
+from torch import Tensor
+
+from dpgrad.forms.base import DenseForm, Form, Weights
+from dpgrad.forms.outer import OuterForm, positions
+from dpgrad.forms.products import lengths, product, widen
+
+
+class RowsForm(Form):
+    """Record b adds `values[b, t]` to row `ids[b, t]` of a `[num_rows, D]` table.
+
+    `ids` is `[B, ...]` and `values` is `[B, ..., D]`. Ids may repeat.
+    """
+
+    def __init__(self, ids: Tensor, values: Tensor, num_rows: int) -> None:
+        if ids.ndim < 1 or ids.shape != values.shape[:-1]:
+            raise ValueError(
+                f"RowsForm needs ids [B, ...] and values [B, ..., D], but got {list(ids.shape)} and "
+                f"{list(values.shape)}."
+            )
+        ids_BT, values_BTD = positions(ids[..., None])[..., 0].long(), widen(positions(values))
+        # A record's repeats are added up at once, so the rows measured are the very rows released.
+        sorted_BT, order_BT = ids_BT.sort(dim=1)
+        slots_BT = torch.nn.functional.pad(sorted_BT.diff(dim=1).ne(0).cumsum(1), (1, 0))
+        slots_BT = torch.empty_like(ids_BT).scatter_(1, order_BT, slots_BT[:, : ids_BT.shape[1]])
+        self._ids = torch.zeros_like(ids_BT).scatter_(1, slots_BT, ids_BT)
+        self._values = _scattered(slots_BT, values_BTD, ids_BT.shape[1])
+        self._num_rows = num_rows
+
+    def dense(self) -> Tensor:
+        return _scattered(self._ids, self._values, self._num_rows)
+
+    def _measure(self) -> tuple[Tensor, Tensor]:
+        squares_B = lengths(self._values).square().sum(1)
+        return squares_B, squares_B.sqrt()
+
+    def _inner(self, other: Form) -> Tensor:
+        if not isinstance(other, OuterForm) or other._shape != (self._num_rows, other._right.shape[2]):
+            return super()._inner(other)
+        left_BTP, right_BTD = other._held()
+        picked_BTS = left_BTP.gather(2, self._ids[:, None].expand(-1, left_BTP.shape[1], -1))
+        return product(right_BTD, self._values.mT).mul_(picked_BTS).sum((1, 2))
+
+    def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
+        if overwrite:
+            out.zero_()
+        out.index_add_(0, self._ids.flatten(), weights.times(self._values).flatten(0, 1).to(out.dtype))
+
+    def _grouped(self, size: int) -> Form:
+        ids, values = (part.unflatten(0, (-1, size)) for part in self._held())
+        return RowsForm(ids, values, self._num_rows)
+
+    def _cheapest(self) -> Form:
+        return DenseForm(self.dense()) if self._num_rows < self._ids.shape[1] else self
+
+    def _held(self) -> tuple[Tensor, ...]:
+        return self._ids, self._values
+
+
+def _scattered(slots_BT: Tensor, values_BTD: Tensor, count: int) -> Tensor:
+    records, _, width = values_BTD.shape
+    offsets_B1 = torch.arange(records, device=slots_BT.device)[:, None] * count
+    out = values_BTD.new_zeros(records * count, width)
+    return out.index_add_(0, (slots_BT + offsets_B1).flatten(), values_BTD.flatten(0, 1)).view(
+        records, count, width
+    )

@@ -1,0 +1,32 @@
+"""Linear, and transformers' Conv1D, which is a Linear with a transposed weight."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dpgrad.forms import DenseForm, Form, OuterForm, wide
+from dpgrad.forms.outer import positions
+from dpgrad.layers.registry import built_in, trainable
+
+
+@built_in("linear", nn.Linear, input_dims=lambda layer: 2)
+def linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    forms = bias_form(layer, backprops)
+    if trainable(layer, "weight"):
+        forms[layer.weight] = OuterForm(backprops, activations[0].to(backprops.dtype))
+    return forms
+
+
+@built_in("linear", "transformers.pytorch_utils.Conv1D", input_dims=lambda layer: 2)
+def transposed_linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    forms = bias_form(layer, backprops)
+    if trainable(layer, "weight"):
+        forms[layer.weight] = OuterForm(activations[0].to(backprops.dtype), backprops)
+    return forms
+
+
+def bias_form(layer: Any, backprops: Tensor) -> dict[Any, Form]:
+    """The form of a bias that is added along the last dimension."""
+    if not trainable(layer, "bias"):
+        return {}
+    return {layer.bias: DenseForm(positions(backprops).sum(1, dtype=wide(backprops.dtype)))}

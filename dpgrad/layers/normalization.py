@@ -1,0 +1,50 @@
+"""LayerNorm, GroupNorm and InstanceNorm: each scales and shifts an input normalised per record."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dpgrad.forms import DenseForm, Form
+from dpgrad.forms.products import widen
+from dpgrad.layers.registry import built_in, trainable
+
+_INSTANCE_DIMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
+
+
+@built_in("layer norm", nn.LayerNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1)
+def layer_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    shape = (len(backprops), -1, *layer.normalized_shape)
+    normalised = F.layer_norm(widen(activations[0]), layer.normalized_shape, eps=layer.eps)
+    return _affine(layer, normalised.reshape(shape), backprops.reshape(shape), dim=1)
+
+
+@built_in("group norm", nn.GroupNorm, input_dims=lambda layer: 2)
+def group_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    return _per_channel(layer, activations[0], backprops, layer.num_groups)
+
+
+@built_in(
+    "instance norm",
+    *_INSTANCE_DIMS,
+    input_dims=lambda layer: next(dims for cls, dims in _INSTANCE_DIMS.items() if isinstance(layer, cls)),
+    also=lambda layer: not layer.track_running_stats,
+)
+def instance_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    return _per_channel(layer, activations[0], backprops, backprops.shape[1])
+
+
+def _per_channel(layer: Any, inputs: Tensor, backprops: Tensor, groups: int) -> dict[Any, Form]:
+    grouped_BGN = widen(inputs).reshape(len(inputs), groups, -1)
+    normalised = F.layer_norm(grouped_BGN, grouped_BGN.shape[2:], eps=layer.eps)
+    shape = (*backprops.shape[:2], -1)
+    return _affine(layer, normalised.reshape(shape), backprops.reshape(shape), dim=2)
+
+
+def _affine(layer: Any, normalised: Tensor, backprops: Tensor, dim: int) -> dict[Any, Form]:
+    forms: dict[Any, Form] = {}
+    if trainable(layer, "weight"):
+        forms[layer.weight] = DenseForm(normalised.mul_(backprops).sum(dim))
+    if trainable(layer, "bias"):
+        forms[layer.bias] = DenseForm(backprops.sum(dim, dtype=normalised.dtype))
+    return forms

@@ -1,0 +1,80 @@
+"""Which rule gives a layer's per-record gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from dpgrad import torch_private
+from dpgrad.forms import Form
+
+FormSampler = Callable[[Any, list[Any], Tensor], dict[Any, Form]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`forms(layer, activations, backprops)` gives a form for each trainable parameter.
+
+    Records lie along the first dimension of its tensors. A call that `accepts(layer, activations)`
+    turns down takes the general fallback.
+    """
+
+    name: str
+    forms: FormSampler
+    accepts: Callable[[Any, Sequence[Any]], bool] = lambda layer, activations: True
+    by_user: bool = False
+
+
+# Keyed by class, or by qualified name for a class whose package is optional.
+BUILT_IN: dict[type | str, Rule] = {}
+BY_USERS: dict[type, Rule] = {}
+# Each is asked about a layer whose class has no rule.
+RECOGNISERS: list[Callable[[nn.Module], Rule | None]] = []
+
+
+def built_in(
+    name: str, *classes: type | str, input_dims: Callable[[Any], int], also: Callable[[Any], bool] | None = None
+) -> Callable[[FormSampler], FormSampler]:
+    """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
+
+    def accepts(layer: Any, activations: Sequence[Any]) -> bool:
+        return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
+
+    def register(forms: FormSampler) -> FormSampler:
+        BUILT_IN.update(dict.fromkeys(classes, Rule(name, forms, accepts)))
+        return forms
+
+    return register
+
+
+def one_tensor(activations: Sequence[Any], dims: int) -> bool:
+    first, *rest = activations or [None]
+    return isinstance(first, Tensor) and first.ndim >= dims and all(other is None for other in rest)
+
+
+def trainable(layer: Any, name: str) -> bool:
+    parameter = getattr(layer, name, None)
+    return parameter is not None and parameter.requires_grad
+
+
+def rule_for(layer: nn.Module) -> Rule | None:
+    """The layer's rule. A subclass inherits one only if it computes what its parent computes."""
+    own_forward = vars(layer).get("forward")
+    if getattr(own_forward, "replaced", own_forward) is not None:
+        return None
+    for cls in type(layer).__mro__:
+        if cls in BY_USERS:
+            return BY_USERS[cls]
+        rule = BUILT_IN.get(cls) or BUILT_IN.get(f"{cls.__module__}.{cls.__qualname__}")
+        if rule is not None:
+            return rule if _is_plain(layer) else None
+        if vars(cls).keys() & {"forward", "_conv_forward", "_apply_instance_norm", "weight", "bias"}:
+            break
+    return next(filter(None, (recognise(layer) for recognise in RECOGNISERS)), None)
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """False where hooks compute the weight from other parameters, as pruning and weight_norm do."""
+    names = torch_private.own_parameters(layer).keys()
+    return "weight" in names and names <= {"weight", "bias"}

@@ -1,0 +1,85 @@
+"""Gaussian noise, added in place."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import ndtri
+from torch import Tensor
+
+from dpgrad.randomness import Randomness
+
+# Each piece of this many values has a stream of its own, so the thread count never changes the noise.
+_PIECE = 1 << 20
+# Values drawn at a time: few enough to stay in the cache until they are added.
+_BLOCK = 1 << 15
+
+
+def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:
+    """Add independent N(0, std²) to every element of each contiguous float32 or float64 tensor.
+
+    Equal names give equal noise, so a name may be used once, or once on each replica.
+    """
+    if std == 0:
+        return
+    pieces = []
+    for name, tensor in named:
+        if tensor.device.type == "cpu" and type(tensor) is Tensor:
+            pieces += _pieces(name, tensor)
+        elif randomness.secure:
+            host = torch.zeros(tensor.shape, dtype=torch.float64, device="cpu")
+            _fill(_pieces(name, host), std, randomness)
+            tensor += host.to(tensor.device)
+        else:
+            generator = _device_generator(tensor.device, randomness.seed(name))
+            tensor.add_(torch.empty_like(tensor).normal_(generator=generator), alpha=std)
+    _fill(pieces, std, randomness)
+
+
+def _pieces(name: object, tensor: Tensor) -> list[tuple[object, NDArray[np.floating]]]:
+    values = tensor.view(-1).numpy()
+    return [((name, start), values[start : start + _PIECE]) for start in range(0, len(values), _PIECE)]
+
+
+def _fill(pieces: list[tuple[object, NDArray[np.floating]]], std: float, randomness: Randomness) -> None:
+    add = _add_secure if randomness.secure else _add_fast
+    if sum(len(values) for _, values in pieces) < 4 * _BLOCK:
+        for name, values in pieces:
+            add(name, values, std, randomness)
+        return
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(lambda piece: add(piece[0], piece[1], std, randomness), pieces))
+
+
+def _add_fast(name: object, values: NDArray[np.floating], std: float, randomness: Randomness) -> None:
+    generator = randomness.generator(name)
+    buffer = np.empty(min(_BLOCK, len(values)), values.dtype)
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
+        noise = buffer[: len(block)]
+        generator.standard_normal(out=noise, dtype=values.dtype)  # type: ignore[call-overload]
+        noise *= std
+        block += noise
+
+
+def _add_secure(name: object, values: NDArray[np.floating], std: float, randomness: Randomness) -> None:
+    """Each value is the sum of four draws, halved: the defence of Holohan and Braghin 2021.
+
+    One floating-point draw takes so few values that an attacker can test whether a guessed gradient
+    explains the output. For a sum of several draws that test is infeasible.
+    """
+    uniforms = randomness.uniforms(name)
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
+        block += ndtri(uniforms(4 * len(block))).reshape(4, -1).sum(0) * (std / 2)
+
+
+def _device_generator(device: torch.device, seed: bytes) -> torch.Generator | None:
+    if device.type == "meta":
+        return None
+    generator = torch.Generator(device).manual_seed(int.from_bytes(seed[:8], "little"))
+    if device.type == "cuda":  # Philox: a 64-bit key, and a counter that starts at a secret place.
+        generator.set_offset(int.from_bytes(seed[8:16], "little") >> 3 << 2)
+    return generator

@@ -1,0 +1,52 @@
+"""One secret key, and independent streams derived from it by name.
+
+Nothing here reads a global seed. A stream's name holds its purpose, the step and the shard, so no
+stream is used twice, and ranks that share the key and ask for one name get the same values.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+KEY_BYTES = 32
+
+
+def new_key(generator: torch.Generator | None = None) -> bytes:
+    """256 bits from the system, or from `generator` for a reproducible run."""
+    if generator is None:
+        return secrets.token_bytes(KEY_BYTES)
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"Expected a torch.Generator, but got {type(generator).__name__}.")
+    return bytes(torch.randint(256, (KEY_BYTES,), generator=generator, device=generator.device).tolist())
+
+
+class Randomness:
+    def __init__(self, key: bytes, *, secure: bool) -> None:
+        self._key = key
+        self.secure = secure
+
+    def seed(self, *name: object) -> bytes:
+        return hashlib.blake2b(repr(name).encode(), key=self._key, digest_size=KEY_BYTES).digest()
+
+    def generator(self, *name: object) -> np.random.Generator:
+        """A fast generator, which is not cryptographic."""
+        return np.random.Generator(np.random.SFC64(int.from_bytes(self.seed(*name), "little")))
+
+    def uniforms(self, *name: object) -> Callable[[int], NDArray[np.float64]]:
+        """A stream of float64 values in the open interval (0, 1); AES-256 in counter mode if secure."""
+        cipher = Cipher(algorithms.AES(self.seed(*name)), modes.CTR(bytes(16))).encryptor()
+        fast = self.generator(*name).bit_generator
+
+        def draw(count: int) -> NDArray[np.float64]:
+            if self.secure:
+                words = np.frombuffer(cipher.update(bytes(8 * count)), dtype="<u8")
+            else:
+                words = fast.random_raw(count)
+            return ((words >> np.uint64(12)) + 0.5) * 2.0**-52
+
+        return draw

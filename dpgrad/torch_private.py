@@ -1,0 +1,82 @@
+"""Every use of torch's private interfaces. tests/test_torch_private.py pins each one's behaviour."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters, which accepts plain tensors too."""
+    return module._parameters
+
+
+@contextlib.contextmanager
+def substituted(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """Let modules see other tensors in the place of their parameters."""
+    originals = []
+    try:
+        for module, name, tensor in replacements:
+            table = own_parameters(module)
+            originals.append((table, name, table[name], tensor))
+            table[name] = tensor
+        yield
+    finally:
+        for table, name, original, tensor in reversed(originals):
+            if table[name] is tensor:  # FSDP2 may have put its own there meanwhile.
+                table[name] = original
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward pass reaches `node`; `autograd.grad` skips what it does not need."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def keeps_graph() -> bool:
+    """Whether the current backward pass was started with `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return tensor._version
+
+
+def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@functools.cache
+def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` that skips its own override check, so its inner calls show."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+def fsdp_groups(module: nn.Module) -> list[tuple[Any, list[nn.Parameter]]]:
+    """The data-parallel mesh and the sharded parameters of each group that an FSDP2 unit manages."""
+    state: Any = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [(g.mesh_info.mesh, [p.sharded_param for p in g.fsdp_params]) for g in groups if g is not None]
+
+
+def mesh_names(mesh: Any) -> tuple[str, ...]:
+    """The dimension names of the mesh that `mesh` was sliced from."""
+    return tuple(mesh._get_root_mesh().mesh_dim_names or ())
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Compute with real values, even while a step is simulated on fake tensors."""
+    return unset_fake_temporarily()
