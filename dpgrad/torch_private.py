@@ -39,9 +39,9 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def will_run(node: Any) -> bool:
-    """Whether the current backward pass reaches `node`; `autograd.grad` skips what it does not need."""
-    return bool(torch._C._will_engine_execute_node(node))
+def accumulates() -> bool:
+    """Whether the current backward pass fills `.grad` everywhere, unlike `autograd.grad` or `inputs=`."""
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def keeps_graph() -> bool:
@@ -80,3 +80,19 @@ def mesh_names(mesh: Any) -> tuple[str, ...]:
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Compute with real values, even while a step is simulated on fake tensors."""
     return unset_fake_temporarily()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the current backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_context_parallel() -> bool:
+    """Whether `context_parallel` has put its own attention in the place of torch's."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+    return "context_parallel" in getattr(getattr(attention, "__code__", None), "co_filename", "")
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[Any]:
+    """Neither modes nor subclasses see the operations."""
+    return torch._C.DisableTorchFunction()

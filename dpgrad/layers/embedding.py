@@ -10,7 +10,7 @@ from dpgrad.forms import Form, RowsForm
 from dpgrad.layers.registry import BUILT_IN, Rule, built_in
 
 
-@built_in("embedding", nn.Embedding, input_dims=lambda layer: 1)
+@built_in("embedding", nn.Embedding, input_dims=lambda layer: 1, any_axis=True)
 def embedding(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     return {layer.weight: _rows(layer, activations[0], backprops)}
 

@@ -12,7 +12,7 @@ from dpgrad.layers.registry import built_in, trainable
 _INSTANCE_DIMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 
 
-@built_in("layer norm", nn.LayerNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1)
+@built_in("layer norm", nn.LayerNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1, any_axis=True)
 def layer_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     shape = (len(backprops), -1, *layer.normalized_shape)
     normalised = F.layer_norm(widen(activations[0]), layer.normalized_shape, eps=layer.eps)

@@ -24,6 +24,8 @@ class Rule:
     forms: FormSampler
     accepts: Callable[[Any, Sequence[Any]], bool] = lambda layer, activations: True
     by_user: bool = False
+    any_axis: bool = False  # Whether the layer treats all leading dimensions alike.
+    traceable: bool = False  # Whether it can be used inside a compiled graph.
 
 
 # Keyed by class, or by qualified name for a class whose package is optional.
@@ -34,7 +36,11 @@ RECOGNISERS: list[Callable[[nn.Module], Rule | None]] = []
 
 
 def built_in(
-    name: str, *classes: type | str, input_dims: Callable[[Any], int], also: Callable[[Any], bool] | None = None
+    name: str,
+    *classes: type | str,
+    input_dims: Callable[[Any], int],
+    any_axis: bool = False,
+    also: Callable[[Any], bool] | None = None,
 ) -> Callable[[FormSampler], FormSampler]:
     """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
 
@@ -42,7 +48,7 @@ def built_in(
         return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
     def register(forms: FormSampler) -> FormSampler:
-        BUILT_IN.update(dict.fromkeys(classes, Rule(name, forms, accepts)))
+        BUILT_IN.update(dict.fromkeys(classes, Rule(name, forms, accepts, any_axis=any_axis, traceable=True)))
         return forms
 
     return register

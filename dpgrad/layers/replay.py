@@ -108,7 +108,9 @@ def _disagreement(form: Form | None, expected: Tensor, tolerance: float) -> str 
     if found.shape != expected.shape or found_B.shape != norms_B.shape:
         shapes = (found, expected) if found.shape != expected.shape else (found_B, norms_B)
         return f"it returns shape {list(shapes[0].shape)}, not {list(shapes[1].shape)}"
-    errors_B = torch.maximum((found.reshape(len(found), -1) - expected_BN).norm(dim=1), (found_B - norms_B).abs())
+    errors_B = torch.maximum(
+        (found.reshape(len(found), -1) - expected_BN).norm(dim=1), (found_B - norms_B).abs()
+    )
     size = norms_B[usable_B].norm()
     if errors_B[usable_B].norm() <= tolerance * size:
         return None

@@ -12,7 +12,7 @@ from dpgrad.forms.products import lengths, widen
 from dpgrad.layers.registry import RECOGNISERS, Rule, built_in, one_tensor
 
 
-@built_in("RMS norm", nn.RMSNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1)
+@built_in("RMS norm", nn.RMSNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1, any_axis=True)
 def rms_norm(layer: Any, activations: list[Any], backprops: Tensor, eps_name: str = "eps") -> dict[Any, Form]:
     eps = getattr(layer, eps_name)
     if eps is None:
@@ -29,7 +29,9 @@ def recognise(layer: nn.Module) -> Rule | None:
 
     Scaling by `w` or by `1 + w`, and casts on the way, all give the same gradient.
     """
-    if [name for name, _ in layer.named_parameters()] != ["weight"] or next(layer.buffers(), None) is not None:
+    if [name for name, _ in layer.named_parameters()] != ["weight"] or next(
+        layer.buffers(), None
+    ) is not None:
         return None
     weight = torch_private.own_parameters(layer)["weight"]
     if weight.ndim != 1 or any(isinstance(child, nn.Dropout) for child in layer.modules()):
@@ -37,7 +39,13 @@ def recognise(layer: nn.Module) -> Rule | None:
     for name, value in vars(layer).items():
         if "eps" in name.lower() and isinstance(value, float) and _confirmed(layer, name, len(weight)):
             forms = functools.partial(rms_norm, eps_name=name)
-            return Rule("RMS norm", forms, lambda layer, activations: one_tensor(activations, 2))
+            return Rule(
+                "RMS norm",
+                forms,
+                lambda layer, activations: one_tensor(activations, 2),
+                any_axis=True,
+                traceable=True,
+            )
     return None
 
 

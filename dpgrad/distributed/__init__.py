@@ -1,0 +1,8 @@
+"""The only code that knows ranks, meshes and shards."""
+
+from dpgrad.distributed.clip_norm import clip_grad_norm_
+from dpgrad.distributed.sharding import shard
+from dpgrad.distributed.sums import Sums
+from dpgrad.distributed.topology import Topology
+
+__all__ = ["Sums", "Topology", "clip_grad_norm_", "shard"]

@@ -1,0 +1,120 @@
+"""Where the records lie in a call's arguments and results, and how to take them apart there."""
+
+import enum
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from dpgrad import torch_private
+
+
+class Kind(enum.Enum):
+    """A leaf without a dimension of records."""
+
+    FIXED = "the same size for any number of records"
+    COUNT = "an integer proportional to the number of records"
+    MEAN = "a scalar that is a mean over records"
+    SUM = "a scalar that is a sum over records"
+    PACKED = "a PackedSequence"
+    OPAQUE = "an object that cannot be looked into"
+    IRREGULAR = "none of these"
+
+
+# A leaf's dimension of records, or its kind.
+Role = int | Kind
+
+
+class Layout(NamedTuple):
+    """The role of each leaf of a call. `flat` says that some record spans several rows of its dimension.
+
+    Those rows are adjacent, as in `[B*T, D]`, unless `minor` is set, as in `[T*B, D]`.
+    """
+
+    inputs: tuple[Role, ...]
+    outputs: tuple[Role, ...]
+    flat: bool = False
+    minor: bool = False
+
+    @property
+    def has_records(self) -> bool:
+        return any(isinstance(role, int) or role is Kind.PACKED for role in self.inputs + self.outputs)
+
+    def stacked(self, tensor: Tensor, dim: int, rows: int) -> Tensor:
+        """`[B, ...]`: for each record, the tensor as it would be in a batch of that record alone."""
+        if self.minor:
+            return tensor.unflatten(dim, (-1, rows)).movedim(dim + 1, 0)
+        return tensor.unflatten(dim, (rows, -1)).movedim(dim, 0)
+
+    def joined(self, stacked: Tensor, dim: int) -> Tensor:
+        """The inverse of `stacked`."""
+        return stacked.movedim(0, dim + self.minor).flatten(dim, dim + 1)
+
+    def records_first(self, tensor: Tensor, dim: int, rows: int) -> Tensor:
+        """The tensor with its dimension of records in front, and each record's rows adjacent."""
+        if self.minor:
+            return self.stacked(tensor, dim, rows).movedim(dim + 1, 1).flatten(0, 1)
+        return tensor.movedim(dim, 0) if dim else tensor
+
+    def pieces(self, leaf: Any, role: Role, rows: int) -> Sequence[Any]:
+        """What each record alone would pass in the place of `leaf`."""
+        if isinstance(role, int):
+            return self.stacked(leaf, role, rows).unbind()
+        if role is Kind.PACKED:
+            return [rnn.pack_sequence([sequence]) for sequence in unpacked(leaf)]
+        return [leaf // rows if role is Kind.COUNT else leaf] * rows
+
+
+def unpacked(packed: rnn.PackedSequence) -> list[Tensor]:
+    padded, lengths = rnn.pad_packed_sequence(packed, batch_first=True)
+    return [row[:length] for row, length in zip(padded.unbind(), lengths.tolist(), strict=True)]
+
+
+def packed_like(sequences: Sequence[Tensor], model: rnn.PackedSequence) -> rnn.PackedSequence:
+    """The sequences, packed in the same order as those of `model`."""
+    order = range(len(sequences)) if model.sorted_indices is None else model.sorted_indices.tolist()
+    packed = rnn.pack_sequence([sequences[index] for index in order])
+    return rnn.PackedSequence(packed.data, packed.batch_sizes, *model[2:])
+
+
+_TRANSPARENT = (
+    "dpgrad.grad_sample.",
+    "torch.overrides",
+    "torch._tensor",
+    "torch._dynamo",
+    "torch.nn.modules.module",
+    "torch.utils._",
+)
+
+
+def call_site() -> tuple[Any, ...]:
+    """The module whose code is running, and the place in that code: a name for a call, stable over batches."""
+    places: dict[Any, None] = {}
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith("torch.utils.checkpoint"):
+        if not frame.f_globals.get("__name__", "").startswith(_TRANSPARENT):
+            code = frame.f_code
+            places[code, frame.f_lineno, _instruction(frame)] = None
+            if code.co_argcount and isinstance(owner := frame.f_locals.get(code.co_varnames[0]), nn.Module):
+                return (id(owner), *places)
+        frame = frame.f_back
+    return (None, *places)
+
+
+def _instruction(frame: Any) -> Any:
+    """The columns of the running expression. Its offset would not do: Python 3.11 moves it as code warms up."""
+    if not hasattr(frame.f_code, "co_positions"):
+        return frame.f_lasti
+    if frame.f_code not in _positions:
+        _positions[frame.f_code] = list(frame.f_code.co_positions())
+    return _positions[frame.f_code][frame.f_lasti // 2]
+
+
+_positions: dict[Any, list[Any]] = {}
+
+
+def ranks_of(leaves: Sequence[Any]) -> tuple[int, ...]:
+    with torch_private.without_subclass_dispatch():
+        return tuple(leaf.ndim if isinstance(leaf, Tensor) else -1 for leaf in leaves)

@@ -1,0 +1,99 @@
+"""The forms that backward leaves for one batch of records. L parameters, B records."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dpgrad.distributed import Topology, tensor_parallel
+from dpgrad.forms import Form, full_precision, measure, merge, shared_grams, wide
+from dpgrad.grad_sample.tickets import Ticket
+
+
+class Batch:
+    """`scale` turns a row's share of the loss's gradient into that record's own gradient."""
+
+    def __init__(self, topology: Topology, indices: list[int], rows: int, scale: int) -> None:
+        self.topology, self.indices, self.rows, self.scale = topology, indices, rows, scale
+        self.ticket: Ticket | None = None
+        self.unmatched: str | None = None  # Why it has no ticket, though there is a loader.
+        self.calls = 0
+        self.stepped = False
+        # Takes the forms in the place of `hold`, during two passes.
+        self.receiver: Callable[[int, Form], None] | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.held: dict[int, list[Form]] = {}
+        self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
+        self.reached = self.summed = False
+        self.refusal: str | None = None
+        self.grams: list[Tensor] = []
+        self._measures_2LB: Tensor | None = None
+
+    @property
+    def real(self) -> int:
+        """The number of rows that are records, and not padding."""
+        return self.rows if self.ticket is None else self.ticket.real
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def add(self, index: int, form: Form, *, only_use: bool) -> None:
+        if self.receiver is not None:
+            self.receiver(index, form)
+        elif self.summed or self.stepped:
+            self.refuse(
+                f"A gradient reached `{self.topology.names[index]}` after its batch was clipped: from a "
+                "second backward(), or from a loss on activations that the model does not return. Add the "
+                'losses up and call backward() once before step(), with strategy="one_pass".'
+            )
+        else:
+            self.hold(index, form)
+            if only_use:  # Measure it while its factors are in the cache, and q, k and v are adjacent.
+                self.measure_now(form)
+
+    def hold(self, index: int, form: Form) -> None:
+        self.held.setdefault(index, []).append(form)
+        self._measures_2LB = None
+
+    def measure_now(self, form: Form) -> tuple[Tensor, Tensor]:
+        with shared_grams(self.grams):
+            return form._measures()
+
+    def measures(self) -> Tensor:
+        """`[2, L, B]`: the squared norms and squared magnitudes of the records' own gradients."""
+        if self._measures_2LB is None:
+            self.grams.clear()
+            device = self.topology.device
+            dtypes = {self.topology.parameters[index].dtype for index in self.indices}
+            dtype = torch.float64 if dtypes == {torch.float64} else wide(torch.float32)
+            zeros_B = torch.zeros(self.rows, dtype=dtype, device=device)
+            with full_precision(device):
+                pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]
+                squares_LB, magnitudes_LB = (
+                    torch.stack([pair[side].to(zeros_B) for pair in pairs]) for side in (0, 1)
+                )
+                own_2LB = torch.stack([squares_LB, magnitudes_LB.square()])
+                self._measures_2LB = tensor_parallel.complete(self.topology, self.indices, own_2LB, self.held)
+        return self._measures_2LB * self.scale**2
+
+    def _measure(self, index: int) -> tuple[Tensor, Tensor] | None:
+        forms = self.held.get(index)
+        if not forms or any(isinstance(form, tensor_parallel.Summand) for form in forms):
+            return self.measured.get(index)
+        self.held[index] = merge(forms)
+        return measure(self.held[index])
+
+    def norms(self) -> Tensor:
+        return self.measures()[0].sum(0).clamp(min=0).sqrt()
+
+    def dense(self, index: int) -> Tensor:
+        """The records' own gradients for one parameter, `[B, *shape]`."""
+        parameter = self.topology.parameters[index]
+        forms = self.held.get(index)
+        if not forms:
+            shape = (self.rows, *self.topology.places[index].shape)
+            return torch.zeros(shape, dtype=wide(parameter.dtype), device=parameter.device)
+        with full_precision(parameter.device):
+            return sum((form.dense() for form in forms[1:]), forms[0].dense()) * self.scale

@@ -1,0 +1,79 @@
+"""One private forward pass, and the autograd nodes through which its backward pass hands over forms."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad import torch_private
+from dpgrad.forms import DenseForm, Form, full_precision
+from dpgrad.grad_sample.batch import Batch
+from dpgrad.grad_sample.plan import Plan, Structure
+
+Receiver = Callable[[list[Tensor], Tensor], None]
+
+
+class Call:
+    def __init__(self, structure: Structure, plan: Plan, batch: Batch, loss_reduction: str) -> None:
+        self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
+        self.rows = batch.rows
+        self.rows_in_view = batch.rows  # 1 inside a module that runs once per record.
+        # Stands in for the parameters, so that backward reaches every tap.
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self.on_backward: Callable[[Call], None] = lambda call: None
+        # Parameters for which the plan did not hold, with the module at fault, if known.
+        self.failures: dict[int, nn.Module | None] = {}
+        # The calls through which each parameter was used: their module, and their key in the plan.
+        self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
+        self.running = True
+        self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
+
+    def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
+        for index in indices:
+            self.failures.setdefault(index, module)
+            if not self.running:  # Too late for another plan.
+                self.batch.refuse(
+                    f"`{self.structure.topology.names[index]}` was used outside the model, or in a way that "
+                    "the first batch did not show, so its per-record gradient is unknown. Use it only "
+                    "inside forward(), in the same way for every batch, or freeze it."
+                )
+
+    def add(self, index: int, form: Form) -> None:
+        if self.rows:
+            self.batch.add(index, form._cheapest(), only_use=self.plan.uses[index] == 1)
+
+    def tapped(self, output: Tensor, inputs: list[Tensor], receiver: Receiver) -> Tensor:
+        """`output`, such that backward calls `receiver(inputs, backprop)`."""
+        return _Tapped.apply(self.anchor, output, self, receiver, *(tensor.detach() for tensor in inputs))
+
+    def copies(self, index: int, parameter: Tensor) -> Tensor:
+        """`[B, *shape]`: one view of the parameter per record, whose gradient becomes a dense form."""
+        views = parameter.detach().expand(max(self.rows, 1), *parameter.shape)
+        return self.tapped(views, [], lambda _, gradients: self.add(index, DenseForm(gradients)))
+
+
+class _Tapped(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, output: Tensor, call: Call, receiver: Receiver, *inputs: Tensor
+    ) -> Tensor:
+        ctx.call, ctx.receiver = call, receiver
+        ctx.save_for_backward(*inputs)  # So activation checkpointing can drop and recompute them.
+        ctx.set_materialize_grads(False)
+        return output.detach()  # No view in autograd's eyes, so in-place operations may follow.
+
+    @staticmethod
+    def backward(ctx: Any, backprop: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, inputs = ctx.call, list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            call.batch.refuse(
+                "A gradient was taken through the model with create_graph=True, and per-record gradients "
+                "of gradients are not supported. Remove the gradient penalty from the loss."
+            )
+        elif backprop is not None and torch_private.accumulates():
+            call.on_backward(call)
+            with full_precision(backprop.device):
+                ctx.receiver(inputs, backprop)
+        return None, backprop, None, None, *[None] * len(inputs)

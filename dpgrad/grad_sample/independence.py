@@ -1,0 +1,136 @@
+"""Refuses a model in which one record's output depends on the others, or that stores what it saw."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import rnn
+
+from dpgrad.errors import PrivacyError
+from dpgrad.grad_sample import trees
+from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.survey import Survey, Trace
+
+
+def by_record(leaf: Any, role: Role, rows: int, *, minor: bool = False) -> Tensor:
+    """`[B, ...]`: an output's values for each record."""
+    if isinstance(leaf, rnn.PackedSequence):
+        return rnn.pad_packed_sequence(leaf, batch_first=True)[0].detach()
+    assert isinstance(role, int)
+    whole = leaf.detach().full_tensor() if isinstance(leaf, DTensor) else leaf.detach()
+    return Layout((), (), minor=minor).stacked(whole, role, rows)
+
+
+def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether the tensors differ where both have entries. NaN equals NaN, and infinities equal each other."""
+    common = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
+    first, second = first[common], second[common]
+    usable = first.abs() < 1e18
+    if not torch.equal(usable, second.abs() < 1e18):
+        return True
+    first, second = (tensor.masked_fill(~usable, 0).float() for tensor in (first, second))
+    return bool((first - second).norm() > tolerance * first.norm() + 1e-12)
+
+
+class Outputs:
+    """The differentiable outputs of the model: their places among its leaves, and their roles."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.runs = [trees.leaves(trace.output) for trace in survey.traces]
+        if len({len(leaves) for leaves in self.runs}) > 1:
+            raise PrivacyError(
+                "The number of the model's outputs changes with the number of records. Return tensors "
+                "with one row per record."
+            )
+        self.roles = {
+            place: survey.role_of(leaves)
+            for place, leaves in enumerate(zip(*self.runs, strict=True))
+            if any(tensor.requires_grad for tensor in trees.tensors(leaves[0]))
+        }
+        self.minor: set[int] = set()
+
+    def of_kind(self, *kinds: Kind) -> list[int]:
+        return [place for place, role in self.roles.items() if role in kinds]
+
+    @property
+    def batched(self) -> list[int]:
+        return [place for place, role in self.roles.items() if isinstance(role, int) or role is Kind.PACKED]
+
+    def rows_of(self, leaves: list[Any], place: int, rows: int) -> Tensor:
+        return by_record(leaves[place], self.roles[place], rows, minor=place in self.minor)
+
+    def depend_on_others(self) -> int | None:
+        """The first output that is not the same for a record in the whole batch and in a part of it."""
+        for place in self.batched:
+            if self._changes(place):
+                self.minor.add(place)
+                if self._changes(place):
+                    self.minor.remove(place)
+                    return place
+        for place in self.of_kind(Kind.FIXED):
+            if any(differ(self.runs[0][place], run[place], self.survey.tolerance) for run in self.runs[1:]):
+                return place
+        return None
+
+    def _changes(self, place: int) -> bool:
+        whole, *parts = (
+            self.rows_of(run, place, n) for run, n in zip(self.runs, self.survey.rows, strict=True)
+        )
+        pairs = zip(whole.split(self.survey.rows[1:]), parts, strict=True)
+        return any(differ(expected, found, self.survey.tolerance) for expected, found in pairs)
+
+    def name(self, place: int) -> str:
+        path = trees.paths(self.survey.first.output)[place]
+        return f"The model's output `{'.'.join(map(str, path))}`" if path else "The model's output"
+
+
+def refuse_mixing(outputs: Outputs, place: int, reference: Trace | None = None) -> None:
+    survey = outputs.survey
+    whole, *parts = survey.traces
+    culprit = outputs.name(place)
+    for module, mass in whole.masses.items():
+        values = [part.masses.get(module, torch.nan) for part in parts]
+        layouts = survey.layouts["module"][module].values()
+        regular = all(layout.has_records and Kind.IRREGULAR not in layout.outputs for layout in layouts)
+        if reference is None and regular and abs(sum(values) - mass) > survey.tolerance * mass / 10:
+            culprit = f"The output of {whole.structure.label(module)}"
+            break
+    raise PrivacyError(
+        f"{culprit} for one record depends on the other records of the batch: the model mixes records, so "
+        "one record's influence cannot be bounded. Remove the operation across the batch at or just before "
+        "that point, or set batch_first=False if the records lie along dimension 1."
+    )
+
+
+def refuse_batch_terms(outputs: Outputs, *, scalars: bool) -> None:
+    """Refuse outputs that belong to no one record. `scalars` says whether their values can be judged."""
+    for place, role in outputs.roles.items():
+        leaf, name = outputs.runs[0][place], outputs.name(place)
+        if isinstance(leaf, Tensor) and leaf.ndim == 0:
+            # A balancing loss is nearly constant at first, so rounding could hide what it is.
+            if (scalars and role is Kind.IRREGULAR) or name.endswith("aux_loss`"):
+                raise PrivacyError(
+                    f"{name} is not a mean or a sum of per-record terms, so it couples the records. A mean "
+                    "over all tokens, class weights and an auxiliary loss over the whole batch all do that. "
+                    "Average within each record first, and switch auxiliary losses off (in transformers, "
+                    "output_router_logits=False)."
+                )
+        elif role is Kind.IRREGULAR:
+            raise PrivacyError(
+                f"{name} has no one dimension of records, so it mixes records or cannot be told apart by "
+                "them. Return one row per record, or detach it."
+            )
+
+
+def refuse_leaks(survey: Survey) -> None:
+    """A buffer that ends up different after different records has stored something about them."""
+    for trace in survey.traces[1:]:
+        for name, values in survey.first.buffers.items():
+            other = trace.buffers[name]
+            if values.shape != other.shape or not torch.allclose(values, other, 0, 0, equal_nan=True):
+                raise PrivacyError(
+                    f"`{name}` is updated from the batch during forward, without noise, so it would leak "
+                    "the records. Remove the update; for running statistics, call `ModuleValidator.fix(model)`."
+                )

@@ -1,0 +1,129 @@
+"""Counting the records in a model's arguments, and picking some of them."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import rnn
+
+from dpgrad.errors import PrivacyError
+from dpgrad.grad_sample import trees
+from dpgrad.grad_sample.axes import unpacked
+
+# Gives the arguments of a batch that holds only the listed records.
+Picker = Callable[[list[int]], Any]
+
+
+class Inputs:
+    """`dim` is the dimension along which records lie in the first tensor."""
+
+    def __init__(self, model: nn.Module, dim: int) -> None:
+        self.dim = dim
+        bag = next((module for module in model.modules() if isinstance(module, nn.EmbeddingBag)), None)
+        self._bag_end = None if bag is None else int(bag.include_last_offset)
+
+    def rows(self, arguments: Any) -> int:
+        args, kwargs = arguments
+        named = sorted(kwargs, key=lambda name: "position" in name or "mask" in name)
+        leaves = trees.leaves([args, [kwargs[name] for name in named]])
+        if (offsets := self._offsets(leaves)) is not None:
+            return len(offsets) - (self._bag_end or 0)
+        for leaf in leaves:
+            if isinstance(leaf, rnn.PackedSequence):
+                return int(leaf.batch_sizes[0])
+            if isinstance(leaf, Tensor) and leaf.ndim:
+                return leaf.shape[min(self.dim, leaf.ndim - 1)]
+        if lists := [leaf for leaf in trees.leaves(arguments, _is_column) if _is_column(leaf)]:
+            return len(lists[0])
+        raise PrivacyError(
+            "The model got no tensor of records. Pass the batch as tensors, one row per record."
+        )
+
+    def _offsets(self, leaves: list[Any]) -> Tensor | None:
+        """The offsets, if the first two tensors are an EmbeddingBag's list of ids and where its bags start."""
+        pair = [leaf for leaf in leaves if isinstance(leaf, Tensor)][:2]
+        if self._bag_end is None or len(pair) < 2 or any(t.ndim != 1 or t.is_floating_point() for t in pair):
+            return None
+        offsets = pair[1]
+        return offsets if len(offsets) and offsets[0] == 0 and bool((offsets.diff() >= 0).all()) else None
+
+    def pickers(self, arguments: Any, rows: int) -> Iterator[Picker]:
+        """The ways in which the arguments might hold the records, likeliest first.
+
+        There are several where another dimension happens to have as many entries as there are records.
+        """
+        leaves = trees.leaves(arguments, _is_column)
+        offsets = self._offsets(leaves)
+        options = [self._options(leaf, rows) for leaf in leaves]
+        changes = [(place, dim) for place, dims in enumerate(options) for dim in dims[1:]]
+        combinations = (c for count in range(4) for c in itertools.combinations(changes, count))
+        for changed in itertools.islice(combinations, 24):
+            dims = [dict(changed).get(place, choices[0]) for place, choices in enumerate(options)]
+
+            def pick(records: list[int], dims: list[int | None] = dims) -> Any:
+                picked = [_picked(leaf, dim, records) for leaf, dim in zip(leaves, dims, strict=True)]
+                if offsets is not None:
+                    self._pick_bags(leaves, picked, offsets, records)
+                return trees.rebuilt(arguments, picked, _is_column)
+
+            yield pick
+
+    def _options(self, leaf: Any, rows: int) -> list[int | None]:
+        if isinstance(leaf, rnn.PackedSequence):
+            return [0]
+        if not isinstance(leaf, Tensor):
+            return [0, None] if _is_column(leaf) and len(leaf) == rows else [None]
+        usual = min(self.dim, leaf.ndim - 1)
+        dims = [dim for dim, size in enumerate(leaf.shape) if size == rows]
+        return [usual, None, *(dim for dim in dims if dim != usual)] if usual in dims else [None, *dims]
+
+    def _pick_bags(self, leaves: list[Any], picked: list[Any], offsets: Tensor, records: list[int]) -> None:
+        ids = next(leaf for leaf in leaves if isinstance(leaf, Tensor))
+        bounds = [*offsets.tolist(), len(ids)]
+        bags = [range(bounds[record], bounds[record + 1]) for record in records]
+        starts = [0, *itertools.accumulate(map(len, bags))]
+        for place, leaf in enumerate(leaves):
+            if leaf is offsets:
+                picked[place] = offsets.new_tensor(starts if self._bag_end else starts[:-1])
+            elif isinstance(leaf, Tensor) and leaf.shape == ids.shape:
+                picked[place] = _picked(leaf, 0, [entry for bag in bags for entry in bag])
+
+
+def _is_column(node: Any) -> bool:
+    """A list with one number or text per record, such as their lengths."""
+    return isinstance(node, list) and bool(node) and all(type(item) in (int, float, str) for item in node)
+
+
+def _picked(leaf: Any, dim: int | None, records: list[int]) -> Any:
+    if isinstance(leaf, rnn.PackedSequence):
+        sequences = unpacked(leaf)
+        return rnn.pack_sequence([sequences[record].detach() for record in records], enforce_sorted=False)
+    if isinstance(leaf, Tensor):
+        index = torch.tensor(records, dtype=torch.long, device=leaf.device)
+        values = leaf.detach().clone() if dim is None else leaf.detach().index_select(dim, index)
+        return values.requires_grad_().clone() if leaf.requires_grad else values
+    if dim is not None:
+        return [leaf[record] for record in records]
+    if hasattr(leaf, "__dict__") and not callable(leaf):  # A cache, say, which forward would fill.
+        try:
+            return copy.deepcopy(leaf)
+        except (TypeError, RuntimeError):
+            return leaf
+    return leaf
+
+
+def signature(arguments: Any) -> tuple[Any, ...]:
+    """What a model might branch on in its arguments. Sizes and numbers are left out."""
+    leaves = trees.leaves(arguments, _is_column)
+    kinds = [
+        (leaf.ndim, leaf.dtype, leaf.requires_grad)
+        if isinstance(leaf, Tensor)
+        else leaf
+        if isinstance(leaf, (bool, str))
+        else type(leaf)
+        for leaf in leaves
+    ]
+    return tuple(zip(trees.paths(arguments, _is_column), kinds, strict=True))

@@ -1,0 +1,88 @@
+"""How each parameter of a model gets its per-record gradient, for one kind of input."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from dpgrad.distributed import Topology
+from dpgrad.distributed.tensor_parallel import Split
+from dpgrad.grad_sample.axes import Layout
+from dpgrad.layers import Rule
+
+# A parameter's place in a module's table, and its index in the topology.
+Slot = tuple[nn.Module, str, int]
+
+
+class Structure:
+    """The modules of a model, and the slots in which its parameters sit."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology, self.root = topology, topology.root
+        self.names = {module: name for name, module in self.root.named_modules()}
+        index_of = {id(parameter): index for index, parameter in enumerate(topology.parameters)}
+        self.own: dict[nn.Module, list[Slot]] = {
+            module: [
+                (module, name, index_of[id(parameter)])
+                for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            ]
+            for module in self.names
+        }
+        self.checkpointable = [module for module in self.names if "gradient_checkpointing" in dir(module)]
+        self.parents: dict[nn.Module, nn.Module] = {}
+        for module in self.names:
+            for child in module.children():
+                self.parents.setdefault(child, module)
+
+    def label(self, module: nn.Module) -> str:
+        name = self.names[module]
+        return f"`{name}` ({type(module).__name__})" if name else f"the model ({type(module).__name__})"
+
+    def slots(self, module: nn.Module) -> list[Slot]:
+        return [slot for member in module.modules() for slot in self.own[member]]
+
+    def owners(self, index: int) -> list[nn.Module]:
+        return [module for module, slots in self.own.items() if any(slot[2] == index for slot in slots)]
+
+    def lineage(self, module: nn.Module) -> list[nn.Module]:
+        """The module and its ancestors, nearest first."""
+        return [module, *self.lineage(self.parents[module])] if module in self.parents else [module]
+
+
+@dataclass
+class Site:
+    """What a module's tap does. With nothing set, it only calls the module."""
+
+    # A rule gives the forms of the parameters in `covered`.
+    rule: Rule | None = None
+    covered: list[Slot] = field(default_factory=list)
+    split: Split | None = None
+    # The module runs once per record, each time with its own copy of these parameters.
+    per_record: list[Slot] | None = None
+    # While the module runs, these parameters are `Shared` tensors.
+    shared: list[Slot] = field(default_factory=list)
+    # `Shared` outputs would be lost on leaving the module, so they are expanded to the batch.
+    expands: bool = False
+    # The module is a transformers model, whose loss is to be taken per record.
+    has_loss: bool = False
+    # The layout of each call, by `call_site()`; and the one layout, if all calls agree.
+    layouts: dict[Any, Layout] = field(default_factory=dict)
+    layout: Layout | None = None
+
+    @property
+    def only_rule(self) -> bool:
+        return self.per_record is None and not (self.shared or self.expands or self.has_loss)
+
+
+@dataclass
+class Plan:
+    indices: list[int]  # The trainable parameters.
+    sites: dict[nn.Module, Site] = field(default_factory=dict)
+    operations: dict[Any, Layout] = field(default_factory=dict)  # Of the operations on `Shared` tensors.
+    uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
+    rows: int = 0  # Of the batch on which it was made.
+    for_many: bool = False  # Whether it was verified on more than one record.
+    # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
+    held_bytes: float = 0
+    saved_bytes: float = 0

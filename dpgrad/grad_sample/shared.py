@@ -1,0 +1,203 @@
+"""The first fallback: tensors that depend on parameters but not on records.
+
+A bare parameter, or T5's position bias, is one tensor for the whole batch, so autograd would sum its
+gradient over the records. A `Shared` looks like that tensor to the model, and carries one copy per
+record. An operation on it runs for each record with that record's copy, so the gradients stay apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpgrad import torch_private
+from dpgrad.forms import OuterForm
+from dpgrad.grad_sample import trees
+from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
+from dpgrad.grad_sample.call import Call
+
+# Functions that are too large to be one operation: each of their steps is.
+OPENED = (F.multi_head_attention_forward,)
+_IN_PLACE = {f"__{name}__" for name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem")}
+_CONSTANT = {
+    "detach",
+    "data",
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "rand_like",
+    "randn_like",
+}
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def is_constant(name: str) -> bool:
+    """Whether the operation's result has no gradient, whatever its arguments."""
+    return name in _CONSTANT or name.startswith("new_")
+
+
+def in_place(name: str) -> bool:
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+
+
+class Shared(Tensor):
+    copies: Tensor  # [B, *shape]
+    call: Call
+    sources: frozenset[int]  # The parameters that it depends on.
+    parameter: int | None  # Set if it is that parameter itself.
+
+    @staticmethod
+    def of(call: Call, copies: Tensor, sources: frozenset[int], parameter: int | None = None) -> Tensor:
+        if not (copies.is_floating_point() or copies.is_complex()):
+            return copies[0]
+        shared = _Tripwire.apply(copies, call, sources).as_subclass(Shared)
+        shared.copies, shared.call, shared.sources, shared.parameter = copies, call, sources, parameter
+        return shared
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if func in OPENED:
+            return torch_private.body_of(func)(*args, **kwargs)
+        if name == "register_hook":
+            return args[0].copies.register_hook(*args[1:], **kwargs)
+        leaves = trees.leaves((args, kwargs))
+        shared = [leaf for leaf in leaves if isinstance(leaf, Shared)]
+        key = call_site(), ranks_of(leaves)
+        layout = shared[0].call.plan.operations.get(key) if shared else None
+        with torch_private.without_subclass_dispatch():
+            if layout is not None and not is_constant(name):
+                call, sources = shared[0].call, frozenset().union(*(leaf.sources for leaf in shared))
+                for index in sources:
+                    call.touched[index].add((None, key))
+                if func is F.linear and (result := _linear(call, layout, args, kwargs)) is not None:
+                    return result
+                if Kind.IRREGULAR not in layout.inputs + layout.outputs:
+                    try:
+                        return _apply(call, sources, layout, func, (args, kwargs), leaves)
+                    except (RuntimeError, IndexError, ValueError):
+                        call.fail(sources)
+            # If a gradient comes back this way, the tripwire reports it.
+            return func(*args, **kwargs)
+
+
+class _Tripwire(torch.autograd.Function):
+    """The tensor that a `Shared` appears to be. A gradient here has been summed over the records."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: Tensor, call: Call, sources: frozenset[int]) -> Tensor:
+        ctx.call, ctx.sources = call, sources
+        ctx.set_materialize_grads(False)
+        return copies[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            ctx.call.fail(ctx.sources)
+        return None, None, None
+
+
+def _apply(
+    call: Call, sources: frozenset[int], layout: Layout, func: Any, arguments: Any, leaves: list[Any]
+) -> Any:
+    varying: dict[int, Tensor] = {}
+    single = list(leaves)
+    for position, (leaf, role) in enumerate(zip(leaves, layout.inputs, strict=True)):
+        if isinstance(leaf, Shared):
+            varying[position] = leaf.copies
+        elif isinstance(role, int):
+            varying[position] = layout.stacked(leaf, role, call.rows)
+        elif role is Kind.COUNT:
+            single[position] = leaf // call.rows
+    mutates = in_place(name_of(func))
+    if mutates and 0 not in varying:
+        raise ValueError("A tensor without records is overwritten with values that differ between them.")
+    shape = []
+
+    def for_one_record(*values: Tensor) -> list[Tensor]:
+        given = dict(zip(varying, values, strict=True))
+        args, kwargs = trees.rebuilt(arguments, (given.get(place, leaf) for place, leaf in enumerate(single)))
+        shape[:] = [func(*args, **kwargs)]
+        return [values[0]] if mutates else trees.tensors(shape[0])
+
+    results = _for_each_record(for_one_record, list(varying.values()), layout.has_records, mutates)
+    if mutates:
+        if isinstance(leaves[0], Shared):
+            leaves[0].sources, leaves[0].parameter = sources, None
+        return None if shape[0] is None else leaves[0]
+    remaining = iter(results)
+    outputs = []
+    for leaf, role in zip(trees.leaves(shape[0]), layout.outputs, strict=True):
+        if isinstance(leaf, Tensor):
+            leaf = combined(call, sources, layout, next(remaining), role)
+        outputs.append(leaf)
+    return trees.rebuilt(shape[0], outputs)
+
+
+def _for_each_record(
+    function: Callable[..., list[Tensor]], stacks: list[Tensor], has_records: bool, mutates: bool
+) -> Sequence[Tensor]:
+    try:
+        return torch.vmap(function, randomness="different" if has_records else "same")(*stacks)
+    except RuntimeError:  # The operation has no batched version.
+        if mutates:
+            raise
+    results = [function(*values) for values in zip(*(stack.unbind() for stack in stacks), strict=True)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def combined(call: Call, sources: frozenset[int], layout: Layout, stacked: Tensor, role: Any) -> Tensor:
+    """The batch's result, from each record's own."""
+    if isinstance(role, int):
+        return layout.joined(stacked, role).contiguous()
+    if layout.has_records and role in (Kind.MEAN, Kind.SUM):
+        return stacked.mean(0) if role is Kind.MEAN else stacked.sum(0)
+    return Shared.of(call, stacked, sources)
+
+
+def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """`F.linear(x, parameter)` keeps its factored form, as a tied output head needs to."""
+    if len(args) < 2 or isinstance(args[0], Shared) or getattr(args[1], "parameter", None) is None:
+        return None
+    inputs, weight, dim = args[0], args[1], layout.inputs[0]
+    bias = args[2] if len(args) > 2 else kwargs.get("bias")
+    if not isinstance(dim, int) or dim != layout.outputs[0] or dim >= inputs.ndim - 1 or weight.ndim != 2:
+        return None
+    if inputs.shape[dim] % call.rows or (bias is not None and bias.ndim != 1):
+        return None
+    index = weight.parameter
+
+    def receive(saved: list[Tensor], backprop: Tensor) -> None:
+        factors = (backprop, saved[0].to(backprop.dtype))
+        call.add(index, OuterForm(*(layout.stacked(factor, dim, call.rows) for factor in factors)))
+
+    output = F.linear(inputs, weight.detach(), None if isinstance(bias, Shared) else bias)
+    output = call.tapped(output, [inputs], receive)
+    if isinstance(bias, Shared):
+        biases = bias.copies.to(output.dtype).view(call.rows, *[1] * (output.ndim - 1), -1)
+        output = layout.joined(layout.stacked(output, dim, call.rows) + biases, dim).contiguous()
+    return output
+
+
+def expanded(tree: Any) -> Any:
+    """Each `Shared` scalar as the mean of its copies, and each `[1, ...]` one as `[B, ...]`."""
+
+    def expand(leaf: Any) -> Any:
+        if not isinstance(leaf, Shared):
+            return leaf
+        if leaf.copies.ndim == 1:
+            return leaf.copies.mean()
+        return leaf.copies[:, 0] if leaf.copies.shape[1] == 1 else leaf
+
+    return trees.mapped(expand, tree)
+
+
+def scalars_expanded(tree: Any) -> Any:
+    return trees.mapped(lambda x: expanded(x) if isinstance(x, Shared) and x.copies.ndim == 1 else x, tree)

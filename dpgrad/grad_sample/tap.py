@@ -1,0 +1,311 @@
+"""A tap stands in for one module's `forward`, and does what the plan says for that module."""
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from dpgrad import torch_private
+from dpgrad.distributed import tensor_parallel
+from dpgrad.errors import PrivacyError
+from dpgrad.forms import full_precision
+from dpgrad.grad_sample import per_record, record_loss, trees
+from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
+from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.plan import Site
+from dpgrad.grad_sample.shared import Shared, expanded
+
+
+class Taps:
+    """The taps on one model. They act while `call` or `observer` is set."""
+
+    def __init__(self) -> None:
+        self.installed: dict[nn.Module, Tap] = {}
+        self.observer: Callable[[Tap, Any, Any], Any] | None = None
+        self.call: Call | None = None
+        self.live = False  # Compiled code is specialised on this alone.
+        self._plan: Any = None
+
+    def install(self, module: nn.Module) -> None:
+        if module not in self.installed:
+            self.installed[module] = module.forward = Tap(self, module)
+
+    def remove(self, module: nn.Module) -> None:
+        tap = self.installed.pop(module)
+        tap.site = None
+        if vars(module).get("forward") is tap:
+            del module.forward
+            if tap.replaced is not None:
+                module.forward = tap.replaced
+
+    def clear(self) -> None:
+        for module in list(self.installed):
+            self.remove(module)
+        self.call, self.live, self._plan = None, False, None
+
+    def activate(self, call: Call | None) -> None:
+        self.call, self.live = call, call is not None
+        if call is not None and call.plan is not self._plan:
+            self._plan = call.plan
+            for module in call.plan.sites:
+                self.install(module)
+            for module, tap in self.installed.items():
+                tap.follow(call.plan.sites.get(module))
+
+
+class Tap:
+    """Set as the module's own `forward` attribute, so it runs inside the hooks of FSDP2 and the user."""
+
+    def __init__(self, taps: Taps, module: nn.Module) -> None:
+        self.taps, self.module = taps, module
+        self.replaced = vars(module).get("forward")
+        self.__wrapped__ = module.forward
+        self.__name__ = "forward"
+        self.follow(None)
+        number = next(_numbers)
+        _by_number[number] = self
+        with torch_private.real_tensors():
+            self.number = torch.tensor(float(number), dtype=torch.float64, device="cpu", requires_grad=True)
+
+    def follow(self, site: Site | None) -> None:
+        self.site = site
+        self.idle = site is None
+        self.traceable = False
+        if site is not None and site.only_rule and site.rule is not None and site.rule.traceable:
+            self.traceable = site.layout is not None and site.layout.has_records
+            self.names = tuple(name for _, name, _ in site.covered)
+            self.split = None if site.split is None else tuple(site.split[:2])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model is an ordinary model."""
+        if self.replaced is not None:
+            return functools.partial, (self.replaced,)
+        return getattr, (self.module, "forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if self.idle or not self.taps.live:
+                return self.__wrapped__(*args, **kwargs)
+            if self.traceable and len(args) == 1 and not kwargs:
+                return self._traced(args[0])
+            return self._untraced(args, kwargs)
+        return self._eager(args, kwargs)
+
+    def _eager(self, args: Any, kwargs: Any) -> Any:
+        if self.taps.observer is not None:
+            return self.taps.observer(self, args, kwargs)
+        call, site = self.taps.call, self.site
+        if call is None or site is None:
+            return self.__wrapped__(*args, **kwargs)
+        if site.only_rule:
+            return self._by_rule(call, site, args, kwargs)
+        with torch_private.substituted(self._shared(call, site)):
+            if site.per_record is not None:
+                output = self._per_record(call, site, args, kwargs)
+            elif site.has_loss:
+                output = self.forward(call.rows_in_view, call.loss_reduction, args, kwargs)
+            else:
+                output = self._by_rule(call, site, args, kwargs)
+        return expanded(output) if site.expands else output
+
+    _untraced = torch.compiler.disable(_eager)
+
+    def forward(self, rows: int, reduction: str, args: Any, kwargs: Any) -> Any:
+        """The module's own forward, with a transformers loss taken per record."""
+        return record_loss.with_labels(self.__wrapped__, args, kwargs, max(rows, 1), reduction)
+
+    def _shared(self, call: Call, site: Site) -> list[tuple[nn.Module, str, Tensor]]:
+        made: dict[int, Tensor] = {}
+        replacements = []
+        for module, name, index in site.shared:
+            current = torch_private.own_parameters(module)[name]
+            # Otherwise an enclosing module has seen to it, or a unit further in has yet to gather it.
+            if isinstance(current, nn.Parameter) and not isinstance(current, DTensor):
+                if index not in made:
+                    copies = call.copies(index, current)
+                    made[index] = (
+                        copies[0] if call.rows <= 1 else Shared.of(call, copies, frozenset([index]), index)
+                    )
+                replacements.append((module, name, made[index]))
+        return replacements
+
+    def _layout(self, call: Call, site: Site, leaves: list[Any], indices: Sequence[int]) -> Layout | None:
+        """The call's layout, if the plan has one that fits. Otherwise the failure is reported."""
+        key = None if site.layout is not None else (call_site(), ranks_of(leaves))
+        layout = site.layout or site.layouts.get(key)
+        if call.running:
+            for index in indices:
+                call.touched[index].add((self.module, key))
+        if layout is not None and len(layout.inputs) == len(leaves):
+            for leaf, role in zip(leaves, layout.inputs, strict=True):
+                if role is Kind.IRREGULAR or (
+                    isinstance(role, int) and not _holds(leaf, role, call.rows, layout)
+                ):
+                    break
+            else:
+                return layout
+        call.fail(indices, self.module)
+        return None
+
+    def _per_record(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
+        assert site.per_record is not None
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            rows, call.rows_in_view = call.rows_in_view, 1
+            try:
+                if site.has_loss:
+                    return self.forward(1, call.loss_reduction, args, kwargs)
+                return self.__wrapped__(*args, **kwargs)
+            finally:
+                call.rows_in_view = rows
+
+        if call.rows > 1:
+            layout = self._layout(
+                call, site, trees.leaves((args, kwargs)), [slot[2] for slot in site.per_record]
+            )
+            if layout is None:
+                return self.__wrapped__(*args, **kwargs)
+            return per_record.run(call, self.module, site.per_record, layout, forward, (args, kwargs))
+        copies = per_record.live_copies(call, site.per_record)
+        own = [(module, name, copies[index][0]) for module, name, index in site.per_record]
+        with torch_private.substituted(own), per_record.without_cudnn(self.module):
+            return forward(*args, **kwargs)
+
+    def _by_rule(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
+        if site.rule is None:
+            return self.__wrapped__(*args, **kwargs)
+        activations = self.positional(args, kwargs)
+        if activations is None or not site.rule.accepts(self.module, activations):
+            return self.__wrapped__(*args, **kwargs)  # The parameters are `Shared`, or the guard objects.
+        indices = [index for _, _, index in site.covered]
+        layout = self._layout(call, site, activations, indices) if call.rows > 1 else None
+        broadcast = layout is not None and not layout.has_records
+        sources = frozenset(indices).union(*(a.sources for a in activations if isinstance(a, Shared)))
+        if broadcast:  # The same input for every record: repeat it, so that the backprops stay apart.
+            activations = [_repeated(activation, call.rows) for activation in activations]
+            args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
+        detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
+        with torch_private.substituted(detached):
+            output = self.__wrapped__(*args, **kwargs)
+        if call.rows > 1 and layout is None:
+            return output
+        places = [place for place, value in enumerate(activations) if isinstance(value, Tensor)]
+        others = [None if isinstance(value, Tensor) else value for value in activations]
+
+        def receive(saved: list[Tensor], backprop: Tensor) -> None:
+            inputs = list(others)
+            for place, tensor in zip(places, saved, strict=True):
+                inputs[place] = tensor
+            if site.split is not None:
+                inputs[0] = tensor_parallel.localised(inputs[0], site.split.inputs)
+                backprop = tensor_parallel.localised(backprop, site.split.backprops)
+            self.apply_rule(call, site, layout, inputs, backprop)
+
+        output = call.tapped(output, [activations[place] for place in places], receive)
+        return Shared.of(call, output.unflatten(0, (call.rows, -1)), sources) if broadcast else output
+
+    def apply_rule(
+        self, call: Call, site: Site, layout: Layout | None, inputs: list[Any], backprop: Tensor
+    ) -> None:
+        """Hand over the forms of one call. Without a layout, all its rows belong to one record."""
+        assert site.rule is not None
+        if call.rows == 0 or backprop.numel() == 0:
+            return
+        if layout is not None:
+            inputs = [
+                layout.records_first(value, role, call.rows) if isinstance(role, int) else value
+                for value, role in zip(inputs, layout.inputs, strict=True)
+            ]
+            backprop = layout.records_first(backprop, layout.outputs[0], call.rows)  # type: ignore[arg-type]
+        forms = site.rule.forms(self.module, inputs, backprop)
+        rows_each = len(backprop) // call.rows
+        for module, name, index in site.covered:
+            form = forms.pop(torch_private.own_parameters(module)[name], None)
+            if form is not None:
+                form = form if rows_each == 1 else form._grouped(rows_each)
+                if site.split is not None:
+                    form = tensor_parallel.local_form(call.structure.topology, index, form, site.split)
+                call.add(index, form)
+
+    def positional(self, args: Any, kwargs: Any) -> list[Any] | None:
+        """The call's arguments as a list, or None if some can only be given by name."""
+        if not kwargs:
+            return list(args)
+        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        if bound.kwargs:
+            bound.apply_defaults()
+        return None if bound.kwargs else list(bound.args)
+
+    def _traced(self, inputs: Tensor) -> Tensor:
+        """The same under torch.compile, where a module's tables cannot change."""
+        stand_in = _StandIn(self.module, {name: getattr(self.module, name).detach() for name in self.names})
+        output = type(self.module).forward(stand_in, inputs)
+        return _TracedTap.apply(self.number, output, inputs.detach(), self.split)
+
+
+def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:
+    if not isinstance(leaf, Tensor) or isinstance(leaf, Shared) or leaf.ndim <= dim:
+        return False
+    return leaf.shape[dim] % rows == 0 if layout.flat else leaf.shape[dim] == rows
+
+
+def _repeated(value: Any, rows: int) -> Any:
+    if isinstance(value, Shared):
+        return value.copies.flatten(0, 1)
+    return value.expand(rows, *value.shape).flatten(0, 1) if isinstance(value, Tensor) else value
+
+
+class _StandIn:
+    def __init__(self, module: nn.Module, parameters: dict[str, Tensor]) -> None:
+        self._module, self._detached = module, parameters
+
+    def __getattr__(self, name: str) -> Any:
+        return self._detached[name] if name in self._detached else getattr(self._module, name)
+
+
+# A compiled graph is shared by equal blocks, so the tap is named by a tensor's value and not by a constant.
+_numbers = itertools.count()
+_by_number: weakref.WeakValueDictionary[int, Tap] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("dpgrad::hand_over", mutates_args=())
+def _hand_over(number: Tensor, inputs: Tensor, backprop: Tensor) -> Tensor:
+    tap = _by_number[int(number.tolist())]
+    call, site = tap.taps.call, tap.site
+    if call is None or site is None:
+        raise PrivacyError(
+            "A gradient reached a compiled layer without passing through the model's output. Compute the "
+            "loss from what the model returns."
+        )
+    indices = [index for _, _, index in site.covered]
+    layout = tap._layout(call, site, [inputs], indices) if call.rows > 1 else None
+    if call.wanted and (layout is not None or call.rows == 1):
+        with full_precision(backprop.device):  # Copies, because the graph reuses its buffers.
+            tap.apply_rule(call, site, layout, [inputs.clone()], backprop.clone())
+    return torch.zeros_like(number)
+
+
+_hand_over.register_fake(lambda number, inputs, backprop: torch.empty_like(number))
+
+
+class _TracedTap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, number: Tensor, output: Tensor, inputs: Tensor, split: Any) -> Tensor:
+        ctx.save_for_backward(number, inputs)
+        ctx.split = split
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, backprop: Tensor) -> tuple[Tensor | None, ...]:
+        number, inputs = ctx.saved_tensors
+        local = backprop
+        if ctx.split is not None:
+            inputs = tensor_parallel.localised(inputs, ctx.split[0])
+            local = tensor_parallel.localised(backprop, ctx.split[1])
+        return _hand_over(number, inputs, local), backprop, None, None
