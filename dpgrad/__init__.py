@@ -1,7 +1,8 @@
 """Differentially private training for PyTorch."""
 
 from dpgrad._version import __version__
-from dpgrad.accounting import IAccountant, PLDAccountant, RDPAccountant, get_noise_multiplier
+from dpgrad.accounting import *  # noqa: F403
+from dpgrad.compat import *  # noqa: F403
 from dpgrad.distributed import clip_grad_norm_, shard
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import PrivacyError
@@ -14,22 +15,19 @@ from dpgrad.layers import (
     register_norm_sampler,
 )
 from dpgrad.optimizer import DPOptimizer
+from dpgrad.schedulers import *  # noqa: F403
 
 __all__ = [
     "DPOptimizer",
     "DenseForm",
     "GradSampleModule",
-    "IAccountant",
     "ModuleValidator",
     "OuterForm",
-    "PLDAccountant",
     "PrivacyEngine",
     "PrivacyError",
-    "RDPAccountant",
     "RowsForm",
     "__version__",
     "clip_grad_norm_",
-    "get_noise_multiplier",
     "norm_grad_sample",
     "register_form_sampler",
     "register_grad_sampler",

@@ -1,7 +1,7 @@
 """Joins the model, the optimizer, the loader and the accountant."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from dpgrad import compat
 from dpgrad.accounting import create_accountant, get_noise_multiplier
 from dpgrad.errors import require_choice, require_count, require_number
 from dpgrad.grad_sample import GradSampleModule
@@ -16,6 +17,9 @@ from dpgrad.grad_sample.tickets import Draw, Tickets
 from dpgrad.optimizer import DPOptimizer
 from dpgrad.randomness import KEY_BYTES, Randomness
 from dpgrad.sampling.loader import Microbatches, PrivateLoader, sampler_for
+
+_DENSE_MODES = ("hooks", "functorch", "ew")
+_CRITERION_MODES = ("ghost", "ghost_fsdp")
 
 
 class PrivacyEngine:
@@ -34,12 +38,15 @@ class PrivacyEngine:
         data_loader: DataLoader[Any],
         noise_multiplier: float,
         max_grad_norm: float | Sequence[float],
+        criterion: Callable[..., Any] | None = None,
         batch_first: bool = True,
         loss_reduction: str = "mean",
         poisson_sampling: bool = True,
         clipping: str = "flat",
         noise_generator: torch.Generator | None = None,
         grad_sample_mode: str | None = None,
+        wrap_model: bool = True,
+        rand_on_empty: bool = False,
         strategy: str = "auto",
         max_physical_batch_size: int | None = None,
         pad_batches: bool = False,
@@ -51,11 +58,19 @@ class PrivacyEngine:
         `data_loader` covers the whole data set on every rank, and its batch size is the expected size of
         a logical batch over all ranks. Apply DDP, `fully_shard` or tensor parallelism first.
         """
-        require_choice("grad_sample_mode", grad_sample_mode, (None, "hooks"))
+        require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
+        extra = (
+            [compat.ghost_criterion(criterion, loss_reduction)]
+            if grad_sample_mode in _CRITERION_MODES
+            else []
+        )
         planned = _planned(data_loader, poisson_sampling)
         Microbatches(planned, 0, 1, max_physical_batch_size, pad=pad_batches)
         model = GradSampleModule(
-            module, batch_first, loss_reduction, grad_sample_mode=grad_sample_mode or "ghost"
+            module,
+            batch_first,
+            loss_reduction,
+            grad_sample_mode="hooks" if grad_sample_mode in _DENSE_MODES else "ghost",
         )
         try:
             private = DPOptimizer(
@@ -82,7 +97,8 @@ class PrivacyEngine:
         tracker.tickets = Tickets()
         tracker.largest_batch = max_physical_batch_size
         private._spend = self._spend
-        return model, private, PrivateLoader(data_loader, microbatches, tracker.tickets)
+        loader = PrivateLoader(data_loader, microbatches, tracker.tickets)
+        return model if wrap_model else compat.hooks_of(model), private, *extra, loader
 
     def make_private_with_epsilon(
         self,

@@ -1,0 +1,69 @@
+"""One whole step of each contender, on the same model, data, loss and optimizer.
+
+The data set is one batch, sampled at rate 1, so that every step of every contender has the same size.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import dpgrad
+from benchmarks.step.workloads import Workload
+
+PLAIN, OURS = "non-private", "dpgrad"
+PEERS = ("Opacus hooks", "Opacus ghost")
+
+
+def stepper(contender: str, workload: Workload, device: torch.device) -> Callable[[], None]:
+    torch.manual_seed(0)
+    model, data = workload.model().to(device).train(), workload.data()
+    if dist.is_initialized():
+        if contender in PEERS:
+            raise NotImplementedError("Opacus's FSDP2 mode does not support tied weights.")
+        dpgrad.shard(model)
+        if contender == PLAIN:
+            data = tuple(tensor[dist.get_rank() :: dist.get_world_size()] for tensor in data)
+    optimizer: Any = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, fused=True)
+    loader: Any = DataLoader(TensorDataset(*data), batch_size=len(data[0]))
+    criterion: Any = nn.CrossEntropyLoss()
+    shared = {
+        "module": model,
+        "optimizer": optimizer,
+        "data_loader": loader,
+        "noise_multiplier": 1.0,
+        "max_grad_norm": 1.0,
+    }
+    if contender == OURS:
+        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, strategy=workload.strategy)
+    elif contender in PEERS:
+        import opacus
+
+        warnings.simplefilter("ignore")
+        engine = opacus.PrivacyEngine()
+        if contender == "Opacus hooks":
+            model, optimizer, loader = engine.make_private(**shared)
+        else:
+            model, optimizer, criterion, loader = engine.make_private(
+                **shared, criterion=criterion, grad_sample_mode="ghost"
+            )
+
+    def loss_of(inputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            logits = model(inputs.to(device))
+            extra = {"shape": logits.shape} if contender == "Opacus ghost" and logits.ndim == 3 else {}
+            return criterion(logits.flatten(0, -2), targets.to(device).flatten(), **extra)
+
+    def step() -> None:
+        for inputs, targets in loader:
+            loss_of(inputs, targets).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+    return step

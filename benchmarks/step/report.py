@@ -1,0 +1,80 @@
+"""The table and the plot."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.step.contenders import OURS, PEERS, PLAIN
+from benchmarks.step.workloads import WORKLOADS
+
+
+def ratios(row: dict[str, Any], contender: str) -> list[float]:
+    """Each round's time over the non-private step's in the same round."""
+    found = row.get("seconds", {}).get(contender)
+    return (
+        [a / b for a, b in zip(found, row["seconds"][PLAIN], strict=False)] if isinstance(found, list) else []
+    )
+
+
+def _time(row: dict[str, Any], contender: str) -> str:
+    values = ratios(row, contender)
+    if not values:
+        return "cannot run" if contender in row.get("seconds", {}) else ""
+    spread = f" ({min(values):.2f}–{max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{spread}"
+
+
+def line(name: str, row: dict[str, Any]) -> str:
+    workload, sizes = WORKLOADS[name], row.get("footprint")
+    cells = [
+        workload.title,
+        f"{statistics.median(row['seconds'][PLAIN]):.2f} s" if "seconds" in row else "",
+        *(_time(row, contender) for contender in (OURS, *PEERS)),
+        *(f"{sizes[OURS][key] / sizes[PLAIN][key]:.2f}" if sizes else "" for key in ("bytes", "flops")),
+        "{:.2f}, {:.2f}".format(*workload.target) if workload.target else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def table(results: dict[str, Any]) -> str:
+    heads = [
+        "Workload",
+        "Non-private step",
+        "dpgrad time",
+        *PEERS,
+        "dpgrad memory",
+        "dpgrad FLOPs",
+        "Goal: time, memory",
+    ]
+    rows = [line(name, results["workloads"][name]) for name in WORKLOADS if results["workloads"].get(name)]
+    return "\n".join([f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", *rows, ""])
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {
+        n: row
+        for n, w in WORKLOADS.items()
+        if w.target and "seconds" in (row := results["workloads"].get(n, {}))
+    }
+    figure = Figure(figsize=(9, 1.2 + 0.55 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for offset, (contender, colour) in enumerate(
+        zip((OURS, *PEERS), ("#1f6fb2", "#a9a9a9", "#dcb46a"), strict=True)
+    ):
+        found = {
+            place: values for place, row in enumerate(rows.values()) if (values := ratios(row, contender))
+        }
+        medians = [statistics.median(values) for values in found.values()]
+        bars = axes.barh(
+            [place + 0.27 * (offset - 1) for place in found], medians, 0.27, color=colour, label=contender
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [WORKLOADS[name].title for name in rows])
+    axes.invert_yaxis()
+    axes.margins(x=0.08, y=0.02)
+    axes.set_xlabel(f"Step time over the non-private step ({results['hardware']})")
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,129 @@
+"""`dpgrad finetune`: its flags, and the checks that run before the model loads."""
+
+import argparse
+import importlib.util
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dpgrad
+from dpgrad.cli.launch import launch
+from dpgrad.cli.problems import Problem
+from dpgrad.cli.records import read_records
+from dpgrad.cli.sample import synthetic_notes
+
+
+@dataclass
+class Job:
+    """Everything that a rank needs to train."""
+
+    options: argparse.Namespace
+    records: list[str]
+    held_out: list[str]
+    batch_size: int
+    steps: int
+    delta: float
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "finetune",
+        help="fine-tune a causal language model privately",
+        description="Fine-tune a causal language model privately. The unit of privacy is one record.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="a new folder for the model and privacy.json",
+    )
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", metavar="ID_OR_DIR", help="default: %(default)s")
+    add("--data", type=Path, metavar="FILE", help=".txt, .jsonl or .csv (default: synthetic clinic notes)")
+    add("--eval-data", type=Path, metavar="FILE", help="records on which to print the loss before and after")
+    add("--text-column", metavar="NAME", help="the column or key that holds the text (default: text)")
+    add("--epsilon", type=float, default=8.0, help="the privacy budget (default: %(default)g)")
+    add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records if that is smaller")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=int, help="the number of updates")
+    length.add_argument(
+        "--epochs", type=float, default=1.0, help="expected passes over the data (default: 1)"
+    )
+    add("--batch-size", type=int, help="expected records per update, over all ranks (default: 64)")
+    add("--micro-batch-size", type=int, default=16, help="records that a rank runs at once (default: 16)")
+    add("--max-length", type=int, default=128, help="tokens kept of each record (default: %(default)s)")
+    add("--lr", type=float, default=5e-4, help="AdamW's learning rate (default: %(default)g)")
+    add("--max-grad-norm", type=float, default=1.0, help="the bound on a record's gradient (default: 1)")
+    add("--nproc", type=int, help="ranks to start here (default: one per GPU, or up to 2 on CPU)")
+    add("--precision", choices=["fp32", "bf16"], default="fp32", help="of the arithmetic (default: fp32)")
+    add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")
+    add("--compile", action="store_true", help="compile each block, and pad batches to one shape")
+    add("--checkpoint-activations", action="store_true", help="recompute activations, to save memory")
+
+
+def run(options: argparse.Namespace) -> None:
+    for package in ("transformers", "tqdm", *(["peft"] if options.lora else [])):
+        if importlib.util.find_spec(package) is None:
+            raise Problem(f"finetune needs {package}. Install dpgrad with its extra `hf`.")
+    job = _checked(options)
+    from dpgrad.cli.training import train
+
+    launch(train, job, options.nproc or torch.cuda.device_count() or min(os.cpu_count() or 1, 2))
+
+
+def _checked(options: argparse.Namespace) -> Job:
+    _check_numbers(options)
+    _check_output(options.output)
+    if options.data is None:
+        records, held_out = synthetic_notes(1024, seed=0), synthetic_notes(64, seed=1)
+    else:
+        records, held_out = read_records(options.data, options.text_column), []
+    if options.eval_data is not None:
+        held_out = read_records(options.eval_data, options.text_column)
+    batch_size = options.batch_size or min(64, len(records))
+    if batch_size > len(records):
+        raise Problem(f"--batch-size {batch_size} is above the {len(records)} records of the data. Lower it.")
+    steps = options.steps or math.ceil(options.epochs * math.ceil(len(records) / batch_size))
+    delta = options.delta or min(1e-5, 0.1 / len(records))
+    try:
+        dpgrad.get_noise_multiplier(
+            target_epsilon=options.epsilon,
+            target_delta=delta,
+            sample_rate=batch_size / len(records),
+            steps=steps,
+        )
+    except ValueError as error:
+        raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
+    return Job(options, records, held_out, batch_size, steps, delta)
+
+
+def _check_numbers(options: argparse.Namespace) -> None:
+    names = "epsilon delta steps epochs batch_size micro_batch_size max_length lr max_grad_norm nproc lora"
+    for name in names.split():
+        value, low, high = (
+            getattr(options, name),
+            int(name == "max_length"),
+            1 if name == "delta" else math.inf,
+        )
+        if value is not None and not low < value < high:
+            limit = f"between 0 and {high}" if name == "delta" else f"a finite number above {low}"
+            raise Problem(f"--{name.replace('_', '-')} must be {limit}, but is {value:g}.")
+    if options.nproc and 0 < torch.cuda.device_count() < options.nproc:
+        raise Problem(
+            f"--nproc {options.nproc} is above the {torch.cuda.device_count()} GPUs here. Lower it."
+        )
+
+
+def _check_output(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Problem(f"{folder} is already in use. Give a new or an empty folder as --output.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise Problem(f"Cannot write in {nearest}. Give another folder as --output.")

@@ -1,0 +1,110 @@
+"""Runs a function on every rank: under torchrun, or in ranks started here, which talk over loopback only."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from dpgrad import PrivacyError
+from dpgrad.cli.problems import Problem
+
+Work = Callable[[Any, torch.device], None]
+
+
+def launch(work: Work, job: Any, ranks: int) -> None:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        _as_rank(work, job, "env://")
+    elif ranks == 1:
+        _run(work, job, _device())
+    else:
+        _start_ranks(work, job, ranks)
+
+
+def _start_ranks(work: Work, job: Any, ranks: int) -> None:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
+    # The ranks meet through files, because torch's TCP store would listen on every interface.
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"
+    )
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="dpgrad-") as folder:
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id="dpgrad",
+            rdzv_backend="c10d",
+            rdzv_endpoint=str(Path(folder, "agent")),
+            rdzv_configs={"store_type": "file"},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+        )
+        try:
+            elastic_launch(config, _as_child)(work, job, folder)
+        except ChildFailedError as failure:
+            raise Problem(_cause(failure, Path(folder))) from None
+
+
+def _cause(failure: ChildFailedError, folder: Path) -> str:
+    """What went wrong first. The other ranks only notice that a peer is gone."""
+    if problems := sorted(folder.glob("problem-*")):
+        return problems[0].read_text(encoding="utf-8")
+    killed = [
+        item
+        for item in failure.failures.items()
+        if item[1].exitcode < 0 and item[1].signal_name() != "SIGTERM"
+    ]
+    if killed:
+        rank, process = killed[0]
+        return (
+            f"Rank {rank} was ended by {process.signal_name()}. If memory ran out, lower --micro-batch-size."
+        )
+    rank, process = failure.get_first_failure()
+    details: Any = process.message
+    return f"Rank {rank} failed.\n{details['extraInfo']['py_callstack'] if isinstance(details, dict) else details}"
+
+
+def _as_child(work: Work, job: Any, folder: str) -> None:
+    try:
+        _as_rank(work, job, Path(folder, "ranks").as_uri())
+    except Problem as problem:
+        Path(folder, f"problem-{os.environ['RANK']}").write_text(str(problem), encoding="utf-8")
+        raise
+
+
+def _as_rank(work: Work, job: Any, meeting_point: str) -> None:
+    device = _device()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=meeting_point, rank=rank, world_size=ranks)
+    _run(work, job, device)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _run(work: Work, job: Any, device: torch.device) -> None:
+    try:
+        work(job, device)
+    except PrivacyError as error:
+        raise Problem(str(error)) from None
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
