@@ -1,48 +1,69 @@
-"""The history of steps, and the accountants that turn it into an epsilon."""
+"""The built-in accountants."""
 
-import math
-from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
 
 from dpgrad.accounting import pld, rdp
-from dpgrad.errors import require_choice, require_number
-
-
-class IAccountant(ABC):
-    """`history` lists `(noise_multiplier, sample_rate, steps)` in the order in which they were spent."""
-
-    def __init__(self) -> None:
-        self.history: list[tuple[float, float, int]] = []
-
-    def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        setting = (
-            require_number("noise_multiplier", noise_multiplier, zero=True),
-            require_number("sample_rate", sample_rate, at_most=1),
-        )
-        steps = self.history.pop()[2] if self.history and self.history[-1][:2] == setting else 0
-        self.history.append((*setting, steps + 1))
-
-    def __len__(self) -> int:
-        return sum(steps for _, _, steps in self.history)
-
-    @abstractmethod
-    def get_epsilon(self, delta: float) -> float:
-        """An upper bound on the epsilon that the history has spent at `delta`."""
+from dpgrad.accounting.base import Floats, IAccountant
+from dpgrad.accounting.history import checked, grouped, require_delta
+from dpgrad.errors import require_number
 
 
 class RDPAccountant(IAccountant):
-    def get_epsilon(self, delta: float) -> float:
-        require_number("delta", delta, at_most=1)
-        if any(sigma == 0 for sigma, _, _ in self.history):
-            return math.inf
-        return rdp.epsilon(self.history, delta) if self.history else 0.0
+    """Rényi differential privacy: simple to audit, and looser than `PLDAccountant`."""
+
+    DEFAULT_ALPHAS = list(rdp.ORDERS)
+
+    @classmethod
+    def mechanism(cls) -> str:
+        return "rdp"
+
+    def get_privacy_spent(
+        self, *, delta: float, alphas: Iterable[float] | None = None
+    ) -> tuple[float, float]:
+        """Epsilon, and the order among `alphas` that gave it."""
+        delta = require_delta("delta", delta)
+        given = self.DEFAULT_ALPHAS if alphas is None else alphas
+        orders = tuple(require_number("Each of alphas", alpha, at_most=1e12) for alpha in given)
+        if not orders or min(orders) <= 1:
+            raise ValueError(f"alphas must be one or more orders above 1, but is {list(orders)}.")
+        runs = grouped(checked(self.history))
+        return rdp.epsilon(runs, delta, orders) if runs else (0.0, 0.0)
+
+    def get_epsilon(self, delta: float, alphas: Iterable[float] | None = None) -> float:
+        return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
+
+    def get_delta(self, epsilon: float) -> float:
+        epsilon = require_number("epsilon", epsilon, zero=True)
+        runs = grouped(checked(self.history))
+        return float(rdp.deltas(runs, np.array([epsilon]))[0]) if runs else 0.0
+
+    def _profile(self) -> tuple[Floats, Floats]:
+        epsilons = np.concatenate([[0], np.geomspace(1e-4, 690, 2000)])
+        return epsilons, rdp.deltas(grouped(checked(self.history)), epsilons)
 
 
-class PLDAccountant(RDPAccountant):
-    def get_epsilon(self, delta: float) -> float:
-        ceiling = super().get_epsilon(delta)
-        return min(pld.epsilon(self.history, delta, ceiling), ceiling) if 0 < ceiling < 500 else ceiling
+class PLDAccountant(IAccountant):
+    """Privacy loss distributions, composed numerically. Never above `RDPAccountant`."""
+
+    @classmethod
+    def mechanism(cls) -> str:
+        return "pld"
+
+    def get_epsilon(
+        self, delta: float, *, eps_error: float = 0.01, delta_error: float | None = None
+    ) -> float:
+        """Opacus's `eps_error` and `delta_error` have no effect: the resolution follows the history."""
+        delta = require_delta("delta", delta)
+        require_number("eps_error", eps_error)
+        if delta_error is not None:
+            require_number("delta_error", delta_error)
+        runs = grouped(checked(self.history))
+        if not runs:
+            return 0.0
+        ceiling = rdp.epsilon(runs, delta)[0]
+        return min(pld.epsilon(runs, delta, ceiling), ceiling) if 0 < ceiling < 500 else ceiling
 
 
-def create_accountant(mechanism: str) -> IAccountant:
-    require_choice("accountant", mechanism, ("pld", "prv", "rdp"))
-    return RDPAccountant() if mechanism == "rdp" else PLDAccountant()
+PRVAccountant = PLDAccountant

@@ -1,9 +1,15 @@
 """The least noise that keeps a planned run within its budget."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from dpgrad.accounting.accountants import create_accountant
-from dpgrad.errors import require_count, require_number
+from dpgrad.accounting.base import supposing
+from dpgrad.accounting.history import Run, checked, planned_steps, require_delta
+from dpgrad.accounting.registry import create_accountant
+from dpgrad.errors import require_number
+
+_LEAST_NOISE, _MOST_NOISE = 1e-3, 1e9
 
 
 def get_noise_multiplier(
@@ -14,21 +20,74 @@ def get_noise_multiplier(
     epochs: float | None = None,
     steps: int | None = None,
     accountant: str = "pld",
+    history: Sequence[Run] = (),
+    epsilon_tolerance: float | None = None,
+    **options: Any,
 ) -> float:
-    """A noise multiplier that spends between 99.5% and 100% of `target_epsilon`."""
-    require_number("target_epsilon", target_epsilon)
-    require_number("sample_rate", sample_rate, at_most=1)
-    if (steps is None) == (epochs is None):
-        raise ValueError("Give exactly one of steps and epochs.")
-    if steps is None:
-        steps = math.ceil(require_number("epochs", epochs) * math.ceil(round(1 / sample_rate, 9)))
-    count, meter = require_count("steps", steps), create_accountant(accountant)
-    low, high, sigma = 0.0, math.inf, 1.0
-    while sigma < 1e6:
-        meter.history = [(sigma, sample_rate, count)]
-        spent = meter.get_epsilon(target_delta)
-        low, high = (sigma, high) if spent > target_epsilon else (low, sigma)
-        if 0.995 * target_epsilon <= spent <= target_epsilon or high - low < 1e-6:
-            return high
-        sigma = 2 * low if math.isinf(high) else (low + high) / 2
-    raise ValueError(f"No noise multiplier reaches epsilon {target_epsilon:g}. Raise target_epsilon.")
+    """A noise multiplier with which `history` and the planned steps spend 99.5% to 100% of the target.
+
+    An epoch is `ceil(1 / sample_rate)` steps. `epsilon_tolerance` can narrow what is left unused.
+    `options` go to the accountant's `get_epsilon`, which refuses any that it does not know.
+    """
+    target = require_number("target_epsilon", target_epsilon)
+    delta = require_delta("target_delta", target_delta)
+    count = planned_steps(sample_rate, steps, epochs)
+    before, meter = checked(history), create_accountant(accountant)
+    # Leave less unused than one more step would cost, so that a budget ends where the plan does.
+    unused = min(max(0.02 / (count + sum(run[2] for run in before)), 2e-7), 1e-4)
+    if epsilon_tolerance is not None:
+        unused = min(unused, require_number("epsilon_tolerance", epsilon_tolerance) / target)
+    if before and (already := supposing(meter, before).get_epsilon(delta, **options)) >= target:
+        raise ValueError(
+            f"Epsilon {already:.4g} is spent already at delta {delta:g}, which leaves nothing of "
+            f"target_epsilon {target:g}. Raise target_epsilon."
+        )
+
+    def spent(sigma: float) -> float:
+        return supposing(meter, [*before, (sigma, sample_rate, count)]).get_epsilon(delta, **options)
+
+    return _search(spent, target, unused, _first_guess(target, delta, float(sample_rate), count))
+
+
+def _first_guess(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    """From the central limit of the composition (Bu et al. 2020). It only starts the search."""
+    z = math.sqrt(2 * math.log(1 - math.log(delta)) - 1.2 * math.log(delta))
+    mu = 2 * epsilon / (z + math.sqrt(z * z + 2 * min(epsilon, 1e300)))
+    ratio = min(max(mu / (rate * math.sqrt(steps)), 1 / _MOST_NOISE), 1e3)
+    return 1 / math.sqrt(math.log1p(ratio**2))
+
+
+def _search(spent: Callable[[float], float], target: float, unused: float, start: float) -> float:
+    """Secants on log epsilon against log sigma, kept inside a bracket. Returns only a value it has tried."""
+    low, high = -math.inf, math.inf  # Logs of noise that overspends, and of noise that does not.
+    aim, floor, ceiling = (
+        math.log(target) + math.log1p(-unused / 2),
+        *map(math.log, (_LEAST_NOISE, _MOST_NOISE)),
+    )
+    x, last, stalled = math.log(start), None, 0
+    while True:
+        x = min(max(x, floor), ceiling)
+        epsilon = spent(math.exp(x))
+        if epsilon <= target:
+            high = x
+            if epsilon >= target * (1 - unused) or x == floor:
+                return math.exp(x)
+        elif x == ceiling:
+            raise ValueError(
+                f"No noise multiplier up to {_MOST_NOISE:g} reaches epsilon {target:g} with this "
+                "accountant. Raise target_epsilon or target_delta, or plan fewer steps."
+            )
+        else:
+            low = x
+        if high - low < max(unused / 100, 1e-13):  # Epsilon jumps over the target here.
+            return math.exp(high)
+        guess = math.nan
+        if 0 < epsilon < math.inf:
+            miss = math.log(epsilon) - aim
+            slope = -2.0 if last is None or x == last[0] else (miss - last[1]) / (x - last[0])
+            stalled = stalled + 1 if last is not None and abs(miss) > abs(last[1]) / 2 else 0
+            guess, last = x - min(max(miss / slope, -2), 2) if slope < 0 else math.nan, (x, miss)
+        if low < guess < high and stalled < 2:
+            x = guess
+        else:
+            x = low + 1 if high == math.inf else high - 1 if low == -math.inf else (low + high) / 2

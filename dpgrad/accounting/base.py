@@ -1,0 +1,134 @@
+"""The interface of an accountant. All but `get_epsilon` is derived from it and from the history."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpgrad.accounting.history import Run, append, checked, checked_run
+from dpgrad.errors import require_number
+
+Floats = NDArray[np.float64]
+
+STATE_VERSION = 1
+
+
+class IAccountant(ABC):
+    """`history` lists `(noise_multiplier, sample_rate, steps)` in the order in which they were spent.
+
+    A subclass needs to define only `get_epsilon`, as a function of `history`.
+    """
+
+    def __init__(self) -> None:
+        self.history: list[Run] = []
+
+    @classmethod
+    def mechanism(cls) -> str:
+        """The name of this way of accounting."""
+        return cls.__name__
+
+    def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
+        """Record one step of the Gaussian mechanism on a Poisson sample."""
+        append(self.history, checked_run(noise_multiplier, sample_rate, 1))
+
+    def __len__(self) -> int:
+        """The number of steps recorded."""
+        return sum(steps for _, _, steps in self.history)
+
+    @abstractmethod
+    def get_epsilon(self, delta: float) -> float:
+        """An upper bound on the epsilon that the history has spent at `delta`."""
+
+    def get_delta(self, epsilon: float) -> float:
+        """An upper bound on the delta that the history has spent at `epsilon`."""
+        epsilon = require_number("epsilon", epsilon, zero=True)
+        if not self.history:
+            return 0.0
+        low, high = math.log(1e-100), 0.0
+        while high - low > 1e-6:
+            middle = (low + high) / 2
+            low, high = (low, middle) if self.get_epsilon(math.exp(middle)) <= epsilon else (middle, high)
+        return math.exp(high)
+
+    def get_tradeoff_curve(self, false_positive_rates: ArrayLike) -> Floats:
+        """For each false-positive rate, a false-negative rate below which no membership attack can get.
+
+        It is the envelope of the lines that each (epsilon, delta) implies (Kairouz et al. 2015).
+        """
+        rates = np.asarray(false_positive_rates, dtype=np.float64)
+        if not np.all((rates >= 0) & (rates <= 1)):
+            raise ValueError(f"false_positive_rates must lie in [0, 1], but are {false_positive_rates!r}.")
+        if not self.history:
+            return 1 - rates
+        misses = np.zeros_like(rates)
+        for epsilon, delta in zip(*self._profile(), strict=True):
+            if epsilon < 700:
+                odds = math.exp(epsilon)
+                misses = np.maximum(misses, np.maximum(1 - delta - odds * rates, (1 - delta - rates) / odds))
+        return misses
+
+    def _profile(self) -> tuple[Floats, Floats]:
+        """Epsilons, and for each a delta with which it holds."""
+        deltas = np.concatenate([np.geomspace(1e-12, 0.02, 80), np.linspace(0.03, 0.99, 49)])
+        return np.array([max(self.get_epsilon(delta), 0) for delta in deltas.tolist()]), deltas
+
+    def compose(self, other: "IAccountant | Mapping[str, Any]") -> None:
+        """Add what another run on the same records spent, given as its accountant or its `state_dict()`."""
+        added = checked(other.history) if isinstance(other, IAccountant) else _stored_history(other)
+        self.history = checked([*self.history, *added])
+
+    def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> dict[str, Any]:
+        """The history as plain values, which suit JSON and `torch.load(weights_only=True)`."""
+        state = {
+            "format_version": STATE_VERSION,
+            "mechanism": self.mechanism(),
+            "history": [list(run) for run in checked(self.history)],
+        }
+        if destination is not None:
+            destination.update(state)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replace the history by that of any accountant, ours or Opacus's. Bad input changes nothing."""
+        self.history = _stored_history(state_dict)
+
+    def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
+        """A hook for `attach_step_hook`, for an optimizer that is used without a `PrivacyEngine`."""
+        rate = require_number("sample_rate", sample_rate, at_most=1)
+
+        def record(optimizer: Any) -> None:
+            batches = getattr(optimizer, "accumulated_iterations", 1)
+            if batches > 1:
+                raise ValueError(
+                    f"This step sums {batches} batches. A record could be in several of them, which no "
+                    "sample rate describes. Draw one larger batch for each step."
+                )
+            self.step(noise_multiplier=optimizer.noise_multiplier, sample_rate=rate)
+
+        return record
+
+
+def supposing(accountant: IAccountant, history: list[Run]) -> IAccountant:
+    """A copy of `accountant` that has spent `history` instead."""
+    twin = copy.copy(accountant)
+    twin.history = checked(history)
+    return twin
+
+
+def _stored_history(state: object) -> list[Run]:
+    if not isinstance(state, Mapping) or "history" not in state or "mechanism" not in state:
+        raise ValueError(
+            "This is not an accountant's state, which has the keys 'history' and 'mechanism'. "
+            "Pass what `accountant.state_dict()` returned."
+        )
+    version = state.get("format_version", STATE_VERSION)  # Opacus stores none.
+    if type(version) is not int or version != STATE_VERSION:
+        raise ValueError(
+            f"The accountant's state has format version {version!r}, and this dpgrad reads version "
+            f"{STATE_VERSION}. Load it with the dpgrad that wrote it, or a newer one."
+        )
+    return checked(state["history"])

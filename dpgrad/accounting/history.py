@@ -1,0 +1,92 @@
+"""What was spent: runs of `(noise_multiplier, sample_rate, steps)`, and the checks of their values."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from dpgrad.errors import require_count, require_number
+
+Run = tuple[float, float, int]
+
+MOST_STEPS = 10**15
+
+
+def require_delta(name: str, value: object) -> float:
+    try:
+        delta = require_number(name, value)
+    except ValueError:
+        delta = math.inf
+    if delta >= 1:
+        raise ValueError(f"{name} must be a number above 0 and below 1, such as 1e-5, but is {value!r}.")
+    return delta
+
+
+def checked_run(noise_multiplier: object, sample_rate: object, steps: object) -> Run:
+    count = require_count("steps", steps, least=0)
+    if count > MOST_STEPS:
+        raise ValueError(f"steps must be at most {MOST_STEPS:.0e}. Plan a shorter run.")
+    return (
+        require_number("noise_multiplier", noise_multiplier, zero=True),
+        require_number("sample_rate", sample_rate, at_most=1),
+        count,
+    )
+
+
+def append(history: list[Run], run: Run) -> None:
+    """Add `run`, as part of the last one if it has the same setting."""
+    if history and tuple(history[-1][:2]) == run[:2]:
+        history[-1] = (run[0], run[1], history[-1][2] + run[2])
+    elif run[2]:
+        history.append(run)
+
+
+def checked(history: Any) -> list[Run]:
+    """A new list of plain, valid runs."""
+    shape = "(noise_multiplier, sample_rate, steps)"
+    if isinstance(history, (str, bytes, Mapping)) or not isinstance(history, Iterable):
+        raise ValueError(f"A history must be a list of {shape}, but is of type {type(history).__name__}.")
+    runs: list[Run] = []
+    for position, entry in enumerate(history):
+        try:
+            sigma, rate, steps = entry
+            append(runs, checked_run(sigma, rate, steps))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"Entry {position} of the history is not a valid {shape}: {error}") from None
+    return runs
+
+
+def planned_steps(sample_rate: float, steps: int | None, epochs: float | None) -> int:
+    """`steps`, or those of `epochs`. An epoch is `ceil(1 / sample_rate)` steps, as in the loader."""
+    if (steps is None) == (epochs is None):
+        raise ValueError("Give exactly one of steps and epochs.")
+    if steps is None:
+        batches = min(1 / require_number("sample_rate", sample_rate, at_most=1), 1e300)
+        total = require_number("epochs", epochs) * math.ceil(round(batches, 9))
+        steps = math.ceil(min(total, 2 * MOST_STEPS))
+    return checked_run(0, sample_rate, require_count("steps", steps))[2]
+
+
+def grouped(history: Sequence[Run], most: int = 2048) -> list[Run]:
+    """One run for each setting, since order does not matter to the guarantee.
+
+    Beyond `most` settings, noise is rounded down and rates up until few enough remain. That can only
+    overstate what was spent.
+    """
+    counts: Counter[tuple[float, float]] = Counter()
+    for sigma, rate, steps in history:
+        counts[sigma, rate] += steps
+    for bits in range(18, 0, -1):
+        if len(counts) <= most:
+            break
+        finer, counts = counts, Counter()
+        round_rates = len({rate for _, rate in finer}) ** 2 > most
+        for (sigma, rate), steps in finer.items():
+            higher = min(_rounded(rate, bits, math.ceil), 1.0) if round_rates else rate
+            counts[_rounded(sigma, bits, math.floor), higher] += steps
+    return [(sigma, rate, steps) for (sigma, rate), steps in sorted(counts.items())]
+
+
+def _rounded(value: float, bits: int, direction: Callable[[float], int]) -> float:
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(direction(math.ldexp(mantissa, bits)), exponent - bits)

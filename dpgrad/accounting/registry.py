@@ -1,0 +1,45 @@
+"""Accountants by name."""
+
+import inspect
+
+from dpgrad.accounting.accountants import PLDAccountant, RDPAccountant
+from dpgrad.accounting.base import IAccountant
+from dpgrad.errors import require_choice
+
+_ACCOUNTANTS: dict[str, type[IAccountant]] = {
+    "pld": PLDAccountant,
+    "prv": PLDAccountant,
+    "rdp": RDPAccountant,
+}
+
+
+def register_accountant(mechanism: str, accountant: type[IAccountant], force: bool = False) -> None:
+    """Make `mechanism` a name for `accountant`, wherever an accountant is chosen by name."""
+    if not isinstance(mechanism, str) or not mechanism:
+        raise ValueError(f"mechanism must be a name, but is {mechanism!r}.")
+    if not (isinstance(accountant, type) and issubclass(accountant, IAccountant)) or inspect.isabstract(
+        accountant
+    ):
+        raise TypeError(
+            f"accountant must be a subclass of dpgrad.IAccountant with a get_epsilon, but is {accountant!r}."
+        )
+    if mechanism in _ACCOUNTANTS and not force:
+        raise ValueError(f"The name {mechanism!r} is taken. Choose another, or pass force=True.")
+    _ACCOUNTANTS[mechanism] = accountant
+
+
+def create_accountant(mechanism: str) -> IAccountant:
+    """A new accountant of a registered kind, with nothing spent."""
+    if mechanism == "gdp" and mechanism not in _ACCOUNTANTS:
+        raise ValueError(
+            "The 'gdp' accountant is a central-limit approximation that can understate epsilon. "
+            "Use 'pld', which is tight and an upper bound."
+        )
+    require_choice("accountant", mechanism, tuple(_ACCOUNTANTS))
+    return _ACCOUNTANTS[mechanism]()
+
+
+def name_of(accountant: IAccountant) -> str:
+    """The name under which `create_accountant` makes this kind, or else its own `mechanism()`."""
+    names = (name for name, kind in _ACCOUNTANTS.items() if kind is type(accountant))
+    return next(names, accountant.mechanism())

@@ -1,0 +1,183 @@
+"""The statement that a privacy review needs, and the reader of its JSON form."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from dpgrad._version import __version__
+from dpgrad.accounting.base import IAccountant
+from dpgrad.accounting.budget import Budget
+from dpgrad.accounting.history import checked, require_delta
+from dpgrad.accounting.registry import name_of
+from dpgrad.errors import require_choice, require_count, require_number
+
+FORMAT = "dpgrad privacy report"
+FORMAT_VERSION = 1
+
+_MOST_BYTES = 1 << 27
+_RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out"}
+_STATEMENTS = {
+    "poisson": "Neighbouring data sets differ by adding or removing one {unit}. Each step draws every "
+    "{unit} independently, with the probability sample_rate.",
+    "fixed": "Neighbouring data sets differ in that one {unit} is replaced by one that contributes nothing. "
+    "Batches have a fixed size, so their steps are accounted at rate 1, and no amplification by sampling "
+    "is claimed for them.",
+}
+
+
+def privacy_report(
+    accountant: IAccountant,
+    delta: float,
+    *,
+    unit: str,
+    sampling: str,
+    dataset_size: int | None,
+    max_grad_norm: float | Iterable[float] | None,
+    clipping: str,
+    secure_mode: bool,
+    budget: Budget | None = None,
+) -> dict[str, Any]:
+    """The guarantee and its conditions, as strict JSON values. An infinite epsilon is the string "inf".
+
+    `noise_multiplier` and `sample_rate` are those of the last step, and `history` has them all.
+    """
+    delta = require_delta("delta", delta)
+    require_choice("sampling", sampling, tuple(_RELATIONS))
+    if not isinstance(unit, str) or not unit.strip():
+        raise ValueError(f"unit must say what one record is, such as 'patient', but is {unit!r}.")
+    size = None if dataset_size is None else require_count("dataset_size", dataset_size)
+    history = checked(accountant.history)
+    epsilon = float(accountant.get_epsilon(delta))
+    sigma, rate, _ = history[-1] if history else (None, None, 0)
+    warnings = []
+    if math.isinf(epsilon):
+        warnings.append("Epsilon is infinite: this run has no privacy guarantee.")
+    if size is not None and delta >= 1 / size:
+        warnings.append(
+            f"Delta is not below 1/{size}, so publishing a random {unit} outright would also meet it."
+        )
+    if budget is not None:
+        spent = epsilon if budget.delta == delta else accountant.get_epsilon(budget.delta)
+        if spent > budget.epsilon:
+            warnings.append("The history spends more than the budget.")
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "dpgrad_version": __version__,
+        "epsilon": json_number(epsilon),
+        "delta": delta,
+        "unit": unit,
+        "neighbouring_relation": _RELATIONS[sampling],
+        "sampling": sampling,
+        "statement": _STATEMENTS[sampling].format(unit=unit),
+        "mechanism": "gaussian",
+        "clipping": clipping,
+        "max_grad_norm": _bound(max_grad_norm),
+        "noise_multiplier": sigma,
+        "sample_rate": rate,
+        "steps": sum(steps for _, _, steps in history),
+        "dataset_size": size,
+        "secure_mode": bool(secure_mode),
+        "accountant": name_of(accountant),
+        "budget": None if budget is None else {"epsilon": budget.epsilon, "delta": budget.delta},
+        "history": [list(run) for run in history],
+        "warnings": warnings,
+        "not_covered": _not_covered(unit, secure_mode),
+    }
+
+
+def json_number(value: float) -> float | str:
+    """Strict JSON has no infinity. `float()` reads either form back."""
+    return "inf" if value == math.inf else value
+
+
+def _bound(value: Any) -> float | list[float] | None:
+    if value is None:
+        return None
+    if isinstance(value, Iterable) and getattr(value, "ndim", 1):
+        return [require_number("max_grad_norm", bound) for bound in value]
+    return require_number("max_grad_norm", value)
+
+
+def _not_covered(unit: str, secure_mode: bool) -> list[str]:
+    items = [
+        f"Anyone or anything that spans more than one {unit}: that protection is weaker.",
+        "The size of the data set, which is treated as public.",
+        "Losses, gradient norms, real batch sizes and other figures computed on the data during training.",
+        "Other uses of the same data that are not in the history, such as tuning, evaluation, "
+        "preprocessing or building a vocabulary.",
+        "The data on which the starting weights were trained.",
+        "A loss, written outside the model, in which one record's term depends on other records.",
+        "Anyone who knows the random seed or which records were drawn, or who can watch the training machine.",
+    ]
+    if not secure_mode:
+        items.append("Attacks on the random generator or on floating-point noise: secure_mode was off.")
+    return items
+
+
+def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A stored report, with `epsilon` as a float. Raises `ValueError` for any file that is not one."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. Give the path of a privacy.json.") from None
+    remedy = "Give a privacy.json that dpgrad wrote."
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"{path} is too large to be a privacy report. {remedy}")
+    try:
+        # Given bytes, json finds UTF-8, UTF-16 and byte-order marks itself.
+        report = json.loads(data, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or is not JSON ({error}). {remedy}") from None
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a dpgrad privacy report. {remedy}")
+    try:
+        version = require_count("format_version", _whole(report.get("format_version")))
+        if version == FORMAT_VERSION:
+            return _checked_fields(report)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{path} is damaged. {error} {remedy}") from None
+    raise ValueError(
+        f"{path} has format version {version}, and this dpgrad reads version {FORMAT_VERSION}. Upgrade dpgrad."
+    )
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} has two values")
+    return fields
+
+
+def _whole(value: Any) -> Any:
+    """Some JSON tools write 100 as 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
+    needed = "epsilon delta unit sampling accountant noise_multiplier sample_rate steps history"
+    if missing := [key for key in needed.split() if key not in report]:
+        raise ValueError(f"It lacks {', '.join(missing)}.")
+    require_choice("sampling", report["sampling"], tuple(_RELATIONS))
+    for key in ("unit", "accountant"):
+        if not isinstance(report[key], str):
+            raise ValueError(f"{key} must be text, but is {report[key]!r}.")
+    runs = report["history"]
+    if isinstance(runs, list):
+        runs = [[_whole(value) for value in run] if isinstance(run, list) else run for run in runs]
+    history = checked(runs)
+    sigma, rate, _ = history[-1] if history else (None, None, 0)
+    summary = {"noise_multiplier": sigma, "sample_rate": rate, "steps": sum(run[2] for run in history)}
+    for key, value in summary.items():
+        if report[key] != value:
+            raise ValueError(f"Its {key} is {report[key]!r}, but its history gives {value!r}.")
+    stated = report["epsilon"]
+    return report | {
+        "epsilon": math.inf if stated == "inf" else require_number("epsilon", stated, zero=True),
+        "delta": require_delta("delta", report["delta"]),
+        "history": [list(run) for run in history],
+    }
