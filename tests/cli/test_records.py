@@ -1,0 +1,177 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpgrad.cli.formats.source import MAX_CHARACTERS
+from dpgrad.cli.problems import Problem
+from dpgrad.cli.records import read_records
+
+RECORDS = ["Café, déjà vu", 'She said "no"; twice', "First line\n\nsecond\tline", "5 € – really"]
+LINES = [record.replace("\n", " ") for record in RECORDS]
+
+
+def table(records=RECORDS, delimiter=",", header=("id", "text", "label"), **options):
+    file = io.StringIO()
+    writer = csv.writer(file, delimiter=delimiter, **{"lineterminator": "\n"} | options)
+    writer.writerow(header)
+    for number, record in enumerate(records):
+        writer.writerow([number, record, "x"] if len(header) == 3 else [record])
+    return file.getvalue()
+
+
+def objects(records=RECORDS, **options):
+    return "".join(
+        json.dumps({"id": 1, "text": record}, ensure_ascii=False, **options) + "\n" for record in records
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(suffix, content, column=None):
+        path = tmp_path / f"data{suffix}"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_records(path, column)
+
+    return read
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends_change_nothing(read, encoding, newline):
+    for suffix, text, expected in [
+        (".csv", table(), RECORDS),
+        (".jsonl", objects(), RECORDS),
+        (".txt", "\n".join(LINES), LINES),
+    ]:
+        assert read(suffix, text.replace("\n", newline).encode(encoding)) == expected
+
+
+SAME = {
+    "semicolons": (".csv", table(delimiter=";")),
+    "tabs": (".TSV", table(delimiter="\t")),
+    "bars": (".csv", table(delimiter="|")),
+    "a spreadsheet's Unicode text": (".txt", table(delimiter="\t").encode("utf-16")),
+    "Mac rows around line feeds": (".tsv", table(delimiter="\t", lineterminator="\r", quoting=csv.QUOTE_ALL)),
+    "one column": (".csv", table(header=["text"])),
+    "one column with bare commas": (".csv", table(delimiter=";", header=["text"])),
+    "other case": (".csv", table(header=["ID", " Text ", "Label"])),
+    "an index without a name": (".csv", table(header=["", "text", "label"])),
+    "a title": (".csv", "Notes of May,,\nExported,today\n\n" + table()),
+    "a title that names the column": (".csv", "Text\n\n" + table()),
+    "a separator hint": (".csv", "sep=;\n" + table(delimiter=";")),
+    "blank rows": (".csv", "\n" + table().replace("x\n", "x\n\n,,\n  \n")),
+    "trailing separators": (".csv", table().replace("x\n", "x,,\n")),
+    "joined tables": (".csv", "\ufeff" + table(RECORDS[:2]) + "\ufeff" + table(RECORDS[2:]) + "\x1a"),
+    "indented objects": (".jsonl", objects(indent=2)),
+    "objects under another suffix": (".txt", objects()),
+    "a key in other case": (".ndjson", objects().replace('"text"', '"TEXT"')),
+    "an array": (".json", json.dumps([{"text": record} for record in RECORDS], indent=1)),
+    "strings": (".jsonl", "\n\n".join(map(json.dumps, RECORDS))),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_other_forms_give_the_same_records(read, name):
+    assert read(*SAME[name]) == RECORDS
+
+
+REFUSED = [
+    (".csv", "id,text\n1,one\nrecord\n", "line 3: this row has 1 cell,"),
+    (".csv", "id,text\n1,one, record\n", "line 2: this row has 3 cells"),
+    (".csv", "text,label\nfine,a\none, record,\n", "line 3: this row has 3 cells"),
+    (".csv", "id,text,\n1,one, record\n", "line 2: .*the header names 2"),
+    (".csv", 'id,text\n1,"a\nb"\n2,"one\n3,two\n', "line 4: a quote is never closed"),
+    (".csv", 'id,text\n1,"one\n2,"two"\n', "line 2: a quote is not closed"),
+    (".csv", "text\none\rrecord\n", "line 2: a carriage return"),
+    (".csv", "1,one\n2,text\n3,two\n", "line 2: .*rows stand above"),
+    (".csv", "Text,TEXT\na,b\n", "2 columns are named"),
+    (".csv", "Notes\nid;note\n1;a\n", "no header row with the column 'text'.*'id', 'note'"),
+    (".csv", "id,text\n1,\n", "no records"),
+    (".txt", "id\tnote\n1\ta\n", "no header row"),
+    (".txt", "one\nre\rcord\n", "line 2: a carriage return"),
+    (".txt", " \n", "no records"),
+    (".txt", "Привет, мир".encode("cp1251"), "neither UTF-8 nor Windows-1252"),
+    (".txt", "Mały pies".encode("cp1250"), "neither UTF-8 nor Windows-1252"),
+    (".txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .*not valid UTF-8"),
+    (".txt", "one\ntwo".encode("utf-16")[:-1], "line 2: .*not valid UTF-16"),
+    (".txt", b"one\ntwo\x00\x01\x02", "line 2: .*binary"),
+    (".csv", gzip.compress(b"text\na"), "gzip"),
+    (".xlsx", b"PK\x03\x04", "workbook"),
+    (".md", "A wrapped\nparagraph.", "where a record ends"),
+    (".jsonl", '\n{"text": "a"}\n\n{"text": "b",}', "line 4: invalid JSON"),
+    (".jsonl", '{"text": "a"}\n{"body": "b"}', "line 2 has no key 'text'.*'body'"),
+    (".jsonl", '{"text": "a", "text": "b"}', "repeated"),
+    (".jsonl", '{"text": ["one", "record"]}', "a list"),
+    (".jsonl", '["one", "record"]', "line 1: the text is a list"),
+    (".jsonl", '"one ""record"""', "closing quote"),
+    (".jsonl", '{"text": "\\ud83d"}', "half a character"),
+    (".json", '[{"text": "a"}, {"text": 5}]', "item 2: the text is a number"),
+    (".json", "[" * 100_000, "too deep"),
+]
+
+
+@pytest.mark.parametrize(("suffix", "content", "cause"), REFUSED, ids=[case[2] for case in REFUSED])
+def test_an_unclear_file_is_refused_with_its_cause(read, suffix, content, cause):
+    with pytest.raises(Problem, match=cause):
+        read(suffix, content)
+
+
+def test_a_path_that_is_no_file_is_refused(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.csv"):
+        with pytest.raises(Problem, match="Cannot read"):
+            read_records(path, None)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "note"),
+    [
+        (".csv", "id,text\n1,é\n2,b\n3,c\n".encode("cp1252"), "Windows-1252"),
+        (".csv", "Title\nid,text\n1,a\n2,b\n3,c\n", "line 2 is the header"),
+        (".csv", "id,text\n1,a\n2,\n3,b\n4,c\n", "skipped 1 without text, the first at line 3"),
+        (".json", '["a", null, "b", " ", "c"]', "skipped 2 without text, the first at item 2"),
+        (".txt", "a\nb\n\nc\n", "each line is a record"),
+    ],
+)
+def test_what_is_skipped_or_assumed_is_said(read, capsys, suffix, content, note):
+    assert len(read(suffix, content)) == 3
+    assert note in capsys.readouterr().err
+
+
+def test_an_exact_column_name_wins(read):
+    assert read(".csv", "Note,note,Long Note\na,b,c\n", "note") == ["b"]
+    assert read(".csv", "Note,note,Long Note\na,b,c\n", "long_note") == ["c"]
+
+
+def test_only_a_line_end_separates_lines(read, capsys):
+    record = 'one\u2028"record",\x0c\x85\x1c\x0bstill'
+    assert read(".txt", f"{record}\nnext\n", "note") == [record, "next"]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("suffix", "write"), [(".csv", table), (".jsonl", objects), (".txt", "\n".join)])
+def test_the_limit_on_a_record(read, suffix, write):
+    before = csv.field_size_limit()
+    assert read(suffix, write(["a" * MAX_CHARACTERS])) == ["a" * MAX_CHARACTERS]
+    for length in (MAX_CHARACTERS + 1, 33 * MAX_CHARACTERS):
+        with pytest.raises(Problem, match="limit of 1,000,000 characters"):
+            read(suffix, write(["a" * length]))
+    assert csv.field_size_limit() == before
+
+
+@given(
+    st.lists(st.text("ab é,;|\t\n\"'\\{\u2028", max_size=12).map(str.strip).filter(bool), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([("id", "text", "label"), ("text",)]),
+)
+def test_written_records_come_back(tmp_path_factory, records, delimiter, header):
+    folder = tmp_path_factory.mktemp("files")
+    for name, text in [("a.csv", table(records, delimiter, header)), ("a.jsonl", objects(records))]:
+        (folder / name).write_bytes(text.encode())
+        assert read_records(folder / name, None) == records
