@@ -62,8 +62,17 @@ class PLDAccountant(IAccountant):
         runs = grouped(checked(self.history))
         if not runs:
             return 0.0
-        ceiling = rdp.epsilon(runs, delta)[0]
-        return min(pld.epsilon(runs, delta, ceiling), ceiling) if 0 < ceiling < 500 else ceiling
+        return pld.epsilon(runs, delta, rdp.epsilon(runs, delta)[0])
+
+    def get_delta(self, epsilon: float) -> float:
+        epsilon = require_number("epsilon", epsilon, zero=True)
+        runs = grouped(checked(self.history))
+        return pld.delta(runs, epsilon, float(rdp.deltas(runs, np.array([epsilon]))[0])) if runs else 0.0
+
+    def _profile(self) -> tuple[Floats, Floats]:
+        runs = grouped(checked(self.history))
+        epsilons = np.linspace(0, 1, 800) ** 2 * min(rdp.epsilon(runs, 1e-12)[0], 40)
+        return epsilons, np.minimum(pld.profile(runs, epsilons), rdp.deltas(runs, epsilons))
 
 
 PRVAccountant = PLDAccountant

@@ -110,7 +110,7 @@ def _not_covered(unit: str, secure_mode: bool) -> list[str]:
         "preprocessing or building a vocabulary.",
         "The data on which the starting weights were trained.",
         "A loss, written outside the model, in which one record's term depends on other records.",
-        "Anyone who knows the random seed or which records were drawn, or who can watch the training machine.",
+        "Anyone who knows the random seed or which records were drawn, or who can watch the machine.",
     ]
     if not secure_mode:
         items.append("Attacks on the random generator or on floating-point noise: secure_mode was off.")
@@ -141,7 +141,7 @@ def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{path} is damaged. {error} {remedy}") from None
     raise ValueError(
-        f"{path} has format version {version}, and this dpgrad reads version {FORMAT_VERSION}. Upgrade dpgrad."
+        f"{path} has format version {version}, and this dpgrad reads only {FORMAT_VERSION}. Upgrade dpgrad."
     )
 
 
