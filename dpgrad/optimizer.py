@@ -1,5 +1,7 @@
 """The private step: clip, sum, noise once, account, update."""
 
+import dataclasses
+import secrets
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,14 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpgrad import torch_private
+from dpgrad import privacy_state, torch_private
 from dpgrad.clipping import AdaptiveBound, split_bound
+from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice, require_number
 from dpgrad.grad_sample.clipped_sum import ClippedSum, Partial
-from dpgrad.grad_sample.tickets import Draw
 from dpgrad.grad_sample.tracker import Tracker, tracker_of
+from dpgrad.ledger import Ledger
 from dpgrad.noise import add_noise
 from dpgrad.randomness import Randomness, new_key
+from dpgrad.sampling import Sampler
+
+_optimizers: "weakref.WeakKeyDictionary[Tracker, weakref.ref[DPOptimizer]]" = weakref.WeakKeyDictionary()
 
 
 class DPOptimizer(Optimizer):
@@ -43,6 +49,7 @@ class DPOptimizer(Optimizer):
         clipping: str = "flat",
         strategy: str = "auto",
         defer_reduction: bool = False,
+        _ledger: Ledger | None = None,
         **adaptive: float,
     ) -> None:
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
@@ -52,22 +59,23 @@ class DPOptimizer(Optimizer):
             raise TypeError(
                 f"Unexpected keyword argument {next(iter(adaptive))!r} for clipping={clipping!r}."
             )
-        self.original_optimizer = _unwrapped(optimizer)
+        self.original_optimizer = plain_optimizer(optimizer)
         self._tracker = _tracker_for(self.original_optimizer, loss_reduction)
         self._sum = ClippedSum(self._tracker, clipping, strategy, defer_reduction=defer_reduction)
         self._adaptive = AdaptiveBound(**adaptive) if clipping == "adaptive" else None
-        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm  # type: ignore[assignment]
         self.expected_batch_size = expected_batch_size
-        if self._adaptive is not None:
-            self._adaptive.split_noise(self.noise_multiplier, self.expected_batch_size or 1)
-        _, key = self._tracker.topology.best(0, new_key(generator))
+        self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm  # type: ignore[assignment]
+        _, (key, self._name) = self._tracker.topology.best(0, (new_key(generator), secrets.token_hex(8)))
         self._randomness = Randomness(key, secure=secure_mode)
-        self.steps = 0  # The updates made so far. It is part of each noise stream's name.
+        self._ledger = _ledger or Ledger()
+        self._sampler: Sampler | None = None  # Set by the engine.
+        self.steps = 0  # The updates made so far.
+        self._position = 0  # Those made in this epoch.
         self._skips: deque[bool] = deque()
         self._hooks: list[Callable[[DPOptimizer], None]] = []
-        # Set by the engine. It records the step, or raises if the step would overspend.
-        self._spend: Callable[[float, Draw | None], None] = lambda noise_multiplier, draw: None
+        privacy_state.adopt(self)
         self._tracker.consumer = self._sum
+        _optimizers[self._tracker] = weakref.ref(self)
 
     @property
     def noise_multiplier(self) -> float:
@@ -75,7 +83,13 @@ class DPOptimizer(Optimizer):
 
     @noise_multiplier.setter
     def noise_multiplier(self, value: float) -> None:
-        self._noise_multiplier = require_number("noise_multiplier", value, zero=True)
+        self._noise_multiplier = self._check_noise(value)
+
+    def _check_noise(self, value: float) -> float:
+        value = require_number("noise_multiplier", value, zero=True)
+        if self._adaptive is not None:
+            self._adaptive.split_noise(value, self.expected_batch_size or 1)
+        return value
 
     @property
     def max_grad_norm(self) -> float:
@@ -133,7 +147,9 @@ class DPOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self.pre_step():
+        if self._only_creates_state():
+            self.original_optimizer.step()
+        elif self.pre_step():
             self.original_optimizer.step()
             self._note_released()
         return loss
@@ -146,14 +162,12 @@ class DPOptimizer(Optimizer):
                 return False
             partial, self._sum.partial = self._sum.partial, None
             assert partial is not None
-            self._spend(self.noise_multiplier, partial.draw)
+            stream = self._spend(partial)
         except BaseException:
             self._tracker.discard()
             self._sum.reset()
             raise
-        if partial.draw is not None:
-            partial.draw.spent = True
-        self._release(partial)
+        self._release(partial, stream)
         for hook in self._hooks:
             hook(self)
         self._note_released()
@@ -176,17 +190,30 @@ class DPOptimizer(Optimizer):
             self._sum.take(batch, last=last)
         return last
 
-    def _release(self, partial: Partial) -> None:
+    def _spend(self, partial: Partial) -> int:
+        """Account for the step before anything of it is released, and return its noise stream's number."""
+        ledger, draw = self._ledger, partial.draw
+        rate, number = (1.0, -1) if draw is None else (draw.rate, draw.number)
+        stream = ledger.spend(self._name, self.noise_multiplier, rate, number)
+        self.steps += 1
+        if ledger.setup is not None:
+            ledger.setup = dataclasses.replace(ledger.setup, max_grad_norm=partial.bound)
+        if draw is not None and self._sampler is not None:
+            self._position, self._sampler.start = draw.position + 1, 0
+        if draw is not None:
+            draw.spent = True
+        return stream
+
+    def _release(self, partial: Partial, stream: int) -> None:
         topology, multiplier = self._tracker.topology, self.noise_multiplier
-        step, self.steps = self.steps, self.steps + 1
         if self._adaptive is not None:
             assert partial.votes is not None and self.expected_batch_size is not None
             multiplier, votes_std = self._adaptive.split_noise(multiplier, self.expected_batch_size)
             votes = topology.total(partial.votes[None]).cpu()
-            add_noise([(("votes", step), votes)], votes_std, self._randomness)
+            add_noise([(("votes", stream), votes)], votes_std, self._randomness)
             self._sum.bound = self._adaptive.updated(self._sum.bound, float(votes), self.expected_batch_size)
         totals = {index: total.contiguous() for index, total in partial.sums.results().items()}
-        named = [(("noise", step, *topology.shard_name(index)), total) for index, total in totals.items()]
+        named = [(("noise", stream, *topology.shard_name(index)), total) for index, total in totals.items()]
         add_noise(named, multiplier * partial.bound / partial.divisor, self._randomness)
         for index, total in totals.items():
             topology.parameters[index].grad = topology.as_gradient(index, total)
@@ -197,6 +224,12 @@ class DPOptimizer(Optimizer):
             for index, parameter in enumerate(self._tracker.topology.parameters)
             if parameter.grad is not None
         }
+
+    def _only_creates_state(self) -> bool:
+        """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients, which hold no data."""
+        if self._tracker.reached or self.state or any(group.get("lr", 1) != 0 for group in self.param_groups):
+            return False
+        return all(p.grad is not None and not local_part(p.grad).any() for p in self.params)
 
     def _refuse_misuse(self) -> None:
         if "grad_scale" in vars(self):
@@ -251,16 +284,24 @@ class DPOptimizer(Optimizer):
         self.original_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.original_optimizer.state_dict()
+        """The wrapped optimizer's state, and with it the privacy spent, the settings and the position."""
+        return privacy_state.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.original_optimizer.load_state_dict(state_dict)
+        """Also takes a plain optimizer's state. What has been spent already stays spent."""
+        privacy_state.load_state_dict(self, state_dict)
 
     def __repr__(self) -> str:
         return f"DPOptimizer({self.original_optimizer!r})"
 
 
-def _unwrapped(optimizer: Optimizer) -> Optimizer:
+def optimizer_of(module: nn.Module) -> DPOptimizer | None:
+    """The private optimizer that trains `module`, if there is one."""
+    tracker = next(filter(None, map(tracker_of, module.parameters())), None)
+    return _optimizers[tracker]() if tracker is not None and tracker in _optimizers else None
+
+
+def plain_optimizer(optimizer: Optimizer) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, but is a {type(optimizer).__name__}.")
     if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):

@@ -4,6 +4,7 @@ Every rank holds the same secret key, draws the same logical batch from it, and 
 So the ranks need no message to agree on the number of microbatches.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -51,26 +52,23 @@ class Sampler:
         self._randomness = randomness
         batches = round(len(population) / batch_size, 9)
         self.steps_per_epoch = int(batches) if drop_last and order != "poisson" else math.ceil(batches)
-        self._drawn = 0
-        self._resume_at = 0
+        self.start = 0  # The position at which the next epoch begins: above 0 only after a resume.
+        # A draw's number names its random stream. An engine hands out its own, which outlast a resume.
+        self.next_number: Callable[[], int] = itertools.count().__next__
 
     @property
     def rate(self) -> float:
         """The probability with which the accountant must assume a record to be in a step."""
         return self.batch_size / len(self.population) if self.order == "poisson" else 1.0
 
-    def resume(self, drawn: int, position: int) -> None:
-        """Go on after `drawn` logical batches, of which the last `position` were in an unfinished epoch."""
-        self._drawn, self._resume_at = max(self._drawn, drawn), position % self.steps_per_epoch
-
     def epoch(self) -> Iterator[tuple[int, int, list[int]]]:
         """Each logical batch's number in the run, its position in the epoch, and its records."""
-        start, self._resume_at = self._resume_at, 0
+        start, self.start = self.start % self.steps_per_epoch, 0
         count, size = len(self.population), int(self.batch_size)
-        if self.order == "shuffled":
-            order = np.argsort(self._randomness.uniforms("order", self._drawn - start)(count))
         for position in range(start, self.steps_per_epoch):
-            number, self._drawn = self._drawn, self._drawn + 1
+            number = self.next_number()
+            if self.order == "shuffled" and position == start:
+                order = np.argsort(self._randomness.uniforms("order", number - start)(count))
             if self.order == "poisson":
                 members = poisson_sample(count, self.rate, self._randomness.uniforms("draw", number))
             else:
