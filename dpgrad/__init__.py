@@ -2,6 +2,7 @@
 
 from dpgrad._version import __version__
 from dpgrad.accounting import *  # noqa: F403
+from dpgrad.checking import check
 from dpgrad.compat import *  # noqa: F403
 from dpgrad.distributed import clip_grad_norm_, shard
 from dpgrad.engine import PrivacyEngine
@@ -27,6 +28,7 @@ __all__ = [
     "PrivacyError",
     "RowsForm",
     "__version__",
+    "check",
     "clip_grad_norm_",
     "norm_grad_sample",
     "register_form_sampler",

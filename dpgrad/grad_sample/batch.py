@@ -85,6 +85,11 @@ class Batch:
         self.held[index] = merge(forms)
         return measure(self.held[index])
 
+    def held_bytes(self) -> int:
+        tensors = (tensor for forms in self.held.values() for form in forms for tensor in form._held())
+        storages = {id(storage := tensor.untyped_storage()): storage for tensor in tensors}
+        return sum(storage.nbytes() for storage in storages.values())
+
     def norms(self) -> Tensor:
         return self.measures()[0].sum(0).clamp(min=0).sqrt()
 

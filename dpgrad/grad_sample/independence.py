@@ -1,16 +1,18 @@
 """Refuses a model in which one record's output depends on the others, or that stores what it saw."""
 
-from typing import Any
+from collections.abc import Container
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import rnn
 
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import trees
 from dpgrad.grad_sample.axes import Kind, Layout, Role
-from dpgrad.grad_sample.survey import Survey, Trace
+from dpgrad.grad_sample.survey import Survey
+from dpgrad.grad_sample.trace import Trace
 
 
 def by_record(leaf: Any, role: Role, rows: int, *, minor: bool = False) -> Tensor:
@@ -25,12 +27,16 @@ def by_record(leaf: Any, role: Role, rows: int, *, minor: bool = False) -> Tenso
 def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     """Whether the tensors differ where both have entries. NaN equals NaN, and infinities equal each other."""
     common = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
-    first, second = first[common], second[common]
-    usable = first.abs() < 1e18
-    if not torch.equal(usable, second.abs() < 1e18):
-        return True
-    first, second = (tensor.masked_fill(~usable, 0).float() for tensor in (first, second))
-    return bool((first - second).norm() > tolerance * first.norm() + 1e-12)
+    error = size = 0.0
+    for ours, theirs in zip(
+        *(tensor[common].flatten().split(1 << 20) for tensor in (first, second)), strict=True
+    ):
+        usable = ours.abs() < 1e15
+        if not torch.equal(usable, theirs.abs() < 1e15):
+            return True
+        ours, theirs = (piece.masked_fill(~usable, 0).float() for piece in (ours, theirs))
+        error, size = error + float((ours - theirs).square().sum()), size + float(ours.square().sum())
+    return error**0.5 > tolerance * size**0.5 + 1e-12
 
 
 class Outputs:
@@ -50,6 +56,14 @@ class Outputs:
             if any(tensor.requires_grad for tensor in trees.tensors(leaves[0]))
         }
         self.minor: set[int] = set()
+        self.repeatable = True  # False if chance shapes the outputs in a way that `Steady` cannot stop.
+        self._paths = trees.paths(survey.first.output)
+
+    def keep_only_pair(self) -> None:
+        """Free the outputs that verification does not compare with."""
+        self.runs = [run if place == 1 else [] for place, run in enumerate(self.runs)]
+        for trace in self.survey.traces:
+            trace.output = None
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         return [place for place, role in self.roles.items() if role in kinds]
@@ -82,21 +96,40 @@ class Outputs:
         return any(differ(expected, found, self.survey.tolerance) for expected, found in pairs)
 
     def name(self, place: int) -> str:
-        path = trees.paths(self.survey.first.output)[place]
+        path = self._paths[place]
         return f"The model's output `{'.'.join(map(str, path))}`" if path else "The model's output"
 
 
-def refuse_mixing(outputs: Outputs, place: int, reference: Trace | None = None) -> None:
-    survey = outputs.survey
+def mixed_inside(
+    survey: Survey,
+    tolerance: float,
+    modules: Container[nn.Module],
+    sides: tuple[str, ...] = ("input", "output"),
+) -> str | None:
+    """The first tensor at these modules whose absolute sum over the batch is not that over its parts."""
     whole, *parts = survey.traces
-    culprit = outputs.name(place)
-    for module, mass in whole.masses.items():
-        values = [part.masses.get(module, torch.nan) for part in parts]
+    for (module, side), (count, mass) in whole.masses.items():
+        if module not in modules or side not in sides:
+            continue
+        counts, masses = zip(*(part.masses.get((module, side), (0, 0.0)) for part in parts), strict=True)
         layouts = survey.layouts["module"][module].values()
-        regular = all(layout.has_records and Kind.IRREGULAR not in layout.outputs for layout in layouts)
-        if reference is None and regular and abs(sum(values) - mass) > survey.tolerance * mass / 10:
-            culprit = f"The output of {whole.structure.label(module)}"
-            break
+        regular = sum(counts) == count and not any(Kind.IRREGULAR in layout.inputs for layout in layouts)
+        if regular and abs(sum(masses) - mass) > min(tolerance, 0.1) * mass:
+            return f"The {side} of {whole.structure.label(module)}"
+    return None
+
+
+def agree(survey: Survey, again: Trace) -> bool:
+    """Whether the first trace came out the same under another seed."""
+    first, tolerance = survey.first, survey.tolerance / 10
+    masses = ((mass, again.masses.get(key, (0, 0.0))[1]) for key, (_, mass) in first.masses.items())
+    if any(abs(mass - other) > tolerance * mass for mass, other in masses):
+        return False
+    pairs = zip(trees.tensors(first.output), trees.tensors(again.output), strict=True)
+    return not any(differ(a.detach(), b.detach(), tolerance) for a, b in pairs if a.requires_grad)
+
+
+def refuse_mixing(culprit: str) -> NoReturn:
     raise PrivacyError(
         f"{culprit} for one record depends on the other records of the batch: the model mixes records, so "
         "one record's influence cannot be bounded. Remove the operation across the batch at or just before "
@@ -104,19 +137,22 @@ def refuse_mixing(outputs: Outputs, place: int, reference: Trace | None = None) 
     )
 
 
-def refuse_batch_terms(outputs: Outputs, *, scalars: bool) -> None:
-    """Refuse outputs that belong to no one record. `scalars` says whether their values can be judged."""
+def refuse_coupling(name: str) -> NoReturn:
+    raise PrivacyError(
+        f"{name} is not a mean or a sum of per-record terms, so it couples the records. A mean over all "
+        "tokens, class weights and an auxiliary loss over the whole batch all do that. Average within each "
+        "record first, and switch auxiliary losses off (in transformers, output_router_logits=False)."
+    )
+
+
+def refuse_batch_terms(outputs: Outputs) -> None:
+    """Refuse outputs that belong to no one record."""
     for place, role in outputs.roles.items():
         leaf, name = outputs.runs[0][place], outputs.name(place)
         if isinstance(leaf, Tensor) and leaf.ndim == 0:
             # A balancing loss is nearly constant at first, so rounding could hide what it is.
-            if (scalars and role is Kind.IRREGULAR) or name.endswith("aux_loss`"):
-                raise PrivacyError(
-                    f"{name} is not a mean or a sum of per-record terms, so it couples the records. A mean "
-                    "over all tokens, class weights and an auxiliary loss over the whole batch all do that. "
-                    "Average within each record first, and switch auxiliary losses off (in transformers, "
-                    "output_router_logits=False)."
-                )
+            if (outputs.repeatable and role is Kind.IRREGULAR) or name.endswith("aux_loss`"):
+                refuse_coupling(name)
         elif role is Kind.IRREGULAR:
             raise PrivacyError(
                 f"{name} has no one dimension of records, so it mixes records or cannot be told apart by "
@@ -132,5 +168,5 @@ def refuse_leaks(survey: Survey) -> None:
             if values.shape != other.shape or not torch.allclose(values, other, 0, 0, equal_nan=True):
                 raise PrivacyError(
                     f"`{name}` is updated from the batch during forward, without noise, so it would leak "
-                    "the records. Remove the update; for running statistics, call `ModuleValidator.fix(model)`."
+                    "the records. Remove that update."
                 )

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.grad_sample.stock_keys import stock_keys
 from dpgrad.grad_sample.tracker import Tracker
 
 
@@ -88,9 +89,7 @@ class GradSampleModule(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Also takes weights whose keys begin with `_module.`, as Opacus saves them."""
-        if state_dict and all(key.startswith("_module.") for key in state_dict):
-            state_dict = {key.removeprefix("_module."): value for key, value in state_dict.items()}
-        return self._module.load_state_dict(state_dict, strict, assign)
+        return self._module.load_state_dict(stock_keys(state_dict, self._module), strict, assign)
 
 
 def _wrapped(model: nn.Module, batch_first: bool, loss_reduction: str, mode: str) -> GradSampleModule:

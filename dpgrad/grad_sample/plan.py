@@ -62,6 +62,8 @@ class Site:
     per_record: list[Slot] | None = None
     # While the module runs, these parameters are `Shared` tensors.
     shared: list[Slot] = field(default_factory=list)
+    # Its own forward starts a checkpoint, so the recomputation does not come through the tap.
+    recomputes: bool = False
     # `Shared` outputs would be lost on leaving the module, so they are expanded to the batch.
     expands: bool = False
     # The module is a transformers model, whose loss is to be taken per record.
@@ -86,3 +88,20 @@ class Plan:
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
     held_bytes: float = 0
     saved_bytes: float = 0
+
+    def describe(self, structure: Structure) -> list[tuple[str, str, str]]:
+        """The name, class and method of each layer with trainable parameters."""
+        methods: dict[nn.Module, dict[str, None]] = {module: {} for module in structure.names}
+        for site in self.sites.values():
+            for slots, method in [
+                (site.covered, site.rule.name if site.rule else ""),
+                (site.shared, "fallback: a copy per record"),
+                (site.per_record or [], "fallback: a call per record"),
+            ]:
+                for module, _, _ in slots:
+                    methods[module][method] = None
+        return [
+            (structure.names[module] or "(the model)", type(module).__name__, ", ".join(sorted(found)))
+            for module, found in methods.items()
+            if found
+        ]

@@ -152,7 +152,9 @@ class Planner:
             slots = [slot for slot in self.structure.own[owner] if slot[2] == index]
             for module in self.structure.lineage(owner):
                 if module not in inside and type(module).forward is not nn.Module.forward:
-                    plan.sites.setdefault(module, Site()).shared.extend(slots)
+                    site = plan.sites.setdefault(module, Site())
+                    site.shared.extend(slots)
+                    site.recomputes = module in self.survey.first.checkpointing
 
     def _set_layouts(self, site: Site, module: nn.Module, layouts: dict[Any, Layout]) -> None:
         if len(set(layouts.values())) == 1 and len({key[1] for key in layouts}) == 1:

@@ -5,6 +5,7 @@ gradient over the records. A `Shared` looks like that tensor to the model, and c
 record. An operation on it runs for each record with that record's copy, so the gradients stay apart.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.forms import OuterForm
+from dpgrad.forms import OuterForm, RowsForm
 from dpgrad.grad_sample import trees
 from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
+
+warnings.filterwarnings("ignore", "There is a performance drop", module=__name__)  # vmap then loops.
 
 # Functions that are too large to be one operation: each of their steps is.
 OPENED = (F.multi_head_attention_forward,)
@@ -77,7 +80,10 @@ class Shared(Tensor):
                 call, sources = shared[0].call, frozenset().union(*(leaf.sources for leaf in shared))
                 for index in sources:
                     call.touched[index].add((None, key))
-                if func is F.linear and (result := _linear(call, layout, args, kwargs)) is not None:
+                if (
+                    func in _SHORTCUTS
+                    and (result := _SHORTCUTS[func](call, layout, args, kwargs)) is not None
+                ):
                     return result
                 if Kind.IRREGULAR not in layout.inputs + layout.outputs:
                     try:
@@ -127,7 +133,9 @@ def _apply(
         shape[:] = [func(*args, **kwargs)]
         return [values[0]] if mutates else trees.tensors(shape[0])
 
-    results = _for_each_record(for_one_record, list(varying.values()), layout.has_records, mutates)
+    results = _for_each_record(
+        for_one_record, list(varying.values()), name_of(func), own_draws=layout.has_records
+    )
     if mutates:
         if isinstance(leaves[0], Shared):
             leaves[0].sources, leaves[0].parameter = sources, None
@@ -142,13 +150,15 @@ def _apply(
 
 
 def _for_each_record(
-    function: Callable[..., list[Tensor]], stacks: list[Tensor], has_records: bool, mutates: bool
+    function: Callable[..., list[Tensor]], stacks: list[Tensor], name: str, *, own_draws: bool
 ) -> Sequence[Tensor]:
-    try:
-        return torch.vmap(function, randomness="different" if has_records else "same")(*stacks)
-    except RuntimeError:  # The operation has no batched version.
-        if mutates:
-            raise
+    # Under vmap, attention cannot see which inputs need a gradient, and picks its kernel wrongly.
+    if name != "scaled_dot_product_attention":
+        try:
+            return torch.vmap(function, randomness="different" if own_draws else "same")(*stacks)
+        except RuntimeError:  # The operation has no batched version.
+            if in_place(name):
+                raise
     results = [function(*values) for values in zip(*(stack.unbind() for stack in stacks), strict=True)]
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
@@ -184,6 +194,40 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
         biases = bias.copies.to(output.dtype).view(call.rows, *[1] * (output.ndim - 1), -1)
         output = layout.joined(layout.stacked(output, dim, call.rows) + biases, dim).contiguous()
     return output
+
+
+def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """So does `F.embedding(ids, parameter)`, as in a subclass of Embedding that scales its output."""
+    (ids, weight, *options), dim = args, layout.inputs[0]
+    index = getattr(weight, "parameter", None)
+    padding, max_norm = kwargs.get("padding_idx"), kwargs.get("max_norm")
+    if index is None or options or max_norm is not None or kwargs.get("scale_grad_by_freq"):
+        return None
+    if not isinstance(dim, int) or dim != layout.outputs[0] or ids.shape[dim] % call.rows:
+        return None
+    count = len(weight)
+
+    def receive(saved: list[Tensor], backprop: Tensor) -> None:
+        if padding is not None:
+            backprop = backprop.masked_fill((saved[0] == padding % count)[..., None], 0)
+        ids, values = (layout.stacked(tensor, dim, call.rows) for tensor in (saved[0], backprop))
+        call.add(index, RowsForm(ids, values, count))
+
+    return call.tapped(F.embedding(ids, weight.detach()), [ids], receive)
+
+
+def _attention(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A bias of shape `[1, heads, T, S]` becomes one of `[B, heads, T, S]`, and the fused kernel stays."""
+    shared = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Shared)]
+    if layout.flat or layout.inputs[:3] != (0, 0, 0) or not args:
+        return None
+    if any(leaf.ndim != args[0].ndim or len(leaf) != 1 for leaf in shared):
+        return None
+    args, kwargs = expanded((args, kwargs))
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+_SHORTCUTS = {F.linear: _linear, F.embedding: _embedding, F.scaled_dot_product_attention: _attention}
 
 
 def expanded(tree: Any) -> Any:

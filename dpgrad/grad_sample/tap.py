@@ -1,5 +1,6 @@
 """A tap stands in for one module's `forward`, and does what the plan says for that module."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -30,6 +31,7 @@ class Taps:
         self.observer: Callable[[Tap, Any, Any], Any] | None = None
         self.call: Call | None = None
         self.live = False  # Compiled code is specialised on this alone.
+        self.until_idle = contextlib.ExitStack()
         self._plan: Any = None
 
     def install(self, module: nn.Module) -> None:
@@ -50,6 +52,8 @@ class Taps:
         self.call, self.live, self._plan = None, False, None
 
     def activate(self, call: Call | None) -> None:
+        if call is not self.call:
+            self.until_idle.close()
         self.call, self.live = call, call is not None
         if call is not None and call.plan is not self._plan:
             self._plan = call.plan
@@ -112,13 +116,30 @@ class Tap:
                 output = self.forward(call.rows_in_view, call.loss_reduction, args, kwargs)
             else:
                 output = self._by_rule(call, site, args, kwargs)
-        return expanded(output) if site.expands else output
+        output = expanded(output) if site.expands else output
+        return self._sharing_in_backward(call, site, output) if site.recomputes else output
 
     _untraced = torch.compiler.disable(_eager)
 
     def forward(self, rows: int, reduction: str, args: Any, kwargs: Any) -> Any:
         """The module's own forward, with a transformers loss taken per record."""
         return record_loss.with_labels(self.__wrapped__, args, kwargs, max(rows, 1), reduction)
+
+    def _sharing_in_backward(self, call: Call, site: Site, output: Any) -> Any:
+        """The output, such that the parameters are `Shared` again when backward recomputes the module."""
+
+        def share() -> None:
+            with torch.enable_grad():
+                self.taps.until_idle.enter_context(torch_private.substituted(self._shared(call, site)))
+
+        def watched(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, Shared) or not tensor.requires_grad:
+                return tensor
+            tensor = tensor.clone()
+            tensor.grad_fn.register_prehook(lambda _: share())  # type: ignore[union-attr]  # After FSDP2's hook.
+            return tensor
+
+        return trees.with_tensors(watched, output)
 
     def _shared(self, call: Call, site: Site) -> list[tuple[nn.Module, str, Tensor]]:
         made: dict[int, Tensor] = {}

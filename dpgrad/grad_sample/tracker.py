@@ -43,6 +43,7 @@ class Tracker:
         self.taps = Taps()
         self.plans: dict[Any, Plan] = {}
         self.tickets: Tickets | None = None
+        self.same_records = False  # Whether forward passes before one backward are known to share records.
         self.largest_batch: int | None = None  # The most rows that the loader can be expected to yield.
         # The optimizer's clipped sum: told of each call as it starts, and given its output.
         self.consumer: Any = None
@@ -82,6 +83,10 @@ class Tracker:
 
     def trainable(self) -> list[int]:
         return [index for index, parameter in enumerate(self.topology.parameters) if parameter.requires_grad]
+
+    def methods(self) -> list[tuple[str, str, str]]:
+        """The name, class and method of each layer with trainable parameters, under the latest plan."""
+        return list(self.plans.values())[-1].describe(self.structure)
 
     def _before(self, _: nn.Module, args: Any, kwargs: Any) -> None:
         if self._probing or (self.taps.call is not None and torch_private.in_backward()):
@@ -169,9 +174,8 @@ class Tracker:
             unsupported.refuse_callers(self.topology.wrapper)
             self._probing = True
             try:
-                probe = Probe(self.structure, self.taps, self.inputs, indices, self.loss_reduction)
-                plan = self.plans[key] = probe.plan(arguments, rows, self._unplanned)
-                plan.rows = rows
+                probe = Probe(self.structure, self.taps, indices, self.loss_reduction)
+                plan = self.plans[key] = probe.plan(self.inputs, arguments, rows, self._unplanned)
             finally:
                 self._probing = False
         return plan
@@ -197,7 +201,7 @@ class Tracker:
             if self.tickets is not None:
                 if found is batch.ticket or (isinstance(found, str) and self.tickets.exhausted):
                     return batch
-            elif self.consumer is None and not batch.reached:
+            elif (self.consumer is None or self.same_records) and not batch.reached:
                 return batch
         batch = Batch(self.topology, indices, rows, max(rows, 1) if self.loss_reduction == "mean" else 1)
         if isinstance(found, str):
@@ -255,6 +259,9 @@ class Tracker:
 
     def refuse_faults(self, batch: Batch) -> None:
         """The escape guard: taps give parameters no gradient, so one that has any was used past them."""
+        if batch.rows == 0:  # No plan can be made from no records, so autograd may have left zeros.
+            for parameter in self.topology.parameters:
+                parameter.grad = None
         for name, parameter in zip(self.topology.names, self.topology.parameters, strict=True):
             if parameter.grad is not None and (self.consumer is not None or local_part(parameter.grad).any()):
                 raise PrivacyError(

@@ -17,6 +17,8 @@ def embedding(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any
 
 def embedding_bag(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     ids_BT, offsets_B, weights_BT = [*activations, None, None][:3]
+    if ids_BT.numel() == 0:
+        return {}
     present_BT = torch.ones_like(ids_BT, dtype=torch.bool)
     if offsets_B is not None:
         ids_BT, weights_BT, present_BT = _padded_bags(ids_BT, weights_BT, offsets_B, len(backprops))
@@ -36,7 +38,7 @@ def embedding_bag(layer: Any, activations: list[Any], backprops: Tensor) -> dict
 
 
 def _bag_accepts(layer: Any, activations: Sequence[Any]) -> bool:
-    return not layer.scale_grad_by_freq and activations[0].numel() > 0
+    return not layer.scale_grad_by_freq
 
 
 BUILT_IN[nn.EmbeddingBag] = Rule("embedding bag", embedding_bag, _bag_accepts)

@@ -48,3 +48,41 @@ def tokens(records=5, length=7, side="right", seed=0):
 
 def own_loss(model, batch):
     return model(**batch).loss
+
+
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODER = {name: value for name, value in DECODER.items() if name != "num_key_value_heads"} | NO_DROPOUT
+
+
+def causal(kind, **config):
+    return built("AutoModelForCausalLM", kind, **DECODER | config)
+
+
+def gpt2():
+    sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": VOCABULARY}
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    return built("AutoModelForCausalLM", "gpt2", bos_token_id=1, eos_token_id=2, **sizes, **dropout)
+
+
+def mixtral(**config):
+    return causal("mixtral", num_local_experts=4, experts_implementation="eager", **config)
+
+
+def bert(auto, **config):
+    return built(auto, "bert", **ENCODER | config)
+
+
+def t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "vocab_size": VOCABULARY}
+    return built("AutoModelForSeq2SeqLM", "t5", dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+
+
+def vision(kind="vit", **config):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape = {"image_size": 8, "patch_size": 4, "num_labels": 3}
+    return built("AutoModelForImageClassification", kind, **sizes | shape | config)
+
+
+def images(records=5):
+    pixels = torch.randn(records, 3, 8, 8, dtype=torch.float64)
+    return {"pixel_values": pixels, "labels": torch.arange(records) % 3}

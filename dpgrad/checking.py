@@ -1,0 +1,176 @@
+"""`check`: tests a model together with its loss, the one part that the engine cannot see."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from dpgrad.errors import PrivacyError
+from dpgrad.grad_sample import GradSampleModule, ModuleValidator, trees
+from dpgrad.grad_sample.inputs import Inputs
+from dpgrad.grad_sample.steady import Steady, restoring
+from dpgrad.optimizer import DPOptimizer
+
+_MOST_REMOVALS = 32
+_TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
+
+
+@dataclass
+class CheckResult:
+    """What `check` found. It is true if there is no problem.
+
+    `error` is the distance of the clipped sum from the one-record loop's, relative to its size.
+    `sensitivity` is the most that removing one record moved the sum, in units of the clipping bound.
+    `layers` lists each layer's name, class and method.
+    """
+
+    error: float = float("nan")
+    sensitivity: float = float("nan")
+    layers: list[tuple[str, str, str]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = []
+        if self.layers:
+            rows = [("Layer", "Class", "Rule"), *self.layers]
+            widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+            lines += [f"{name:{widths[0]}}  {cls:{widths[1]}}  {rule}" for name, cls, rule in rows]
+            lines.append(f"Relative error against the one-record loop: {self.error:.1e}")
+            lines.append(f"Removing one record moves the sum by at most {self.sensitivity:.3f} of the bound.")
+        return "\n".join([*lines, *(f"FAILED: {problem}" for problem in self.problems)] + ["OK"] * self.ok)
+
+
+def check(
+    model: nn.Module,
+    loss_fn: Callable[..., Tensor],
+    batch: Any,
+    *,
+    batch_first: bool | None = None,
+    loss_reduction: str | None = None,
+    verbose: bool = True,
+) -> CheckResult:
+    """Compare a private step on `batch` with a loop over its single records, and print what was found.
+
+    `loss_fn(model, batch)` returns the loss that you train with. If `batch` is a pair of inputs and
+    targets, `loss_fn` may also be a criterion, called as `loss_fn(model(inputs), targets)`. The work is
+    done on a copy of the model, in float64 if it allows that, and with dropout off. `batch_first` and
+    `loss_reduction` default to those of a `GradSampleModule`, and otherwise to True and "mean".
+    """
+    first, reduction = model._settings[:2] if isinstance(model, GradSampleModule) else (True, "mean")
+    while isinstance(model, (GradSampleModule, DistributedDataParallel)):
+        model = model._module if isinstance(model, GradSampleModule) else model.module
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        raise ValueError("check needs a whole copy of the model. Call it before you shard the model.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("The model has no trainable parameter. Unfreeze the ones to train.")
+    result = CheckResult(problems=[str(error) for error in ModuleValidator.validate(model)])
+    if result.ok:
+        with restoring(model, next(model.parameters()).device), torch.enable_grad():
+            trial = _Trial(model, loss_fn, batch, first if batch_first is None else batch_first)
+            try:
+                trial.measure(result, loss_reduction or reduction)
+            except PrivacyError as error:
+                result.problems.append(str(error))
+    if verbose:
+        print(result)
+    return result
+
+
+class _Trial:
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable[..., Tensor], batch: Any, batch_first: bool
+    ) -> None:
+        self.batch_first = batch_first
+        inputs = Inputs(model, 0 if batch_first else 1)
+        self.rows = inputs.rows(((batch,), {}))
+        if self.rows < 2:
+            raise ValueError("check needs a batch of at least two records, to remove one of them.")
+        styles = [loss_fn]
+        if isinstance(batch, (tuple, list)) and len(batch) == 2:
+            styles.append(lambda model, pair: loss_fn(model(pair[0]), pair[1]))
+        errors: list[Exception] = []
+        for double in (True, False):
+            self.model = copy.deepcopy(model).double() if double else copy.deepcopy(model)
+            self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            data = (
+                trees.with_tensors(lambda t: t.double() if t.is_floating_point() else t, batch)
+                if double
+                else batch
+            )
+            for pick in inputs.pickers(data, self.rows):
+                for style in styles:
+                    self.pick, self.loss_fn = pick, style
+                    try:
+                        self._plain_gradient([0])
+                        return
+                    except Exception as error:
+                        errors.append(error)
+        raise ValueError(
+            f"loss_fn(model, batch) must return one loss for any part of the batch, but gave {errors[0]!r}."
+        ) from errors[0]
+
+    def _backward(self, records: list[int]) -> None:
+        self.model.zero_grad()
+        with restoring(self.model, self.parameters[0].device), Steady():
+            loss = self.loss_fn(self.model, self.pick(records))
+            torch.autograd.backward([get_gradient_edge(loss)], [loss.new_ones(())])
+
+    def _gradient(self) -> Tensor:
+        parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
+        return torch.cat([part.flatten().double() for part in parts])
+
+    def _plain_gradient(self, records: list[int]) -> Tensor:
+        self._backward(records)
+        return self._gradient().nan_to_num(torch.inf)
+
+    def measure(self, result: CheckResult, reduction: str) -> None:
+        records = list(range(self.rows))
+        norms = torch.stack([self._plain_gradient([record]).norm() for record in records])
+        usable = norms.isfinite() & (norms > 0)
+        bound = float(norms[usable].median()) if usable.any() else 1.0  # So that only some are clipped.
+        expected = torch.zeros_like(self._gradient())
+        for record in usable.nonzero().flatten().tolist():
+            expected += self._plain_gradient([record]) * min(1.0, bound / float(norms[record]))
+        private = GradSampleModule(self.model, self.batch_first, reduction, grad_sample_mode="ghost")
+        private._tracker.same_records = True
+        optimizer = DPOptimizer(
+            torch.optim.SGD(self.parameters, lr=0.0),
+            noise_multiplier=0.0,
+            max_grad_norm=bound,
+            expected_batch_size=1,
+            loss_reduction=reduction,
+            strategy="one_pass",
+        )
+
+        def private_sum(members: list[int]) -> Tensor:
+            self._backward(members)
+            optimizer.pre_step()
+            return self._gradient()
+
+        found = private_sum(records)
+        methods = private._tracker.methods()
+        removed = records[:: -(-self.rows // _MOST_REMOVALS)]
+        moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
+        result.layers, result.sensitivity = methods, float(max(moves)) / bound
+        result.error = float((found - expected).norm() / expected.norm().clamp(min=bound))
+        tolerance = _TOLERANCES.get(self.parameters[0].dtype, 5e-2)
+        if not (result.error <= tolerance and result.sensitivity <= 1.01 + tolerance):
+            result.problems.append(
+                f"The loss is not a {reduction} of per-record terms, so one record changes the others' "
+                "gradients and the guarantee does not hold. A mean over all tokens, class weights, and "
+                "contrastive or other batch-level terms all do that. Compute one loss per record, then take "
+                f"their {reduction}; or set loss_reduction to match."
+            )
