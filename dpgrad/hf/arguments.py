@@ -1,0 +1,39 @@
+"""The privacy settings of a `PrivateTrainer`."""
+
+from dataclasses import dataclass
+
+from dpgrad.errors import require_choice, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivacyArguments:
+    """Give `noise_multiplier`, or a `target_epsilon` to be spent over the whole run.
+
+    Epsilon is reported at `target_delta`. `max_grad_norm` bounds each record's gradient; the option of
+    that name in `TrainingArguments` clips the noised one. `unit` tells the report what one record is.
+    The rest are passed to `PrivacyEngine` and `make_private`.
+    """
+
+    noise_multiplier: float | None = None
+    target_epsilon: float | None = None
+    target_delta: float = 1e-5
+    max_grad_norm: float = 1.0
+    unit: str = "record"
+    accountant: str = "pld"
+    secure_mode: bool = False
+    clipping: str = "flat"
+    strategy: str = "auto"
+
+    def __post_init__(self) -> None:
+        if (self.noise_multiplier is None) == (self.target_epsilon is None):
+            raise ValueError("Give exactly one of noise_multiplier and target_epsilon.")
+        if self.target_epsilon is None:
+            require_number("noise_multiplier", self.noise_multiplier, zero=True)
+        else:
+            require_number("target_epsilon", self.target_epsilon)
+        if require_number("target_delta", self.target_delta) >= 1:
+            raise ValueError(f"target_delta must be below 1, but is {self.target_delta!r}.")
+        require_number("max_grad_norm", self.max_grad_norm)
+        require_choice("secure_mode", self.secure_mode, (True, False))
+        if not isinstance(self.unit, str) or not self.unit.strip():
+            raise ValueError(f"unit must say what one record is, such as 'patient', but is {self.unit!r}.")

@@ -1,0 +1,107 @@
+"""The options of `Trainer` that would break the guarantee, each refused by name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import DataCollatorWithFlattening
+
+from dpgrad.errors import PrivacyError
+
+_COUPLES = "which couples the records. Remove it, or override compute_loss with a mean of per-record terms."
+_OWN_LOOP = "Use DDP, or shard the model yourself and train with PrivacyEngine."
+
+
+def refuse(problems: Iterator[str]) -> None:
+    if message := "\n".join(problems):
+        raise PrivacyError(message)
+
+
+def in_arguments(args: Any) -> Iterator[str]:
+    """What shows in `TrainingArguments` alone, before the Trainer acts on them."""
+    optimizer = getattr(args.optim, "value", args.optim)
+    if args.fp16 or args.mixed_precision not in (None, "no", "bf16"):
+        yield (
+            "fp16 (and fp8) training scales the loss and skips steps by what the records hold, without "
+            "noise. Use bf16=True."
+        )
+    if args.deepspeed or args.deepspeed_plugin is not None:
+        yield f"deepspeed reduces gradients and steps by itself, without clipping. {_OWN_LOOP}"
+    if args.fsdp:
+        yield f"fsdp is not supported through the Trainer. {_OWN_LOOP}"
+    if args.parallelism_config is not None:
+        yield f"parallelism_config is not supported through the Trainer. {_OWN_LOOP}"
+    if args.ddp_static_graph:
+        yield "ddp_static_graph makes DDP reduce gradients itself in the first step. Remove it."
+    if args.auto_find_batch_size:
+        yield (
+            "auto_find_batch_size changes the sampling rate when a batch runs out of memory, which depends "
+            "on its records. Lower per_device_train_batch_size, and raise gradient_accumulation_steps."
+        )
+    if args.train_sampling_strategy != "random":
+        yield (
+            f"train_sampling_strategy={args.train_sampling_strategy!r} (like group_by_length) chooses the "
+            "batches, and private training draws its own. Remove it."
+        )
+    if args.accelerator_config.split_batches:
+        yield "split_batches changes the meaning of the batch size, and so the sampling rate. Remove it."
+    if args.label_smoothing_factor:
+        yield f"label_smoothing_factor divides by the labels of the whole batch, {_COUPLES}"
+    if args.use_liger_kernel:
+        yield "use_liger_kernel fuses the output layer with a loss over all tokens of the batch. Remove it."
+    if args.neftune_noise_alpha is not None:
+        yield (
+            "neftune_noise_alpha scales every record's embedding noise by the batch's longest record, which "
+            "couples them. Remove it."
+        )
+    if optimizer in ("lomo", "adalomo") or optimizer.endswith("_layerwise"):
+        yield f"optim={optimizer!r} updates weights during backward, before the noise. Choose another."
+    if args.include_num_input_tokens_seen not in ("no", False):
+        yield "include_num_input_tokens_seen stores an exact count of the sampled records' tokens. Remove it."
+    if "underflow_overflow" in args.debug:
+        yield "debug='underflow_overflow' prints activations, and stops by what the records hold. Remove it."
+    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        yield (
+            "hub_strategy would upload whole checkpoints, whose random state is not covered by the "
+            "guarantee. Use 'every_save' or 'end'."
+        )
+    if args.push_to_hub and "tensorboard" in args.report_to:
+        yield (
+            "push_to_hub with report_to='tensorboard' would upload the training losses, which have no noise. "
+            "Remove one of the two."
+        )
+
+
+def in_trainer(trainer: Any) -> Iterator[str]:
+    """What shows in the Trainer's other arguments, or came from `accelerate launch`."""
+    args, accelerator, collator = trainer.args, trainer.accelerator, trainer.data_collator
+    if (
+        trainer.is_deepspeed_enabled
+        or trainer.is_fsdp_enabled
+        or trainer.is_distributed_loading_by_transformers
+    ):
+        yield f"deepspeed, fsdp and models sharded at load time are not supported here. {_OWN_LOOP}"
+    if accelerator.scaler is not None:
+        yield "fp16 loss scaling skips steps by what the records hold, without noise. Use bf16=True."
+    if args.n_gpu > 1:
+        yield (
+            f"One process sees {args.n_gpu} GPUs, so the Trainer would use DataParallel. Start it with "
+            "torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if trainer.compute_loss_func is not None:
+        yield f"compute_loss_func is meant to divide by the tokens of the whole batch, {_COUPLES}"
+    if isinstance(collator, DataCollatorWithFlattening) or getattr(collator, "padding_free", False):
+        yield (
+            f"The data_collator ({type(collator).__name__}) packs several records into one row, so they "
+            "cannot be clipped apart. Use a collator that pads."
+        )
+    if evaluates_on_training_set(trainer) and args.metric_for_best_model is not None:
+        yield (
+            "metric_for_best_model (or load_best_model_at_end, or a plateau schedule) would steer training "
+            "by the training set, without noise. Evaluate on records that are not private."
+        )
+
+
+def evaluates_on_training_set(trainer: Any) -> bool:
+    given = trainer.eval_dataset
+    sets = given.values() if isinstance(given, dict) else [given]
+    return trainer.train_dataset is not None and any(one is trainer.train_dataset for one in sets)

@@ -1,0 +1,282 @@
+"""A `Trainer` whose every step is one private step."""
+
+import contextlib
+import copy
+import json
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer
+from transformers.trainer_utils import seed_worker
+from transformers.utils import is_datasets_available
+
+from dpgrad import privacy_state
+from dpgrad.distributed import clip_grad_norm_
+from dpgrad.engine import PrivacyEngine
+from dpgrad.errors import PrivacyError
+from dpgrad.files import replacing
+from dpgrad.grad_sample import GradSampleModule
+from dpgrad.hf import refusals
+from dpgrad.hf.arguments import PrivacyArguments
+from dpgrad.hf.slots import Slot, Slots
+from dpgrad.optimizer import DPOptimizer
+
+REPORT_NAME, STATE_NAME = "privacy.json", "privacy_state.json"
+_LOSSES = ("loss", "train_loss")
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "persistent_workers",
+    "prefetch_factor",
+    "multiprocessing_context",
+)
+
+
+class PrivateTrainer(Trainer):
+    """Takes `Trainer`'s arguments, and `privacy`. `privacy_engine` accounts for every call of `train`.
+
+    Each step trains on a Poisson sample whose expected size is the per-device batch size times the
+    accumulation steps times the ranks, in microbatches of at most the per-device size.
+    """
+
+    optimizer: Any
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: Any = None,
+        *others: Any,
+        privacy: PrivacyArguments,
+        **named: Any,
+    ) -> None:
+        if not isinstance(privacy, PrivacyArguments):
+            raise TypeError(f"privacy must be a PrivacyArguments, but is a {type(privacy).__name__}.")
+        if args is not None:
+            refusals.refuse(refusals.in_arguments(args))
+        self.privacy = privacy
+        self.privacy_engine = PrivacyEngine(accountant=privacy.accountant, secure_mode=privacy.secure_mode)
+        self._private: GradSampleModule | None = None
+        super().__init__(model, args, *others, **named)
+        refusals.refuse(refusals.in_trainer(self))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        refusals.refuse(refusals.in_arguments(self.args))
+        refusals.refuse(refusals.in_trainer(self))
+        if isinstance(self.optimizer, DPOptimizer):
+            self.optimizer = self.optimizer.original_optimizer
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._private is not None:
+                self._private.to_standard_module()
+                self._private = None
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PrivacyError(
+            "hyperparameter_search trains many times on the same records and picks by the results, which "
+            "one run's epsilon does not cover. Tune on data that is not private."
+        )
+
+    # Setting up
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """A plain loader of logical batches over all ranks. Training draws Poisson samples in its place."""
+        dataset, collator, args = self.train_dataset, self.data_collator, self.args
+        if dataset is None:
+            raise ValueError("Training needs a train_dataset.")
+        if isinstance(dataset, torch.utils.data.IterableDataset):
+            raise PrivacyError(
+                "train_dataset is an IterableDataset, which has no fixed list of records to sample from. "
+                "Use a data set with __len__ and __getitem__."
+            )
+        if is_datasets_available() and hasattr(dataset, "column_names"):
+            dataset = self._remove_unused_columns(dataset, description="Training")
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description="Training")
+        return DataLoader(
+            dataset,
+            batch_size=self.get_total_train_batch_size(args),
+            sampler=self._get_train_sampler(dataset),
+            collate_fn=collator,
+            worker_init_fn=partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index
+            ),
+            **{name: getattr(args, f"dataloader_{name}") for name in _LOADER_OPTIONS},
+        )
+
+    def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
+        expected = self.get_total_train_batch_size(args)
+        if type(dataloader) is not DataLoader or dataloader.batch_size != expected:
+            raise PrivacyError(
+                f"get_train_dataloader must return a plain DataLoader with batch_size={expected}, the "
+                "logical batch over all ranks, and must not pass it to accelerate."
+            )
+        return super().set_initial_training_values(args, Slots(dataloader, args.gradient_accumulation_steps))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """What the checkpoint has spent is counted before its weights are loaded."""
+        path = Path(resume_from_checkpoint, STATE_NAME)
+        if path.parent.is_dir():  # Otherwise the Trainer says that it is no checkpoint.
+            if not path.is_file():
+                raise PrivacyError(
+                    f"resume_from_checkpoint: {path.parent} has no {STATE_NAME}, so what its training spent "
+                    "is unknown. Resume from a checkpoint that a PrivateTrainer wrote."
+                )
+            spent, _ = privacy_state.decoded(path.read_text(encoding="utf-8"))
+            self.privacy_engine._ledger.join(spent)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: DataLoader[Any], resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, Slots]:
+        model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
+        self._private, optimizer, loader = self._made_private(
+            model, train_dataloader, max_steps - self.state.global_step
+        )
+        if self._private._tracker.topology.size != self.args.world_size:
+            raise PrivacyError(
+                f"There are {self.args.world_size} ranks, but accelerate did not wrap the model in DDP, as "
+                "happens after an evaluate() before train(). Use eval_on_start=True, or a fresh model."
+            )
+        self.optimizer = self.callback_handler.optimizer = optimizer
+        noise_multiplier = optimizer.noise_multiplier
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        optimizer.noise_multiplier = noise_multiplier  # The arguments outrank the checkpoint.
+        if self.privacy.clipping != "adaptive":
+            optimizer.max_grad_norm = self.privacy.max_grad_norm
+        optimizer.attach_step_hook(self._clip_noised)
+        self._noised_norm = torch.zeros((), device=self.args.device)
+        self._last_loss = torch.zeros((), device=self.args.device)
+        self.callback_handler.train_dataloader = loader
+        return model, Slots(loader, self.args.gradient_accumulation_steps)
+
+    def _made_private(self, model: nn.Module, loader: DataLoader[Any], steps: int) -> tuple[Any, ...]:
+        privacy, engine = self.privacy, self.privacy_engine
+        options: dict[str, Any] = {
+            "module": model,
+            "optimizer": self.optimizer,
+            "data_loader": loader,
+            "max_grad_norm": privacy.max_grad_norm,
+            "max_physical_batch_size": self.args.per_device_train_batch_size,
+            "clipping": privacy.clipping,
+            "strategy": privacy.strategy,
+        }
+        earlier = engine.accountant.history[-1][0] if len(engine.accountant) else None
+        if privacy.target_epsilon is None or (steps <= 0 and earlier is not None):
+            noise = earlier if privacy.noise_multiplier is None else privacy.noise_multiplier
+            assert noise is not None
+            return engine.make_private(noise_multiplier=noise, **options)
+        made = _, optimizer, private_loader = engine.make_private_with_epsilon(
+            target_epsilon=privacy.target_epsilon, target_delta=privacy.target_delta, steps=steps, **options
+        )
+        # Calibration has a tolerance. A run that resumes its plan should keep its noise all the same.
+        if earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02):
+            trial = copy.copy(engine.accountant)
+            trial.history = [*trial.history, (earlier, private_loader.sample_rate, steps)]
+            if trial.get_epsilon(privacy.target_delta) <= privacy.target_epsilon:
+                optimizer.noise_multiplier = earlier
+        return made
+
+    # The step
+
+    def get_resumed_dataloader(self, dataloader: Slots, num_batches: int) -> Slots:
+        """Every draw is fresh, so there is nothing to skip."""
+        return dataloader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Slot], num_batches: int, device: Any) -> Any:
+        """No tokens are counted over the batch. A finished run takes no further step when it is resumed."""
+        finished = self.state.global_step >= self.state.max_steps
+        return [] if finished else [next(epoch_iterator) for _ in range(num_batches)], None
+
+    def training_step(self, model: nn.Module, inputs: Slot, num_items_in_batch: Any = None) -> Tensor:
+        """Forward and backward on each microbatch of a slot. Returns the mean loss of its records."""
+        self.current_gradient_accumulation_steps = 1  # The engine does the dividing.
+        total, records = torch.zeros_like(self._last_loss), None
+        for microbatch, real in inputs:
+            loss = super().training_step(model, microbatch)
+            total, records = total + loss * real, (records or 0) + real
+        if records:  # After an empty draw, the log repeats the last loss.
+            self._last_loss = total / records
+        return total if records is None else self._last_loss
+
+    def _clip_noised(self, optimizer: DPOptimizer) -> None:
+        bound = self.args.max_grad_norm
+        self._noised_norm.copy_(clip_grad_norm_(optimizer.params, bound if bound > 0 else math.inf))
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        """There is no gradient until the step, which then fills this tensor in."""
+        return self._noised_norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        return self._noised_norm
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The stored count would give the real batch sizes and lengths away."""
+        return 0
+
+    # What is logged and stored
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if any(name in logs for name in _LOSSES):
+            logs["epsilon"] = self.privacy_engine.get_epsilon(self.privacy.target_delta)
+        super().log(logs, start_time)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        self._write_report(output_dir or self.args.output_dir)  # First, so that it never lags the weights.
+        super()._save(output_dir, state_dict)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._write_report(self.args.output_dir)
+        super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+        self._write(folder / STATE_NAME, privacy_state.encoded(self.privacy_engine._ledger, None))
+        with self._storable_history():
+            super()._save_checkpoint(model, trial)
+
+    def save_state(self) -> None:
+        with self._storable_history():
+            super().save_state()
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        with self._storable_history():
+            super().create_model_card(*args, **kwargs)
+
+    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+        super().save_metrics(split, self._storable(metrics), combined)
+
+    def _storable(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Without the figures that were computed from the training set, and have no noise."""
+        evaluated = refusals.evaluates_on_training_set(self)
+        return {
+            name: value
+            for name, value in metrics.items()
+            if name not in _LOSSES and not (evaluated and name.startswith("eval_"))
+        }
+
+    @contextlib.contextmanager
+    def _storable_history(self) -> Iterator[None]:
+        history = self.state.log_history
+        self.state.log_history = [self._storable(entry) for entry in history]
+        try:
+            yield
+        finally:
+            self.state.log_history = history
+
+    def _write_report(self, folder: str) -> None:
+        if self.args.should_save and len(self.privacy_engine.accountant):
+            report = self.privacy_engine.report(self.privacy.target_delta, unit=self.privacy.unit)
+            self._write(Path(folder, REPORT_NAME), json.dumps(report, indent=2))
+
+    def _write(self, path: Path, text: str) -> None:
+        if self.args.should_save:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, self.args.process_index) as file:
+                file.write(f"{text}\n".encode())

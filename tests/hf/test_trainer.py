@@ -1,0 +1,357 @@
+import copy
+import json
+import os
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from transformers import TrainerCallback, TrainingArguments
+
+from dpgrad import PrivacyError
+from dpgrad.hf import PrivacyArguments, PrivateTrainer
+from tests.support import models, reference
+from tests.support.ranks import run_on_ranks
+
+RECORDS = 12
+BATCH = models.tokens(RECORDS)
+DATA = [{name: values[row] for name, values in BATCH.items()} for row in range(RECORDS)]
+
+
+def trainer_for(folder, model=None, *, privacy=None, given=None, kind=PrivateTrainer, **arguments):
+    arguments = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 4,
+        "optim": "sgd",
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+        **arguments,
+    }
+    privacy = PrivacyArguments(**{"accountant": "rdp", **(privacy or {"noise_multiplier": 1.0})})
+    given = {"train_dataset": DATA, **(given or {})}
+    return kind(
+        model or models.llama(), TrainingArguments(str(folder), **arguments), privacy=privacy, **given
+    )
+
+
+class Steps(TrainerCallback):
+    """Keeps each step's released gradient, and the real rows of each of its microbatches."""
+
+    def __init__(self, trainer):
+        self.trainer, self.gradients, self.microbatches = trainer, [], []
+        compute_loss = trainer.compute_loss
+
+        def watched(model, inputs, **options):
+            real = trainer.callback_handler.train_dataloader._tickets._open[-1].real
+            rows = [BATCH["input_ids"].tolist().index(ids) for ids in inputs["input_ids"].tolist()]
+            self.microbatches[-1].append(rows[:real])
+            return compute_loss(model, inputs, **options)
+
+        trainer.compute_loss = watched
+        trainer.add_callback(self)
+
+    def on_step_begin(self, *_, **__):
+        self.microbatches.append([])
+
+    def on_optimizer_step(self, *_, **__):
+        self.gradients.append(reference.gradients_of(self.trainer.model))
+
+
+def assert_exact(folder, model, tolerance=1e-6, **arguments):
+    """Each step releases the loop's clipped sum over the records drawn, over the expected batch size."""
+    gradients = reference.record_gradients(model, models.own_loss, BATCH)
+    bound = reference.norms_of(gradients).median().item()
+    privacy = {"noise_multiplier": 0.0, "max_grad_norm": bound}
+    trainer = trainer_for(folder, model, privacy=privacy, learning_rate=0.0, **arguments)
+    steps, args = Steps(trainer), trainer.args
+    trainer.train()
+    expected_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    assert trainer.privacy_engine.accountant.history == [(0.0, expected_size / RECORDS, args.max_steps)]
+    assert len(steps.gradients) == args.max_steps
+    draws = []
+    for found, microbatches in zip(steps.gradients, steps.microbatches, strict=True):
+        assert max(map(len, microbatches)) <= args.per_device_train_batch_size
+        shares = [[row for rows in microbatches for row in rows]] * args.world_size
+        if args.world_size > 1:
+            dist.all_gather_object(shares, shares[0])
+        draws.append(drawn := [row for share in shares for row in share])
+        assert len(set(drawn)) == len(drawn)
+        if drawn:
+            expected = reference.clipped_sum({name: g[drawn] for name, g in gradients.items()}, bound)
+            reference.assert_close(
+                {name: g * expected_size for name, g in found.items()}, expected, tolerance
+            )
+        else:
+            assert not any(gradient.any() for gradient in found.values())
+    return trainer, draws
+
+
+def lora():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"])
+    return models.shaken(peft.get_peft_model(models.llama(), config))
+
+
+def test_poisson_steps_equal_the_loop(tmp_path):
+    trainer, draws = assert_exact(tmp_path, models.llama(), max_steps=20)
+    assert len({len(draw) for draw in draws}) > 1
+    assert trainer.state.epoch == pytest.approx(20 / 3)
+
+
+def test_empty_draws_are_steps(tmp_path):
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    _, draws = assert_exact(tmp_path, models.llama(), max_steps=40, **sizes)
+    assert [] in draws  # All 40 hold a record with probability 3e-8.
+
+
+@pytest.mark.parametrize("build", [models.llama, lora])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_peft_and_checkpointing(tmp_path, build, reentrant):
+    options = {
+        "activation_checkpointing": True,
+        "activation_checkpointing_kwargs": {"use_reentrant": reentrant},
+    }
+    trainer, _ = assert_exact(
+        tmp_path,
+        build(),
+        gradient_accumulation_steps=6,
+        max_steps=2,
+        **({} if reentrant is None else options),
+    )
+    assert trainer.model.is_activation_checkpointing == (reentrant is not None)
+
+
+def test_bfloat16(tmp_path):
+    model, dtypes = models.llama().float(), set()
+    model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    assert_exact(tmp_path, model, 0.1, bf16=True, gradient_accumulation_steps=6, max_steps=2)
+    assert torch.bfloat16 in dtypes
+
+
+def test_batches_copied_to_a_device_are_recognised(tmp_path, monkeypatch):
+    monkeypatch.setattr(PrivateTrainer, "_prepare_inputs", lambda _, inputs: copy.deepcopy(inputs))
+    assert_exact(tmp_path, models.llama(), dataloader_num_workers=1)
+
+
+def on_ranks(folder):
+    os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    trainer, _ = assert_exact(folder, models.llama(), ddp_backend="gloo")
+    assert trainer.args.world_size == 2
+    options = {"save_strategy": "steps", "save_steps": 2, "ddp_backend": "gloo", "learning_rate": 0.1}
+    trainer_for(folder, lora(), max_steps=2, **options).train()
+    dist.barrier()
+    trainer = trainer_for(folder, lora(), given={"eval_dataset": DATA[:4]}, eval_strategy="epoch", **options)
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.privacy_engine.accountant.history == [(1.0, 8 / RECORDS, 4)]
+    weights = [None, None]
+    dist.all_gather_object(weights, torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach())
+    assert torch.equal(*weights)
+
+
+def test_two_ranks(tmp_path):
+    run_on_ranks(on_ranks, 2, str(tmp_path))
+    assert report(tmp_path / "checkpoint-4")["steps"] == 4
+
+
+def report(folder):
+    return json.loads((folder / "privacy.json").read_text())
+
+
+def test_the_noise_has_its_size_and_trainer_clipping_follows_it(tmp_path):
+    privacy = {"noise_multiplier": 1000.0, "max_grad_norm": 0.5}
+    trainer = trainer_for(tmp_path, privacy=privacy, max_grad_norm=2.0, max_steps=1, logging_steps=1)
+    steps = Steps(trainer)
+    trainer.train()
+    released = torch.cat([gradient.flatten() for gradient in steps.gradients[0].values()])
+    assert released.norm() == pytest.approx(2.0)
+    deviation = trainer.state.log_history[0]["grad_norm"] / len(released) ** 0.5
+    assert deviation == pytest.approx(1000 * 0.5 / 4, rel=0.07)
+
+
+@pytest.mark.parametrize("options", [{}, {"save_only_model": True}, {"ignore_data_skip": True}])
+@pytest.mark.parametrize("privacy", [{"noise_multiplier": 1.0}, {"target_epsilon": 4.0}])
+def test_every_step_is_accounted_across_a_resume(tmp_path, privacy, options):
+    options = {"privacy": privacy, "max_steps": 7, "save_strategy": "steps", "save_steps": 4, **options}
+    whole = trainer_for(tmp_path, **options)
+    whole.train()
+    resumed = trainer_for(tmp_path, **options)
+    steps = Steps(resumed)
+    resumed.train(str(tmp_path / "checkpoint-4"))
+    history = resumed.privacy_engine.accountant.history
+    assert len(steps.gradients) == 3 and history == whole.privacy_engine.accountant.history
+    assert [report(tmp_path / f"checkpoint-{step}")["steps"] for step in (4, 7)] == [4, 7]
+    if "target_epsilon" in privacy:
+        assert 3.9 < report(tmp_path / "checkpoint-7")["epsilon"] <= 4.0
+    finished = trainer_for(tmp_path, **options)
+    finished.train(resume_from_checkpoint=True)
+    assert finished.privacy_engine.accountant.history == history
+
+
+def test_a_longer_run_shares_the_target_with_the_steps_so_far(tmp_path):
+    trainer_for(tmp_path, privacy={"target_epsilon": 4.0}, save_strategy="steps", save_steps=2).train()
+    longer = trainer_for(tmp_path, privacy={"target_epsilon": 4.0}, max_steps=8)
+    longer.train(str(tmp_path / "checkpoint-2"))
+    (first, _, before), (second, _, after) = longer.privacy_engine.accountant.history
+    assert (before, after) == (2, 6) and second > first
+    assert 3.9 < longer.privacy_engine.get_epsilon(1e-5) <= 4.0
+
+
+def test_training_again_adds_up_and_leaves_a_plain_model(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=-1, num_train_epochs=1, save_strategy="epoch")
+    trainer.train()
+    trainer.train()
+    assert len(trainer.privacy_engine.accountant) == 6
+    trainer.args.num_train_epochs = 2
+    trainer.train(resume_from_checkpoint=True)
+    assert len(trainer.privacy_engine.accountant) == 9
+    trainer.model(**BATCH).loss.backward()
+    assert all(parameter.grad is not None for parameter in trainer.model.parameters())
+
+
+def test_a_checkpoint_without_a_history_is_refused(tmp_path):
+    trainer_for(tmp_path, max_steps=1, save_strategy="steps").train()
+    state = tmp_path / "checkpoint-1" / "privacy_state.json"
+    state.write_text(state.read_text()[:40])
+    with pytest.raises(ValueError, match="damaged"):
+        trainer_for(tmp_path).train(resume_from_checkpoint=True)
+    state.unlink()
+    with pytest.raises(PrivacyError, match="privacy_state.json"):
+        trainer_for(tmp_path).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("held_out", [True, False])
+def test_logs_have_epsilon_and_files_have_no_training_loss(tmp_path, held_out):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "logging_steps": 2, "save_steps": 2}
+    given = {"eval_dataset": DATA[:5] if held_out else DATA}
+    trainer = trainer_for(tmp_path, given=given, load_best_model_at_end=held_out, **options)
+    metrics = trainer.train().metrics
+    trainer.save_model()
+    trainer.save_state()
+    trainer.save_metrics("train", metrics)
+    trainer.create_model_card()
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert 0 < logs[0]["epsilon"] < logs[1]["epsilon"] == metrics["epsilon"] == report(tmp_path)["epsilon"]
+    stored = "".join(path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".json", ".md"))
+    assert '"loss"' not in stored and "train_loss" not in stored and f"| {logs[0]['loss']:.4f}" not in stored
+    assert ("eval_loss" in stored) == held_out
+    assert trainer.state.total_flos == 0
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
+    plain = transformers.Trainer(saved, trainer.args, **given)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"])
+
+
+def test_the_logged_loss_is_the_mean_over_records(tmp_path):
+    model = models.llama()
+    losses = [model(**{name: v[None] for name, v in record.items()}).loss.item() for record in DATA]
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
+    output = trainer_for(tmp_path, model, max_steps=1, **sizes).train()
+    assert output.training_loss == pytest.approx(sum(losses) / RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("fp16", True),
+        ("deepspeed", "config.json"),
+        ("fsdp", True),
+        ("parallelism_config", object()),
+        ("ddp_static_graph", True),
+        ("auto_find_batch_size", True),
+        ("train_sampling_strategy", "group_by_length"),
+        ("label_smoothing_factor", 0.1),
+        ("use_liger_kernel", True),
+        ("neftune_noise_alpha", 5.0),
+        ("optim", "lomo"),
+        ("optim", "galore_adamw_layerwise"),
+        ("include_num_input_tokens_seen", "all"),
+        ("debug", ["underflow_overflow"]),
+    ],
+)
+def test_options_are_refused_by_name(tmp_path, name, value):
+    trainer = trainer_for(tmp_path)
+    setattr(trainer.args, name, value)
+    with pytest.raises(PrivacyError, match=name):
+        trainer.train()
+    with pytest.raises(PrivacyError, match=name):
+        PrivateTrainer(trainer.model, trainer.args, privacy=trainer.privacy)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("hub_strategy", {"push_to_hub": True, "hub_strategy": "checkpoint"}),
+        ("tensorboard", {"push_to_hub": True, "report_to": ["tensorboard"]}),
+        ("DataParallel", {"_n_gpu": 2}),
+    ],
+)
+def test_combinations_are_refused_by_name(tmp_path, name, changes):
+    trainer = trainer_for(tmp_path)
+    vars(trainer.args).update(changes)
+    with pytest.raises(PrivacyError, match=name):
+        trainer.train()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(DATA)
+
+
+class Weighted(PrivateTrainer):
+    def _get_train_sampler(self, dataset=None):
+        return WeightedRandomSampler(range(1, RECORDS + 1), RECORDS)
+
+
+class OwnLoader(PrivateTrainer):
+    def get_train_dataloader(self):
+        return DataLoader(DATA, batch_size=2)
+
+
+def packed(records):
+    return {name: torch.cat([record[name] for record in records])[None] for name in records[0]}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("compute_loss_func", {"given": {"compute_loss_func": lambda *_, **__: 0}}),
+        ("data_collator", {"given": {"data_collator": transformers.DataCollatorWithFlattening()}}),
+        ("one row per record", {"given": {"data_collator": packed}, "gradient_accumulation_steps": 6}),
+        ("IterableDataset", {"given": {"train_dataset": Stream()}}),
+        ("metric_for_best_model", {"given": {"eval_dataset": DATA}, "metric_for_best_model": "loss"}),
+        ("split_batches", {"accelerator_config": {"split_batches": True}}),
+        ("WeightedRandomSampler", {"kind": Weighted}),
+        ("get_train_dataloader", {"kind": OwnLoader}),
+    ],
+)
+def test_other_arguments_are_refused_before_any_weight_changes(tmp_path, name, options):
+    model = models.llama()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(PrivacyError, match=name):
+        trainer_for(tmp_path, model, **options).train()
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+
+
+def test_hyperparameter_search_is_refused(tmp_path):
+    with pytest.raises(PrivacyError, match="hyperparameter_search"):
+        trainer_for(tmp_path).hyperparameter_search()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("exactly one", {}),
+        ("exactly one", {"noise_multiplier": 1, "target_epsilon": 1}),
+        ("noise_multiplier", {"noise_multiplier": torch.nan}),
+        ("target_epsilon", {"target_epsilon": 0}),
+        ("target_delta", {"target_epsilon": 1, "target_delta": 1}),
+        ("max_grad_norm", {"target_epsilon": 1, "max_grad_norm": -1}),
+        ("unit", {"target_epsilon": 1, "unit": ""}),
+    ],
+)
+def test_bad_privacy_arguments(name, settings):
+    with pytest.raises(ValueError, match=name):
+        PrivacyArguments(**settings)
