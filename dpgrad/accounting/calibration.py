@@ -70,8 +70,14 @@ def _search(spent: Callable[[float], float], target: float, unused: float, start
         epsilon = spent(math.exp(x))
         if epsilon <= target:
             high = x
-            if epsilon >= target * (1 - unused) or x == floor:
+            if epsilon >= target * (1 - unused):
                 return math.exp(x)
+            if x == floor:
+                raise ValueError(
+                    f"Even a noise multiplier of {_LEAST_NOISE:g} meets this target, so it protects no "
+                    "record that is drawn. Lower target_epsilon, or bring target_delta well below the "
+                    "chance that a record is drawn at all."
+                )
         elif x == ceiling:
             raise ValueError(
                 f"No noise multiplier up to {_MOST_NOISE:g} reaches epsilon {target:g} with this "

@@ -43,7 +43,7 @@ def epsilon(runs: Sequence[Run], delta: float, ceiling: float) -> float:
             if curve.doubt(best) <= _DOUBT * delta:
                 break
             # The answer lies lower than was thought, by about as much as the doubt hides.
-            aim = min(best, curve.epsilon(min(delta + curve.doubt(best), (1 + delta) / 2)))
+            aim = min(best, curve.epsilon(min(delta + curve.doubt(best), max(delta, 0.5))))
         worst = max(worst, best)
     return worst
 
@@ -67,7 +67,7 @@ def delta(runs: Sequence[Run], epsilon: float, ceiling: float) -> float:
 
 
 def profile(runs: Sequence[Run], epsilons: Floats) -> Floats:
-    """Upper bounds on delta at many epsilons from one composition. They level off near 1e-12."""
+    """Upper bounds on delta at many epsilons from one composition. It is untilted, so tiny ones are loose."""
     bounds: list[Callable[[float], float]] = [lambda _: 1.0]
     if _tractable(runs):
         mu, sampled = _split(runs)

@@ -58,6 +58,8 @@ def privacy_report(
         warnings.append(
             f"Delta is not below 1/{size}, so publishing a random {unit} outright would also meet it."
         )
+    if sampling == "fixed" and any(run[1] < 1 for run in history):
+        warnings.append("The steps at a rate below 1 claim amplification, which needs Poisson sampling.")
     if budget is not None:
         spent = epsilon if budget.delta == delta else accountant.get_epsilon(budget.delta)
         if spent > budget.epsilon:

@@ -1,0 +1,217 @@
+"""`dpgrad epsilon` and `dpgrad calibrate`: what a run spends, and the noise that a budget needs."""
+
+import argparse
+import decimal
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
+from dpgrad.accounting.base import supposing
+from dpgrad.accounting.history import Run, planned_steps, require_delta
+from dpgrad.accounting.report import json_number, read_report
+from dpgrad.cli.problems import Problem
+from dpgrad.errors import require_count, require_number
+
+_ACCOUNTANTS = ("pld", "prv", "rdp")
+_RUN_FLAGS = ("noise_multiplier", "sample_rate", "batch_size", "dataset_size", "steps", "epochs", "sampling")
+_FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+_AGREEMENT = 1e-3  # Versions and machines may differ by this share of epsilon.
+
+
+def add_commands(commands: Any) -> None:
+    parser = _command(commands, "epsilon", "say what a run spends, or recompute a privacy.json", _epsilon)
+    parser.add_argument("report", nargs="?", type=Path, help="a privacy.json, or the folder that holds it")
+    parser.add_argument(
+        "--noise-multiplier", type=float, metavar="SIGMA", help="noise over the clipping bound"
+    )
+    _add_run_flags(parser)
+    parser = _command(commands, "calibrate", "find the least noise that keeps to a budget", _calibrate)
+    parser.add_argument("--epsilon", type=float, required=True, help="the budget")
+    parser.add_argument("--after", type=Path, metavar="REPORT", help="count what this privacy.json spent too")
+    _add_run_flags(parser)
+
+
+def _command(
+    commands: Any, name: str, summary: str, action: Callable[[argparse.Namespace], None]
+) -> argparse.ArgumentParser:
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+    parser.set_defaults(run=functools.partial(_run, action))
+    return parser
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    size, length = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+    size.add_argument("--sample-rate", type=float, metavar="RATE", help="a record's chance to be in a step")
+    size.add_argument("--batch-size", type=int, metavar="N", help="expected records per step, over all ranks")
+    add("--dataset-size", type=int, metavar="N", help="the number of records")
+    length.add_argument("--steps", type=int, help="the number of updates")
+    length.add_argument("--epochs", type=float, help="passes over the data, each of ceil(1 / rate) steps")
+    add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records if that is smaller")
+    add("--sampling", choices=["poisson", "fixed"], help="fixed batches count at rate 1 (default: poisson)")
+    add("--accountant", choices=_ACCOUNTANTS, help="default: pld")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _run(action: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    try:
+        action(options)
+    except (ValueError, OverflowError) as error:
+        raise Problem(str(error)) from None
+
+
+def _epsilon(options: argparse.Namespace) -> None:
+    if options.report is not None:
+        _recompute(options)
+        return
+    if options.noise_multiplier is None:
+        raise Problem("Give a privacy.json, or describe a run, starting with --noise-multiplier.")
+    sigma = require_number("--noise-multiplier", options.noise_multiplier, zero=True)
+    rate, steps, delta = _plan(options)
+    meter = _accountant(options.accountant, [(sigma, rate, steps)])
+    _show(options, _result(meter, delta, options.sampling))
+
+
+def _calibrate(options: argparse.Namespace) -> None:
+    target = require_number("--epsilon", options.epsilon)
+    rate, steps, delta = _plan(options)
+    before = _stored(options.after) if options.after else {"history": [], "sampling": "poisson"}
+    sigma = get_noise_multiplier(
+        target_epsilon=target,
+        target_delta=delta,
+        sample_rate=rate,
+        steps=steps,
+        accountant=options.accountant or "pld",
+        history=before["history"],
+    )
+    meter = _accountant(options.accountant, [*before["history"], (sigma, rate, steps)])
+    result = _result(meter, delta, "fixed" if before["sampling"] == "fixed" else options.sampling)
+    opening = f"Use a noise multiplier of {_rounded_up(sigma, 6)} for {_steps(steps)}."
+    _show(options, result | {"target_epsilon": target}, opening, target)
+
+
+def _recompute(options: argparse.Namespace) -> None:
+    for name in _RUN_FLAGS:
+        if getattr(options, name) is not None:
+            raise Problem(f"The report already describes its run. Leave out --{name.replace('_', '-')}.")
+    report = _stored(options.report)
+    stated, own = report["epsilon"], report["accountant"] if report["accountant"] in _ACCOUNTANTS else "pld"
+    again = _accountant(own, report["history"]).get_epsilon(report["delta"])
+    confirmed = again <= stated * (1 + _AGREEMENT)
+    delta = report["delta"] if options.delta is None else require_delta("--delta", options.delta)
+    meter = _accountant(options.accountant or own, report["history"])
+    result = _result(meter, delta, report["sampling"], report["unit"])
+    result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
+    claim = f"epsilon {_rounded_up(stated)} at delta {report['delta']:g}"
+    _show(options, result, f"The report's {claim} is {'' if confirmed else 'NOT '}confirmed by its history.")
+    if not confirmed:
+        raise Problem(
+            f"{options.report} states {claim}, but its history gives {_rounded_up(again)}. "
+            "Rely on the larger figure."
+        )
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    return read_report(path / "privacy.json" if path.is_dir() else path)
+
+
+def _plan(options: argparse.Namespace) -> tuple[float, int, float]:
+    """The accounted rate, the steps and the delta that the flags describe."""
+    size = options.dataset_size
+    if size is not None:
+        require_count("--dataset-size", size)
+    if options.sample_rate is not None:
+        rate = require_number("--sample-rate", options.sample_rate, at_most=1)
+    elif options.batch_size is None or size is None:
+        raise Problem("Give --sample-rate, or both --batch-size and --dataset-size.")
+    elif require_count("--batch-size", options.batch_size) > size:
+        raise Problem(f"--batch-size {options.batch_size} is above --dataset-size {size}. Lower it.")
+    else:
+        rate = options.batch_size / size
+    if options.steps is not None:
+        require_count("--steps", options.steps)
+    elif options.epochs is not None:
+        require_number("--epochs", options.epochs)
+    else:
+        raise Problem("Give --steps or --epochs.")
+    steps = planned_steps(rate, options.steps, options.epochs)
+    delta = min(1e-5, 0.1 / (size or 1)) if options.delta is None else require_delta("--delta", options.delta)
+    if size is not None and delta >= 1 / size:
+        print(
+            f"dpgrad: warning: --delta {delta:g} is not below 1/{size}, so publishing a random record "
+            "outright would also meet it. Lower it.",
+            file=sys.stderr,
+        )
+    return 1.0 if options.sampling == "fixed" else rate, steps, delta
+
+
+def _accountant(name: str | None, history: list[Run]) -> IAccountant:
+    return supposing(create_accountant(name or "pld"), history)
+
+
+def _result(meter: IAccountant, delta: float, sampling: str | None, unit: str = "record") -> dict[str, Any]:
+    sigma, rate, _ = meter.history[-1] if meter.history else (None, None, 0)
+    found = 1 - meter.get_tradeoff_curve(np.array(_FALSE_POSITIVE_RATES))
+    return {
+        "epsilon": json_number(meter.get_epsilon(delta)),
+        "delta": delta,
+        "noise_multiplier": sigma,
+        "sample_rate": rate,
+        "steps": len(meter),
+        "unit": unit,
+        "sampling": sampling or "poisson",
+        "accountant": meter.mechanism(),
+        "history": meter.history,
+        "best_attack": [
+            {"false_positive_rate": false, "true_positive_rate": true}
+            for false, true in zip(_FALSE_POSITIVE_RATES, found.tolist(), strict=True)
+        ],
+    }
+
+
+def _show(
+    options: argparse.Namespace, result: dict[str, Any], opening: str = "", limit: float = math.inf
+) -> None:
+    if options.json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+        return
+    if opening:
+        print(opening)
+    epsilon, run = float(result["epsilon"]), _steps(result["steps"])
+    if len(result["history"]) == 1:
+        sigma, rate = _rounded_up(result["noise_multiplier"], 6), result["sample_rate"]
+        run += f" at noise multiplier {sigma} and sample rate {rate:.6g}"
+    elif result["history"]:
+        run += f" in {len(result['history']):,} stretches of different noise or rate"
+    if math.isinf(epsilon):
+        print(f"Epsilon is infinite after {run}: there is no privacy guarantee.")
+        return
+    shown = min(float(_rounded_up(epsilon)), limit)
+    print(f"Epsilon is at most {shown:.12g} at delta {result['delta']:g}, after {run}.")
+    if result["sampling"] == "fixed":
+        condition = f"blanking one {result['unit']}. Fixed batches get no credit for sampling"
+    else:
+        condition = f"adding or removing one {result['unit']}, with Poisson sampling"
+    print(f"This holds for {condition} ({result['accountant'].upper()} accountant).")
+    print("The best possible membership attack:")
+    for point in result["best_attack"]:
+        wrong, found = point["false_positive_rate"], _rounded_up(100 * point["true_positive_rate"], 3)
+        print(f"  if it accuses {100 * wrong:g}% of non-members, it finds at most {found}% of members")
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'' if count == 1 else 's'}"
+
+
+def _rounded_up(value: float, digits: int = 4) -> str:
+    """Rounding to the nearest would understate an epsilon, or the noise that is needed, half of the time."""
+    rounded = decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(value))
+    return f"{float(rounded):.12g}"
