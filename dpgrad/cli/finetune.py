@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import dpgrad
-from dpgrad.cli.launch import launch
+from dpgrad.cli.launch import launch, on_every_rank, on_first_rank, ranks_agree
+from dpgrad.cli.output import Output, digest_of
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import read_records
 from dpgrad.cli.sample import synthetic_notes
@@ -27,6 +28,7 @@ class Job:
     batch_size: int
     steps: int
     delta: float
+    output: Output
 
 
 def add_command(commands: Any) -> None:
@@ -66,21 +68,53 @@ def add_command(commands: Any) -> None:
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")
     add("--compile", action="store_true", help="compile each block, and pad batches to one shape")
     add("--checkpoint-activations", action="store_true", help="recompute activations, to save memory")
+    add("--save-every", type=int, metavar="STEPS", help="keep a checkpoint in DIR, renewed this often")
+    add("--resume", action="store_true", help="go on with the run in DIR, or begin it if there is none")
 
 
 def run(options: argparse.Namespace) -> None:
     for package in ("transformers", "tqdm", *(["peft"] if options.lora else [])):
         if importlib.util.find_spec(package) is None:
             raise Problem(f"finetune needs {package}. Install dpgrad with its extra `hf`.")
-    job = _checked(options)
-    from dpgrad.cli.training import train
+    ranks = options.nproc or torch.cuda.device_count() or min(os.cpu_count() or 1, 2)
+    launch(lambda: _prepared(options), _train, ranks)
 
-    launch(train, job, options.nproc or torch.cuda.device_count() or min(os.cpu_count() or 1, 2))
+
+def _train(job: Job, device: torch.device) -> None:
+    from dpgrad.cli.training import train  # Importing transformers takes seconds.
+
+    train(job, device)
+
+
+def _prepared(options: argparse.Namespace) -> Job | None:
+    """The job, or None if its training is over. Only the first rank looks at the output folder."""
+    job = on_every_rank(lambda: _checked(options))
+    if not ranks_agree((job.output.identity, digest_of(job.held_out), _shared_flags(options))):
+        raise Problem("The machines differ in their data or flags. Give each the same files and command.")
+    return None if on_first_rank(lambda: _is_over(job)) else job
+
+
+def _shared_flags(options: argparse.Namespace) -> list[Any]:
+    names = "micro_batch_size precision compile checkpoint_activations save_every resume"
+    return [getattr(options, name) for name in names.split()]
+
+
+def _is_over(job: Job) -> bool:
+    job.output.check(resume=job.options.resume)
+    if not job.output.trained:
+        return False
+    with job.output.claimed(resume=job.options.resume, checkpoints=False):
+        print(f"The run had finished. {outcome(job.output)}")
+    return True
+
+
+def outcome(output: Output) -> str:
+    report = output.publish()
+    return f"Saved to {output.folder}, with epsilon {report['epsilon']:.3f} at delta {report['delta']:g}."
 
 
 def _checked(options: argparse.Namespace) -> Job:
     _check_numbers(options)
-    _check_output(options.output)
     if options.data is None:
         records, held_out = synthetic_notes(1024, seed=0), synthetic_notes(64, seed=1)
     else:
@@ -90,7 +124,7 @@ def _checked(options: argparse.Namespace) -> Job:
     batch_size = options.batch_size or min(64, len(records))
     if batch_size > len(records):
         raise Problem(f"--batch-size {batch_size} is above the {len(records)} records of the data. Lower it.")
-    steps = options.steps or math.ceil(options.epochs * math.ceil(len(records) / batch_size))
+    steps = options.steps or math.ceil(options.epochs * math.ceil(len(records) / batch_size) - 1e-9) or 1
     delta = options.delta or min(1e-5, 0.1 / len(records))
     try:
         dpgrad.get_noise_multiplier(
@@ -101,12 +135,27 @@ def _checked(options: argparse.Namespace) -> Job:
         )
     except ValueError as error:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
-    return Job(options, records, held_out, batch_size, steps, delta)
+    settings = {
+        "the record count": len(records),
+        "--text-column": options.text_column or "text",
+        "--model": Path(options.model).resolve().name if os.path.isdir(options.model) else options.model,
+        "--lora": options.lora,
+        "--epsilon": options.epsilon,
+        "--delta": delta,
+        "--batch-size": batch_size,
+        "--steps": steps,
+        "--max-grad-norm": options.max_grad_norm,
+        "--max-length": options.max_length,
+        "--lr": options.lr,
+    }
+    name = options.data.name if options.data else "the synthetic notes"
+    output = Output(options.output, settings, name, digest_of(records))
+    return Job(options, records, held_out, batch_size, steps, delta, output)
 
 
 def _check_numbers(options: argparse.Namespace) -> None:
     names = "epsilon delta steps epochs batch_size micro_batch_size max_length lr max_grad_norm nproc lora"
-    for name in names.split():
+    for name in (*names.split(), "save_every"):
         value, low, high = (
             getattr(options, name),
             int(name == "max_length"),
@@ -119,11 +168,3 @@ def _check_numbers(options: argparse.Namespace) -> None:
         raise Problem(
             f"--nproc {options.nproc} is above the {torch.cuda.device_count()} GPUs here. Lower it."
         )
-
-
-def _check_output(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Problem(f"{folder} is already in use. Give a new or an empty folder as --output.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise Problem(f"Cannot write in {nearest}. Give another folder as --output.")

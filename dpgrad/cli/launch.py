@@ -1,15 +1,19 @@
-"""Runs a function on every rank: under torchrun, or in ranks started here, which talk over loopback only."""
+"""Runs a function on every rank: under torchrun, or in ranks started here, which use loopback only."""
 
 import logging
+import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -17,15 +21,48 @@ from dpgrad import PrivacyError
 from dpgrad.cli.problems import Problem
 
 Work = Callable[[Any, torch.device], None]
+_T = TypeVar("_T")
 
 
-def launch(work: Work, job: Any, ranks: int) -> None:
+def launch(prepare: Callable[[], Any], work: Work, ranks: int) -> None:
+    """`prepare` returns the job, or None if there is none. Under torchrun it runs once the ranks have met."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        _as_rank(work, job, "env://")
-    elif ranks == 1:
-        _run(work, job, _device())
-    else:
-        _start_ranks(work, job, ranks)
+        _as_rank(work, prepare, "env://")
+    elif (job := on_every_rank(prepare)) is not None:
+        if ranks == 1:
+            _run(work, job, _device())
+        else:
+            _start_ranks(work, job, ranks)
+
+
+def on_every_rank(work: Callable[[], _T]) -> _T:
+    """`work()`. A problem on any rank becomes that of all, so that none is left waiting."""
+    result: Any = None
+    problem = None
+    try:
+        result = work()
+    except (Problem, OSError) as error:
+        problem = str(error)
+    for message in filter(None, _gathered(problem)):
+        raise Problem(message)
+    return result
+
+
+def on_first_rank(work: Callable[[], _T]) -> _T:
+    """What `work()` returns on the first rank."""
+    return _gathered(on_every_rank(lambda: work() if is_first_rank() else None))[0]
+
+
+def ranks_agree(value: object) -> bool:
+    return all(other == value for other in _gathered(value))
+
+
+def _gathered(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _start_ranks(work: Work, job: Any, ranks: int) -> None:
@@ -48,11 +85,14 @@ def _start_ranks(work: Work, job: Any, ranks: int) -> None:
             rdzv_configs={"store_type": "file"},
             local_addr="127.0.0.1",
             max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
         try:
             elastic_launch(config, _as_child)(work, job, folder)
         except ChildFailedError as failure:
             raise Problem(_cause(failure, Path(folder))) from None
+        except SignalException as stop:
+            raise Problem(f"Stopped by {stop.sigval.name}.") from None
 
 
 def _cause(failure: ChildFailedError, folder: Path) -> str:
@@ -71,23 +111,34 @@ def _cause(failure: ChildFailedError, folder: Path) -> str:
         )
     rank, process = failure.get_first_failure()
     details: Any = process.message
-    return f"Rank {rank} failed.\n{details['extraInfo']['py_callstack'] if isinstance(details, dict) else details}"
+    trace = details["extraInfo"]["py_callstack"] if isinstance(details, dict) else details
+    return f"Rank {rank} failed.\n{trace}"
+
+
+def _end_with_launcher(folder: str) -> None:
+    """A rank that outlived a killed launcher would go on writing while the user resumes."""
+    if launcher := multiprocessing.parent_process():
+        launcher.join()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
 
 
 def _as_child(work: Work, job: Any, folder: str) -> None:
+    threading.Thread(target=_end_with_launcher, args=(folder,), daemon=True).start()
     try:
-        _as_rank(work, job, Path(folder, "ranks").as_uri())
+        _as_rank(work, lambda: job, Path(folder, "ranks").as_uri())
     except Problem as problem:
         Path(folder, f"problem-{os.environ['RANK']}").write_text(str(problem), encoding="utf-8")
         raise
 
 
-def _as_rank(work: Work, job: Any, meeting_point: str) -> None:
+def _as_rank(work: Work, prepare: Callable[[], Any], meeting_point: str) -> None:
     device = _device()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=meeting_point, rank=rank, world_size=ranks)
-    _run(work, job, device)
+    if (job := prepare()) is not None:
+        _run(work, job, device)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -95,7 +146,7 @@ def _as_rank(work: Work, job: Any, meeting_point: str) -> None:
 def _run(work: Work, job: Any, device: torch.device) -> None:
     try:
         work(job, device)
-    except PrivacyError as error:
+    except (PrivacyError, OSError) as error:
         raise Problem(str(error)) from None
 
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import distribute_tensor
 
 import dpgrad
-from dpgrad.cli.launch import is_first_rank
+from dpgrad.cli.launch import is_first_rank, on_every_rank
 from dpgrad.cli.problems import Problem
 
 
@@ -23,17 +23,7 @@ class Model:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._options = options
-        try:
-            config = transformers.AutoConfig.from_pretrained(options.model)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-            if is_first_rank():
-                whole = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-                self._whole = self._adapted(whole)
-        except (OSError, ValueError) as error:
-            raise Problem(
-                f"Cannot load {options.model!r} as a causal language model. Give a Hugging Face id or a "
-                f"folder as --model. ({str(error).splitlines()[0]})"
-            ) from None
+        config = on_every_rank(self._load)
         self.positions = getattr(config, "max_position_embeddings", None)
         if dist.is_initialized():
             with torch.device("meta"):
@@ -44,6 +34,22 @@ class Model:
         else:
             self.module = self._tuned(self._whole).to(device)
         self.module.train()
+
+    def _load(self) -> Any:
+        options = self._options
+        try:
+            config = transformers.AutoConfig.from_pretrained(options.model)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+            if is_first_rank():
+                whole = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+                self._whole = self._adapted(whole)
+        except Exception as error:  # A damaged folder raises many kinds.
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise Problem(
+                f"Cannot load {options.model!r} as a causal language model. Give a Hugging Face id or a "
+                f"folder as --model. ({cause})"
+            ) from None
+        return config
 
     def _adapted(self, model: Any) -> Any:
         if not self._options.lora:
@@ -84,8 +90,8 @@ class Model:
         return skeleton
 
     @torch.no_grad()
-    def save(self, folder: Path) -> None:
-        """Every rank calls it, and the first one writes. Adapters are merged into the weights."""
+    def gather(self) -> None:
+        """Bring the trained weights to the first rank. Every rank calls it."""
         if dist.is_initialized():
             self.module.reshard()
             for name, parameter in self.module.named_parameters():
@@ -93,6 +99,8 @@ class Model:
                     whole = parameter.full_tensor()
                     if is_first_rank():
                         self._whole.get_parameter(name).copy_(whole)
-        if is_first_rank():
-            (self._whole.merge_and_unload() if self._options.lora else self._whole).save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+
+    def save(self, folder: Path) -> None:
+        """On the first rank, after `gather`. Adapters are merged into the weights."""
+        (self._whole.merge_and_unload() if self._options.lora else self._whole).save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

@@ -1,8 +1,10 @@
 """What each rank of `dpgrad finetune` does. It uses the public interface only."""
 
+import contextlib
 import functools
-import json
+import threading
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -13,16 +15,43 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import dpgrad
-from dpgrad.cli.finetune import Job
-from dpgrad.cli.launch import is_first_rank
+from dpgrad.cli.finetune import Job, outcome
+from dpgrad.cli.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.models import Model
+from dpgrad.cli.problems import Problem
+
+_UNIT = "record of the data file"
 
 
 def train(job: Job, device: torch.device) -> None:
-    options = job.options
+    options, output = job.options, job.output
     if options.data is None:
         _say(f"No --data given: training on {len(job.records)} synthetic clinic notes.")
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leave behind.
     loaded = Model(options, device)
+    claim = output.claimed(resume=options.resume, checkpoints=bool(options.save_every))
+    with contextlib.ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(claim))
+        if not ranks_agree((output.checkpoint.exists(), output.has_checkpoint)):
+            raise Problem(
+                f"Checkpoints need an --output that every machine sees, and {output.folder} is not."
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "delta=")  # The report holds it, and it is said once below.
+            report = _fit(job, loaded, device)
+        loaded.gather()
+        on_first_rank(lambda: _export(job, loaded, report))
+
+
+def _export(job: Job, loaded: Model, report: dict[str, Any]) -> None:
+    loaded.save(job.output.begin_export(report))
+    job.output.end_export()
+    _say(outcome(job.output))
+
+
+def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
+    """Train, and return the privacy report."""
+    options = job.options
     length = min(options.max_length, loaded.positions or options.max_length)
     collate = functools.partial(_collate, loaded.tokenizer, length, options.compile, device)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16")
@@ -41,10 +70,21 @@ def train(job: Job, device: torch.device) -> None:
         max_physical_batch_size=options.micro_batch_size,
         pad_batches=options.compile,
     )
+    saved = {"path": job.output.checkpoint, "module": model, "optimizer": optimizer}
+    if job.output.has_checkpoint:
+        try:
+            engine.load_checkpoint(**saved)
+        except ValueError as error:
+            raise Problem(f"Cannot resume. {error}") from None
+        _say(f"Resuming after step {optimizer.steps} of {job.steps}.")
+    for warning in engine.report(unit=_UNIT)["warnings"]:
+        _say(f"Warning: {warning}")
     evaluate = functools.partial(autocast(_loss), model, job.held_out, collate, options.micro_batch_size)
     if job.held_out:
-        _say(f"Loss on {len(job.held_out)} evaluation records before training: {evaluate():.4f}")
-    with tqdm(total=job.steps, unit="step", disable=not is_first_rank()) as bar:
+        moment = "at the checkpoint" if optimizer.steps else "before training"
+        _say(f"Loss on {len(job.held_out)} evaluation records {moment}: {evaluate():.4f}")
+    done = optimizer.steps
+    with tqdm(total=job.steps, initial=done, unit="step", disable=not is_first_rank()) as bar:
         due = 0.0
         while optimizer.steps < job.steps:
             for batch in loader:
@@ -53,30 +93,22 @@ def train(job: Job, device: torch.device) -> None:
                     loss = model(**batch, use_cache=False).loss
                 loss.backward()
                 optimizer.step()
-                if is_first_rank() and optimizer.steps > bar.n:
-                    if time.monotonic() > due or optimizer.steps == job.steps:
-                        bar.set_postfix(epsilon=f"{engine.get_epsilon(job.delta):.2f}", refresh=False)
-                        due = time.monotonic() + 5
-                    bar.update()
-                if optimizer.steps == job.steps:
+                if optimizer.steps == done:  # More microbatches follow.
+                    continue
+                done = optimizer.steps
+                # Also at the end, so that no resume takes other steps than those behind an exported model.
+                if options.save_every and (done % options.save_every == 0 or done == job.steps):
+                    engine.save_checkpoint(**saved)
+                if is_first_rank() and (time.monotonic() > due or done == job.steps):
+                    bar.set_postfix(epsilon=f"{engine.get_epsilon(job.delta):.2f}", refresh=False)
+                    due = time.monotonic() + 5
+                bar.update()
+                if done == job.steps:
                     break
     if job.held_out:
         _say(f"Loss on {len(job.held_out)} evaluation records after training: {evaluate():.4f}")
     model.to_standard_module()
-    loaded.save(options.output)
-    if is_first_rank():
-        report = {
-            "format_version": 1,
-            "unit": "one record of the data file",
-            "epsilon": engine.get_epsilon(job.delta),
-            "delta": job.delta,
-            "noise_multiplier": optimizer.noise_multiplier,
-            "sample_rate": loader.sample_rate,
-            "steps": optimizer.steps,
-            "max_grad_norm": optimizer.max_grad_norm,
-        }
-        (options.output / "privacy.json").write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-        _say(f"Saved to {options.output}, with epsilon {report['epsilon']:.3f} at delta {job.delta:g}.")
+    return engine.report(unit=_UNIT)
 
 
 def _collate(
