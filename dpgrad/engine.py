@@ -176,9 +176,7 @@ class PrivacyEngine:
             _check_delta(delta, self._ledger.setup.dataset_size)
         return epsilon
 
-    def report(
-        self, delta: float | None = None, *, unit: str = "one record of the data set"
-    ) -> dict[str, Any]:
+    def report(self, delta: float | None = None, *, unit: str = "record") -> dict[str, Any]:
         """The guarantee, how it came about and what it leaves out, as a dict that JSON can hold.
 
         `delta` defaults to the budget's. `unit` says what one item of the data set stands for.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from dpgrad.clipping import AdaptiveBound, split_bound
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice, require_number
 from dpgrad.grad_sample.clipped_sum import ClippedSum, Partial
+from dpgrad.grad_sample.tickets import Draw
 from dpgrad.grad_sample.tracker import Tracker, tracker_of
 from dpgrad.ledger import Ledger
 from dpgrad.noise import add_noise
@@ -71,6 +73,7 @@ class DPOptimizer(Optimizer):
         self._sampler: Sampler | None = None  # Set by the engine.
         self.steps = 0  # The updates made so far.
         self._position = 0  # Those made in this epoch.
+        self._draw: Draw | None = None  # That of the last update.
         self._skips: deque[bool] = deque()
         self._hooks: list[Callable[[DPOptimizer], None]] = []
         privacy_state.adopt(self)
@@ -194,8 +197,9 @@ class DPOptimizer(Optimizer):
         """Account for the step before anything of it is released, and return its noise stream's number."""
         ledger, draw = self._ledger, partial.draw
         rate, number = (1.0, -1) if draw is None else (draw.rate, draw.number)
+        _warn_of_skipped(self._draw, draw)
         stream = ledger.spend(self._name, self.noise_multiplier, rate, number)
-        self.steps += 1
+        self.steps, self._draw = self.steps + 1, draw
         if ledger.setup is not None:
             ledger.setup = dataclasses.replace(ledger.setup, max_grad_norm=partial.bound)
         if draw is not None and self._sampler is not None:
@@ -226,7 +230,7 @@ class DPOptimizer(Optimizer):
         }
 
     def _only_creates_state(self) -> bool:
-        """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients, which hold no data."""
+        """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients: on no data."""
         if self._tracker.reached or self.state or any(group.get("lr", 1) != 0 for group in self.param_groups):
             return False
         return all(p.grad is not None and not local_part(p.grad).any() for p in self.params)
@@ -291,6 +295,9 @@ class DPOptimizer(Optimizer):
         """Also takes a plain optimizer's state. What has been spent already stays spent."""
         privacy_state.load_state_dict(self, state_dict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("A DPOptimizer cannot be pickled or copied. Save its state_dict() instead.")
+
     def __repr__(self) -> str:
         return f"DPOptimizer({self.original_optimizer!r})"
 
@@ -299,6 +306,15 @@ def optimizer_of(module: nn.Module) -> DPOptimizer | None:
     """The private optimizer that trains `module`, if there is one."""
     tracker = next(filter(None, map(tracker_of, module.parameters())), None)
     return _optimizers[tracker]() if tracker is not None and tracker in _optimizers else None
+
+
+def _warn_of_skipped(last: Draw | None, draw: Draw | None) -> None:
+    if last and draw and draw.number - last.number == draw.position - last.position > 1:
+        warnings.warn(
+            "A batch of the private loader was skipped. Epsilon holds only if that choice did not depend on "
+            "the records, their number or their loss. Step on every batch: a record with NaN does no harm.",
+            stacklevel=2,
+        )
 
 
 def plain_optimizer(optimizer: Optimizer) -> Optimizer:

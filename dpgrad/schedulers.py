@@ -52,7 +52,7 @@ class _Schedule:
         return {**own, f"base_{self.setting}": self._first, self.setting: self._value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also sets the optimizer to the saved value. A state that Opacus saved has none, so it is derived."""
+        """Also sets the optimizer to the saved value. Opacus saves none, so there it is derived."""
         names = ("last_epoch", *self._saved)
         if missing := [name for name in names if name not in state_dict]:
             raise ValueError(f"The state has no {missing[0]}, so it is not that of a {type(self).__name__}.")
