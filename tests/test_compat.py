@@ -25,10 +25,10 @@ RECORDS, CLASSES = 12, 4
 def opacus():
     """The names that a script imports from Opacus's subpackages."""
     import opacus
-    from opacus import data_loader, layers, optimizers, validators
+    from opacus import data_loader, layers, optimizers, schedulers, validators
     from opacus.utils import batch_memory_manager
 
-    modules = (opacus, data_loader, layers, optimizers, validators, batch_memory_manager)
+    modules = (opacus, data_loader, layers, optimizers, schedulers, validators, batch_memory_manager)
     return SimpleNamespace(**{name: value for module in modules for name, value in vars(module).items()})
 
 
@@ -150,17 +150,45 @@ def test_parts_joined_by_hand_as_opacus(opacus, poisson, limit):
     assert_same_training(script, classifier, opacus)
 
 
+def test_a_run_begun_in_opacus_goes_on(opacus, tmp_path):
+    def begin(library):
+        engine, model = library.PrivacyEngine(accountant="rdp"), library.ModuleValidator.fix(classifier())
+        model, optimizer, loader = engine.make_private(
+            module=model,
+            optimizer=torch.optim.Adam(model.parameters()),
+            data_loader=DataLoader(signals(), batch_size=RECORDS),
+            noise_multiplier=2.0,
+            max_grad_norm=1.0,
+        )
+        return engine, model, optimizer, loader
+
+    def scheduled(library, engine, model, optimizer, loader):
+        schedule = library.ExponentialNoise(optimizer, gamma=0.5)
+        for _ in range(2):
+            train(library, model, optimizer, loader, F.cross_entropy, epochs=2)
+            schedule.step()
+        return engine.accountant.history
+
+    theirs, ours = begin(opacus), begin(dpgrad)
+    assert scheduled(opacus, *theirs) == scheduled(dpgrad, *begin(dpgrad)) == [(2, 1, 2), (1, 1, 2)]
+    theirs[0].save_checkpoint(path=tmp_path / "run.pt", module=theirs[1], optimizer=theirs[2])
+    ours[0].load_checkpoint(path=tmp_path / "run.pt", module=ours[1], optimizer=ours[2])
+    assert all(map(torch.equal, ours[1].parameters(), theirs[1].parameters()))
+    train(dpgrad, *ours[1:], F.cross_entropy, epochs=1)
+    assert ours[0].accountant.history == [(2, 1, 2), (1, 1, 2), (2, 1, 1)]
+
+
 class Reader(nn.Module):
     def __init__(self, library, kind, **attention):
         super().__init__()
         self.rnn = getattr(library, kind)(5, 4, num_layers=2, batch_first=True, bidirectional=True)
-        self.attention = library.DPMultiheadAttention(8, 2, batch_first=True, **attention)
+        self.attention = library.DPMultiheadAttention(8, 2, **attention)
         self.head = nn.Linear(8, CLASSES)
 
     def forward(self, x):
-        h = self.rnn(x)[0]
+        h = self.rnn(x)[0].transpose(0, 1)
         keys = h[..., : self.attention.kdim]
-        return self.head(self.attention(h, keys, h)[0].mean(1))
+        return self.head(self.attention(h, keys, h)[0].mean(0))
 
 
 @pytest.mark.parametrize(
@@ -174,6 +202,17 @@ def test_saved_weights_load(opacus, kind, attention):
     x = signals().tensors[0]
     with torch.no_grad():
         torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_attention_that_opacus_computed_otherwise_loads_with_a_warning(opacus):
+    theirs, ours = (
+        nn.Sequential(lib.DPMultiheadAttention(8, 2, batch_first=True)) for lib in (opacus, dpgrad)
+    )
+    with pytest.warns(UserWarning, match="mixes up heads"):
+        dpgrad.GradSampleModule(ours).load_state_dict(theirs.state_dict())
+    x = torch.randn(3, 5, 8)
+    with torch.no_grad():
+        assert not torch.allclose(ours[0](x, x, x)[0], theirs[0](x, x, x)[0], atol=1e-3)
 
 
 def test_recurrent_and_attention_layers_are_exact():

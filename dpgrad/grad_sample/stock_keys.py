@@ -1,6 +1,7 @@
 """Weights that Opacus saved, under the keys of torch's own layers."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,13 @@ def stock_keys(saved: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
                 del weights[key]
         elif isinstance(layer, nn.MultiheadAttention) and f"{prefix}qlinear.weight" in weights:
             _join_projections(weights, prefix, packed=layer.in_proj_weight is not None)
+            if layer.batch_first and layer.num_heads > 1:
+                warnings.warn(
+                    f"`{name}` was saved by Opacus's DPMultiheadAttention, which with batch_first=True and "
+                    "several heads mixes up heads and positions. torch's layer does not, so these weights "
+                    "give other outputs here. Evaluate the model again before you rely on it.",
+                    stacklevel=3,
+                )
     return saved if weights.keys() == saved.keys() else weights  # The original holds the layers' versions.
 
 

@@ -1,9 +1,9 @@
 """A `Trainer` whose every step is one private step."""
 
 import contextlib
-import copy
 import json
 import math
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
 from dpgrad import privacy_state
+from dpgrad.accounting.base import supposing
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import PrivacyError
@@ -45,6 +46,7 @@ class PrivateTrainer(Trainer):
     accumulation steps times the ranks, in microbatches of at most the per-device size.
     """
 
+    model: Any
     optimizer: Any
 
     def __init__(
@@ -135,14 +137,17 @@ class PrivateTrainer(Trainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader[Any], resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Slots]:
+        if self.args.world_size > 1 and self.model_wrapped is self.model:
+            # An earlier evaluate() leaves this mark, and accelerate would then not apply DDP.
+            self.model._is_accelerate_prepared = False
         model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
         self._private, optimizer, loader = self._made_private(
             model, train_dataloader, max_steps - self.state.global_step
         )
         if self._private._tracker.topology.size != self.args.world_size:
             raise PrivacyError(
-                f"There are {self.args.world_size} ranks, but accelerate did not wrap the model in DDP, as "
-                "happens after an evaluate() before train(). Use eval_on_start=True, or a fresh model."
+                f"There are {self.args.world_size} ranks, but the model is not parallel over all of them. "
+                "Pass the plain model, and let the Trainer wrap it in DDP."
             )
         self.optimizer = self.callback_handler.optimizer = optimizer
         noise_multiplier = optimizer.noise_multiplier
@@ -175,10 +180,17 @@ class PrivateTrainer(Trainer):
         made = _, optimizer, private_loader = engine.make_private_with_epsilon(
             target_epsilon=privacy.target_epsilon, target_delta=privacy.target_delta, steps=steps, **options
         )
+        if earlier is not None and optimizer.noise_multiplier > 3 * earlier:
+            warnings.warn(
+                f"Earlier training has used up most of target_epsilon={privacy.target_epsilon:g}, so the "
+                f"noise multiplier rises from {earlier:.3g} to {optimizer.noise_multiplier:.3g}. Raise "
+                "target_epsilon, which covers the earlier steps too.",
+                stacklevel=2,
+            )
         # Calibration has a tolerance. A run that resumes its plan should keep its noise all the same.
         if earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02):
-            trial = copy.copy(engine.accountant)
-            trial.history = [*trial.history, (earlier, private_loader.sample_rate, steps)]
+            plan = [*engine.accountant.history, (earlier, private_loader.sample_rate, steps)]
+            trial = supposing(engine.accountant, plan)
             if trial.get_epsilon(privacy.target_delta) <= privacy.target_epsilon:
                 optimizer.noise_multiplier = earlier
         return made

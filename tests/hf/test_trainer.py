@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import os
 
@@ -18,6 +19,12 @@ from tests.support.ranks import run_on_ranks
 RECORDS = 12
 BATCH = models.tokens(RECORDS)
 DATA = [{name: values[row] for name, values in BATCH.items()} for row in range(RECORDS)]
+
+
+@pytest.fixture(autouse=True)
+def _no_collection(monkeypatch):
+    """Each train() collects garbage, which takes longer than these runs."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 def trainer_for(folder, model=None, *, privacy=None, given=None, kind=PrivateTrainer, **arguments):
@@ -132,6 +139,10 @@ def test_bfloat16(tmp_path):
     assert torch.bfloat16 in dtypes
 
 
+def test_torch_compile(tmp_path):
+    assert_exact(tmp_path, models.llama(), torch_compile_backend="eager", max_steps=2)
+
+
 def test_batches_copied_to_a_device_are_recognised(tmp_path, monkeypatch):
     monkeypatch.setattr(PrivateTrainer, "_prepare_inputs", lambda _, inputs: copy.deepcopy(inputs))
     assert_exact(tmp_path, models.llama(), dataloader_num_workers=1)
@@ -145,6 +156,7 @@ def on_ranks(folder):
     trainer_for(folder, lora(), max_steps=2, **options).train()
     dist.barrier()
     trainer = trainer_for(folder, lora(), given={"eval_dataset": DATA[:4]}, eval_strategy="epoch", **options)
+    trainer.evaluate()
     trainer.train(resume_from_checkpoint=True)
     assert trainer.privacy_engine.accountant.history == [(1.0, 8 / RECORDS, 4)]
     weights = [None, None]
@@ -198,6 +210,13 @@ def test_a_longer_run_shares_the_target_with_the_steps_so_far(tmp_path):
     (first, _, before), (second, _, after) = longer.privacy_engine.accountant.history
     assert (before, after) == (2, 6) and second > first
     assert 3.9 < longer.privacy_engine.get_epsilon(1e-5) <= 4.0
+
+
+def test_a_used_up_target_is_kept_and_pointed_out(tmp_path):
+    trainer = trainer_for(tmp_path, privacy={"target_epsilon": 4.0, "accountant": "pld"})
+    trainer.train()
+    with pytest.warns(UserWarning, match="used up most of target_epsilon"):
+        assert trainer.train().metrics["epsilon"] <= 4.0
 
 
 def test_training_again_adds_up_and_leaves_a_plain_model(tmp_path):
