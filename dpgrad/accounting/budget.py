@@ -64,7 +64,9 @@ class Budget:
         step = checked_run(noise_multiplier, sample_rate, 1)
         if self._allowance is not None and self._allowance.covers(accountant, step):
             return True
+        # Entries that were set as lists become tuples, so that they compare equal and cannot be edited.
         history = [(sigma, rate, steps) for sigma, rate, steps in accountant.history]
+        accountant.history[:] = history
         growth = 4
         while True:
             ahead = _foreseen(history, step, self._reach)

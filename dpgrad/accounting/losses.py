@@ -54,7 +54,7 @@ def discretise(
 ) -> tuple[Losses, Losses]:
     """The losses of removing and of adding a record, on knots that cover `bounds`."""
     knots = _knots(math.floor(bounds[0] / spacing), math.floor(bounds[1] / spacing) + 1, bits)
-    losses = knots * spacing
+    losses = knots.astype(np.float64) * spacing
     plain = _plain_loss(losses, rate)
     # Bins 0 and -1 are the two tails. `absent` and `present` are the bins' log masses under each normal.
     edges = np.concatenate([[-np.inf], sigma * plain, [np.inf]])

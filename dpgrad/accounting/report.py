@@ -17,11 +17,11 @@ FORMAT = "dpgrad privacy report"
 FORMAT_VERSION = 1
 
 _MOST_BYTES = 1 << 27
-_RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out"}
+_RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out", "shuffled": "zero_out"}
 _STATEMENTS = {
-    "poisson": "Neighbouring data sets differ by adding or removing one {unit}. Each step draws every "
+    "add_or_remove": "Neighbouring data sets differ by adding or removing one {unit}. Each step draws every "
     "{unit} independently, with the probability sample_rate.",
-    "fixed": "Neighbouring data sets differ in that one {unit} is replaced by one that contributes nothing. "
+    "zero_out": "Neighbouring data sets differ in that one {unit} is replaced by one with no gradient. "
     "Batches have a fixed size, so their steps are accounted at rate 1, and no amplification by sampling "
     "is claimed for them.",
 }
@@ -58,7 +58,7 @@ def privacy_report(
         warnings.append(
             f"Delta is not below 1/{size}, so publishing a random {unit} outright would also meet it."
         )
-    if sampling == "fixed" and any(run[1] < 1 for run in history):
+    if sampling != "poisson" and any(run[1] < 1 for run in history):
         warnings.append("The steps at a rate below 1 claim amplification, which needs Poisson sampling.")
     if budget is not None:
         spent = epsilon if budget.delta == delta else accountant.get_epsilon(budget.delta)
@@ -73,7 +73,7 @@ def privacy_report(
         "unit": unit,
         "neighbouring_relation": _RELATIONS[sampling],
         "sampling": sampling,
-        "statement": _STATEMENTS[sampling].format(unit=unit),
+        "statement": _STATEMENTS[_RELATIONS[sampling]].format(unit=unit),
         "mechanism": "gaussian",
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
@@ -98,7 +98,7 @@ def json_number(value: float) -> float | str:
 def _bound(value: Any) -> float | list[float] | None:
     if value is None:
         return None
-    if isinstance(value, Iterable) and getattr(value, "ndim", 1):
+    if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
         return [require_number("max_grad_norm", bound) for bound in value]
     return require_number("max_grad_norm", value)
 
@@ -135,7 +135,7 @@ def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not JSON ({error}). {remedy}") from None
     if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a dpgrad privacy report. {remedy}")
+        raise ValueError(f"{path} is not a {FORMAT}: its key 'format' does not say so. {remedy}")
     try:
         version = require_count("format_version", _whole(report.get("format_version")))
         if version == FORMAT_VERSION:
@@ -150,8 +150,9 @@ def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value:
+        if key in fields and fields[key] != value:
             raise ValueError(f"the key {key!r} has two values")
+        fields[key] = value
     return fields
 
 

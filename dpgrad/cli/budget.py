@@ -83,7 +83,9 @@ def _epsilon(options: argparse.Namespace) -> None:
 def _calibrate(options: argparse.Namespace) -> None:
     target = require_number("--epsilon", options.epsilon)
     rate, steps, delta = _plan(options)
-    before = _stored(options.after) if options.after else {"history": [], "sampling": "poisson"}
+    before: dict[str, Any] = (
+        _stored(options.after) if options.after else {"history": [], "sampling": "poisson"}
+    )
     sigma = get_noise_multiplier(
         target_epsilon=target,
         target_delta=delta,
@@ -93,7 +95,7 @@ def _calibrate(options: argparse.Namespace) -> None:
         history=before["history"],
     )
     meter = _accountant(options.accountant, [*before["history"], (sigma, rate, steps)])
-    result = _result(meter, delta, "fixed" if before["sampling"] == "fixed" else options.sampling)
+    result = _result(meter, delta, options.sampling if before["sampling"] == "poisson" else "fixed")
     opening = f"Use a noise multiplier of {_rounded_up(sigma, 6)} for {_steps(steps)}."
     _show(options, result | {"target_epsilon": target}, opening, target)
 
@@ -196,7 +198,7 @@ def _show(
         return
     shown = min(float(_rounded_up(epsilon)), limit)
     print(f"Epsilon is at most {shown:.12g} at delta {result['delta']:g}, after {run}.")
-    if result["sampling"] == "fixed":
+    if result["sampling"] != "poisson":
         condition = f"blanking one {result['unit']}. Fixed batches get no credit for sampling"
     else:
         condition = f"adding or removing one {result['unit']}, with Poisson sampling"

@@ -55,12 +55,9 @@ def test_epsilon_is_never_below_the_optimistic_estimate(seed):
     assert peer_epsilon(sigma, rate, steps, delta, 5e-4 / sigma**2, pessimistic=False) <= epsilon
 
 
-@pytest.mark.parametrize(
-    ("sigma", "rate", "steps", "spacing"), [(8.5, 5e-4, 160_000, 2e-6), (21, 2.5e-6, 90_000, 4e-9)]
-)
-def test_where_the_peers_default_grid_is_coarse_a_finer_one_agrees(sigma, rate, steps, spacing):
-    fine = peer_epsilon(sigma, rate, steps, 1e-6, spacing)
-    assert spent((sigma, rate, steps)).get_epsilon(1e-6) == pytest.approx(fine, rel=1e-3)
+def test_where_the_peers_default_grid_is_coarse_a_finer_one_agrees():
+    run = (8.5, 5e-4, 160_000)
+    assert spent(run).get_epsilon(1e-6) == pytest.approx(peer_epsilon(*run, 1e-6, spacing=2e-6), rel=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(POINTS + 12))

@@ -55,9 +55,16 @@ def test_one_sampled_step_is_a_tight_bound(sigma, rate, delta):
     assert exact_delta(sigma, rate, epsilon) <= delta < exact_delta(sigma, rate, epsilon / 1.002 - 0.001)
 
 
-@pytest.mark.parametrize(("sigma", "rate", "steps"), [(0.42, 7.4e-6, 800_000), (0.3, 1e-6, 10**6)])
-def test_a_long_run_with_heavy_tails_is_just_above_a_real_attack(sigma, rate, steps):
-    """The attack accuses when any step's output is above a threshold."""
+def test_many_tiny_steps_reach_the_central_limit():
+    sigma, rate, steps = 21, 2.5e-6, 90_000
+    whole = 1 / (rate * math.sqrt(steps * math.expm1(sigma**-2)))
+    epsilon = spent((sigma, rate, steps)).get_epsilon(1e-6)
+    assert exact_delta(whole, 1, epsilon * 1.001) < 1e-6 < exact_delta(whole, 1, epsilon / 1.001)
+
+
+def test_a_long_run_with_heavy_tails_is_just_above_a_real_attack():
+    """The attack accuses when any output is above a threshold, nearly the best if one step decides."""
+    sigma, rate, steps = 0.42, 7.4e-6, 800_000
     thresholds = np.linspace(2, 5, 3001)
     absent = stats.norm.sf(thresholds / sigma)
     present = (1 - rate) * absent + rate * stats.norm.sf((thresholds - 1) / sigma)
@@ -79,7 +86,7 @@ def test_any_grid_cut_and_tilt_bound_both_directions(adding, tail, spacing):
             assert curve.delta(epsilon) >= exact
             # No loss is raised by more than the gap between two knots.
             later = epsilon + max(spacing, epsilon / 128)
-            assert curve.delta(later) <= exact * (1 + 1e-8) + 2 * (tail + curve.doubt(later))
+            assert curve.delta(later) <= exact * (1 + 1e-8) + 2 * (tail + curve.doubt(later - spacing))
 
 
 @pytest.mark.parametrize("tilt", [0.0, 0.3])

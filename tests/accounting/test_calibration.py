@@ -100,7 +100,8 @@ def test_unknown_arguments_raise():
 @pytest.mark.parametrize("before", [[], [(2.0, 0.01, 40), (3.0, 0.01, 1)]])
 def test_a_budget_allows_exactly_the_planned_steps(rate, steps, before):
     sigma = dpgrad.get_noise_multiplier(**PLAN | {"sample_rate": rate}, steps=steps, history=before)
-    accountant = supposing(Counting(), before)
+    accountant = Counting()
+    accountant.history = [list(run) for run in before]
     train(accountant, Budget(2, 1e-5), lambda _: (sigma, rate))
     assert accountant.history == [*before, (sigma, rate, steps)]
     assert len(accountant.questions) < 40

@@ -40,8 +40,9 @@ def test_the_ends_of_the_range_are_strict_json(history, epsilon, tmp_path):
     assert read_report(tmp_path / "privacy.json") == report | {"epsilon": epsilon, "max_grad_norm": [1, 2]}
 
 
-def test_fixed_batches_claim_no_amplification():
-    report = report_of([(5, 1, 10)], sampling="fixed")
+@pytest.mark.parametrize("sampling", ["fixed", "shuffled"])
+def test_fixed_batches_claim_no_amplification(sampling):
+    report = report_of([(5, 1, 10)], sampling=sampling)
     assert (report["neighbouring_relation"], report["warnings"]) == ("zero_out", [])
     assert "no amplification" in report["statement"]
 
@@ -77,7 +78,7 @@ def test_a_report_saved_again_on_windows(encoding, tmp_path):
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade dpgrad"),
         (lambda text: text.replace('"history"', '"story"'), "lacks history"),
         (lambda text: text.replace('"steps": 150', '"steps": 15'), "history gives 150"),
-        (lambda text: text.replace('"delta": 1e-05', '"delta": NaN', 1), "damaged"),
+        (lambda text: text.replace('"delta": 1e-05', '"delta": NaN', 1), "delta must be"),
         (lambda text: text.replace("0.032", "32"), "sample_rate"),
         (lambda text: text.replace("{", '{"epsilon": 0.1,', 1), "two values"),
     ],
