@@ -53,7 +53,7 @@ def footprint(workload: Workload, contender: str, device: torch.device) -> dict[
     before = _resident("VmRSS")
     step = stepper(contender, workload, device)
     step()
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=_MORE_FLOPS) as counter:
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=MORE_FLOPS) as counter:
         counter.mod_tracker = _NoModules()
     with flop_counter._FlopCounterMode(counter):
         step()
@@ -68,7 +68,7 @@ class _NoModules:
 
 
 _aten = torch.ops.aten
-_MORE_FLOPS = {
+MORE_FLOPS = {
     _aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
     _aten.baddbmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * a[2] * b[2],
     _aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: 4 * q.numel() * k[2],

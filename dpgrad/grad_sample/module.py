@@ -76,6 +76,13 @@ class GradSampleModule(nn.Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return _wrapped, (self._module, *self._settings)
 
+    def children(self) -> Iterator[nn.Module]:
+        return iter([self._module])
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """The model's own, so that torch.distributed.checkpoint finds the names that `state_dict` has."""
+        return self._module.named_children()
+
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return self._module.named_parameters(*args, **kwargs)
 

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import inspect
-import itertools
-import weakref
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +15,12 @@ from dpgrad import torch_private
 from dpgrad.distributed import tensor_parallel
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import full_precision
-from dpgrad.grad_sample import per_record, record_loss, trees
+from dpgrad.grad_sample import per_record, record_loss, traced, trees
 from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.shared import Shared, expanded
+from dpgrad.layers.registry import patched_forward
 
 
 class Taps:
@@ -36,12 +36,13 @@ class Taps:
 
     def install(self, module: nn.Module) -> None:
         if module not in self.installed:
-            self.installed[module] = module.forward = Tap(self, module)
+            self.installed[module] = Tap(self, module)
+            module.forward = self.installed[module].entry
 
     def remove(self, module: nn.Module) -> None:
         tap = self.installed.pop(module)
-        tap.site = None
-        if vars(module).get("forward") is tap:
+        tap.follow(None)
+        if vars(module).get("forward") is tap.entry:
             del module.forward
             if tap.replaced is not None:
                 module.forward = tap.replaced
@@ -64,18 +65,15 @@ class Taps:
 
 
 class Tap:
-    """Set as the module's own `forward` attribute, so it runs inside the hooks of FSDP2 and the user."""
+    """It is reached through the module's own `forward` attribute, so it runs inside the hooks of FSDP2 and the user."""
 
     def __init__(self, taps: Taps, module: nn.Module) -> None:
         self.taps, self.module = taps, module
-        self.replaced = vars(module).get("forward")
-        self.__wrapped__ = module.forward
-        self.__name__ = "forward"
+        self.replaced = patched_forward(module)
+        self.plain = self.replaced or types.MethodType(type(module).forward, module)
+        self.entry = _entry(self)
         self.follow(None)
-        number = next(_numbers)
-        _by_number[number] = self
-        with torch_private.real_tensors():
-            self.number = torch.tensor(float(number), dtype=torch.float64, device="cpu", requires_grad=True)
+        self.number = traced.number_for(self)
 
     def follow(self, site: Site | None) -> None:
         self.site = site
@@ -87,17 +85,14 @@ class Tap:
             self.split = None if site.split is None else tuple(site.split[:2])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle of the model is an ordinary model."""
-        if self.replaced is not None:
-            return functools.partial, (self.replaced,)
-        return getattr, (self.module, "forward")
+        return functools.partial, (self.plain,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             if self.idle or not self.taps.live:
-                return self.__wrapped__(*args, **kwargs)
+                return self.plain(*args, **kwargs)
             if self.traceable and len(args) == 1 and not kwargs:
-                return self._traced(args[0])
+                return traced.call(self.module, self.names, self.number, args[0], self.split)
             return self._untraced(args, kwargs)
         return self._eager(args, kwargs)
 
@@ -106,7 +101,7 @@ class Tap:
             return self.taps.observer(self, args, kwargs)
         call, site = self.taps.call, self.site
         if call is None or site is None:
-            return self.__wrapped__(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         if site.only_rule:
             return self._by_rule(call, site, args, kwargs)
         with torch_private.substituted(self._shared(call, site)):
@@ -123,7 +118,7 @@ class Tap:
 
     def forward(self, rows: int, reduction: str, args: Any, kwargs: Any) -> Any:
         """The module's own forward, with a transformers loss taken per record."""
-        return record_loss.with_labels(self.__wrapped__, args, kwargs, max(rows, 1), reduction)
+        return record_loss.with_labels(self.plain, args, kwargs, max(rows, 1), reduction)
 
     def _sharing_in_backward(self, call: Call, site: Site, output: Any) -> Any:
         """The output, such that the parameters are `Shared` again when backward recomputes the module."""
@@ -182,7 +177,7 @@ class Tap:
             try:
                 if site.has_loss:
                     return self.forward(1, call.loss_reduction, args, kwargs)
-                return self.__wrapped__(*args, **kwargs)
+                return self.plain(*args, **kwargs)
             finally:
                 call.rows_in_view = rows
 
@@ -191,7 +186,7 @@ class Tap:
                 call, site, trees.leaves((args, kwargs)), [slot[2] for slot in site.per_record]
             )
             if layout is None:
-                return self.__wrapped__(*args, **kwargs)
+                return self.plain(*args, **kwargs)
             return per_record.run(call, self.module, site.per_record, layout, forward, (args, kwargs))
         copies = per_record.live_copies(call, site.per_record)
         own = [(module, name, copies[index][0]) for module, name, index in site.per_record]
@@ -200,10 +195,10 @@ class Tap:
 
     def _by_rule(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
         if site.rule is None:
-            return self.__wrapped__(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         activations = self.positional(args, kwargs)
         if activations is None or not site.rule.accepts(self.module, activations):
-            return self.__wrapped__(*args, **kwargs)  # The parameters are `Shared`, or the guard objects.
+            return self.plain(*args, **kwargs)  # The parameters are `Shared`, or the guard objects.
         indices = [index for _, _, index in site.covered]
         layout = self._layout(call, site, activations, indices) if call.rows > 1 else None
         broadcast = layout is not None and not layout.has_records
@@ -213,7 +208,7 @@ class Tap:
             args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
         detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
         with torch_private.substituted(detached):
-            output = self.__wrapped__(*args, **kwargs)
+            output = self.plain(*args, **kwargs)
         if call.rows > 1 and layout is None:
             return output
         places = [place for place, value in enumerate(activations) if isinstance(value, Tensor)]
@@ -258,16 +253,43 @@ class Tap:
         """The call's arguments as a list, or None if some can only be given by name."""
         if not kwargs:
             return list(args)
-        bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+        bound = inspect.signature(self.plain).bind(*args, **kwargs)
         if bound.kwargs:
             bound.apply_defaults()
         return None if bound.kwargs else list(bound.args)
 
-    def _traced(self, inputs: Tensor) -> Tensor:
-        """The same under torch.compile, where a module's tables cannot change."""
-        stand_in = _StandIn(self.module, {name: getattr(self.module, name).detach() for name in self.names})
-        output = type(self.module).forward(stand_in, inputs)
-        return _TracedTap.apply(self.number, output, inputs.detach(), self.split)
+    def receive_traced(self, inputs: Tensor, backprop: Tensor) -> None:
+        """Backward's side of a call that torch.compile traced."""
+        call, site = self.taps.call, self.site
+        if call is None or site is None:
+            raise PrivacyError(
+                "A gradient reached a compiled layer without passing through the model's output. Compute the "
+                "loss from what the model returns."
+            )
+        indices = [index for _, _, index in site.covered]
+        layout = self._layout(call, site, [inputs], indices) if call.rows > 1 else None
+        if call.wanted and (layout is not None or call.rows == 1):
+            with full_precision(backprop.device):  # Copies, because the graph reuses its buffers.
+                self.apply_rule(call, site, layout, [inputs.clone()], backprop.clone())
+
+
+def _entry(tap: Tap) -> Any:
+    """What becomes the module's `forward`. In a copy or a pickle of the model, it is the plain one."""
+    if tap.replaced is not None:
+        partial = functools.partial(_through, tap)
+        vars(partial).update(replaced=tap.replaced, __wrapped__=tap.replaced, __name__="forward")
+        return partial
+
+    # A method, because torch.compile would tie each graph to any other callable's identity.
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return tap.run(args, kwargs) if self is tap.module else type(self).forward(self, *args, **kwargs)
+
+    vars(forward).update(replaced=None, __wrapped__=type(tap.module).forward)
+    return types.MethodType(forward, tap.module)
+
+
+def _through(target: Any, *args: Any, **kwargs: Any) -> Any:
+    return target.run(args, kwargs) if isinstance(target, Tap) else target(*args, **kwargs)
 
 
 def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:
@@ -280,53 +302,3 @@ def _repeated(value: Any, rows: int) -> Any:
     if isinstance(value, Shared):
         return value.copies.flatten(0, 1)
     return value.expand(rows, *value.shape).flatten(0, 1) if isinstance(value, Tensor) else value
-
-
-class _StandIn:
-    def __init__(self, module: nn.Module, parameters: dict[str, Tensor]) -> None:
-        self._module, self._detached = module, parameters
-
-    def __getattr__(self, name: str) -> Any:
-        return self._detached[name] if name in self._detached else getattr(self._module, name)
-
-
-# A compiled graph is shared by equal blocks, so the tap is named by a tensor's value and not by a constant.
-_numbers = itertools.count()
-_by_number: weakref.WeakValueDictionary[int, Tap] = weakref.WeakValueDictionary()
-
-
-@torch.library.custom_op("dpgrad::hand_over", mutates_args=())
-def _hand_over(number: Tensor, inputs: Tensor, backprop: Tensor) -> Tensor:
-    tap = _by_number[int(number.tolist())]
-    call, site = tap.taps.call, tap.site
-    if call is None or site is None:
-        raise PrivacyError(
-            "A gradient reached a compiled layer without passing through the model's output. Compute the "
-            "loss from what the model returns."
-        )
-    indices = [index for _, _, index in site.covered]
-    layout = tap._layout(call, site, [inputs], indices) if call.rows > 1 else None
-    if call.wanted and (layout is not None or call.rows == 1):
-        with full_precision(backprop.device):  # Copies, because the graph reuses its buffers.
-            tap.apply_rule(call, site, layout, [inputs.clone()], backprop.clone())
-    return torch.zeros_like(number)
-
-
-_hand_over.register_fake(lambda number, inputs, backprop: torch.empty_like(number))
-
-
-class _TracedTap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, number: Tensor, output: Tensor, inputs: Tensor, split: Any) -> Tensor:
-        ctx.save_for_backward(number, inputs)
-        ctx.split = split
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, backprop: Tensor) -> tuple[Tensor | None, ...]:
-        number, inputs = ctx.saved_tensors
-        local = backprop
-        if ctx.split is not None:
-            inputs = tensor_parallel.localised(inputs, ctx.split[0])
-            local = tensor_parallel.localised(backprop, ctx.split[1])
-        return _hand_over(number, inputs, local), backprop, None, None

@@ -133,7 +133,7 @@ class Trace(Steady):
             if module in self._with_loss:
                 output = tap.forward(self.rows, self.reduction, args, kwargs)
             else:
-                output = tap.__wrapped__(*args, **kwargs)
+                output = tap.plain(*args, **kwargs)
         finally:
             self._stack.pop()
             self._grad_modes.pop()

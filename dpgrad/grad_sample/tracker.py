@@ -64,6 +64,8 @@ class Tracker:
         ]
         self.taps.install(self.root)  # Now, because a module looks `forward` up before its hooks run.
         self.topology.silence_wrapper()
+        for parameter in self.topology.parameters:  # From earlier training; the escape guard would object.
+            parameter.grad = None
 
     def detach(self) -> None:
         """Leave the model as it was before."""

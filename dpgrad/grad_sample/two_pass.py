@@ -124,16 +124,16 @@ def _run_twice(total: "ClippedSum", call: Call, backward: Any) -> None:
         sums.end()
     finally:
         batch.receiver = None
-    if not all(map(torch.equal, state, _random_state(topology.device))):
+    if state != _random_state(topology.device):
         batch.refuse(
             "The backward pass draws random numbers, so its two runs differ and the norms do not bound the "
             'sum. Checkpoint with preserve_rng_state=True, or pass strategy="one_pass".'
         )
 
 
-def _random_state(device: torch.device) -> list[Tensor]:
+def _random_state(device: torch.device) -> list[bytes]:
     with torch_private.real_tensors():
         states = [torch.get_rng_state()]
         if device.type not in ("cpu", "meta"):
             states.append(torch.get_device_module(device).get_rng_state(device))
-        return states
+        return [state.numpy().tobytes() for state in states]

@@ -64,10 +64,16 @@ def trainable(layer: Any, name: str) -> bool:
     return parameter is not None and parameter.requires_grad
 
 
+def patched_forward(layer: nn.Module) -> Any:
+    """The `forward` that someone set on this one instance, if any. A tap names the one that it `replaced`."""
+    forward = vars(layer).get("forward")
+    forward = getattr(forward, "replaced", forward)
+    return None if getattr(forward, "__func__", None) is type(layer).forward else forward
+
+
 def rule_for(layer: nn.Module) -> Rule | None:
     """The layer's rule. A subclass inherits one only if it computes what its parent computes."""
-    own_forward = vars(layer).get("forward")
-    if getattr(own_forward, "replaced", own_forward) is not None:
+    if patched_forward(layer) is not None:
         return None
     for cls in type(layer).__mro__:
         if cls in BY_USERS:

@@ -1,6 +1,7 @@
 """Running a layer again under autograd: to complete a norm sampler, and to verify any user's sampler."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, Weights, full_precision
 from dpgrad.forms.products import widen
-from dpgrad.layers.registry import Rule
+from dpgrad.layers.registry import Rule, patched_forward
 
 
 class Replay:
@@ -129,5 +130,5 @@ def _untapped(layer: nn.Module) -> Iterator[None]:
             forward = vars(module).get("forward")
             if hasattr(forward, "replaced"):
                 stack.callback(setattr, module, "forward", forward)
-                module.forward = forward.__wrapped__  # type: ignore[union-attr]
+                module.forward = patched_forward(module) or types.MethodType(type(module).forward, module)
         yield

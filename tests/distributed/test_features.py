@@ -1,0 +1,177 @@
+"""Fallbacks, precision, compilation, clipping after the noise and refusals, on several ranks."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import dpgrad
+from tests.support import layouts, models, reference
+from tests.support.compiling import compile_blocks, with_fused_norms
+from tests.support.ranks import run_on_ranks
+from tests.support.tiny import sequences, squares
+
+
+def check_other_models():
+    cases = [
+        (models.mixtral(), models.tokens()),
+        (models.t5(), models.tokens()),
+        (models.gpt2(), models.tokens()),
+        (models.vision(), models.images()),
+        (models.vision("beit", drop_path_rate=0.0, use_relative_position_bias=True), models.images()),
+    ]
+    for number, (model, batch) in enumerate(cases):
+        print(type(model))
+        reference.assert_exact(copy.deepcopy(model), models.own_loss, batch, parallelise=dpgrad.shard)
+        model.activation_checkpointing_enable({"use_reentrant": number % 2 == 0})
+        options = {"strategy": "two_pass", "max_physical_batch_size": 2}
+        reference.assert_exact(model, models.own_loss, batch, parallelise=dpgrad.shard, **options)
+
+
+def check_placements():
+    experts = dpgrad.shard(models.mixtral()).model.layers[0].mlp.experts
+    assert experts.gate_up_proj.placements == (Shard(1),)  # [4, 48, 16]
+    assert experts.down_proj.placements == (Shard(2),)  # [4, 16, 24]
+    odd = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 1)).double()  # One rank's shard is empty.
+    reference.assert_exact(odd, squares, sequences(), parallelise=dpgrad.shard)
+    assert odd[1].weight.placements == (Shard(0),)
+
+    def by_columns(model):
+        return dpgrad.shard(model, shard_placement_fn=lambda p: Shard(p.ndim - 1))
+
+    reference.assert_exact(models.llama(), models.own_loss, models.tokens(), parallelise=by_columns)
+
+    def all_but_the_root(model):
+        fully_shard(model[0])
+        return model
+
+    partly = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).double()
+    reference.assert_exact(partly, squares, sequences(), parallelise=all_but_the_root)
+
+
+def check_mixed_precision():
+    def in_bfloat16(model):
+        return dpgrad.shard(model.float(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
+
+    for strategy in ("one_pass", "two_pass"):
+        model = models.llama()
+        reference.assert_exact(
+            model, models.own_loss, models.tokens(), 0.1, parallelise=in_bfloat16, strategy=strategy
+        )
+        gradient = model.lm_head.weight.grad.to_local()
+        assert gradient.dtype == torch.float32
+        assert not torch.equal(gradient, gradient.bfloat16().float())
+
+
+def check_clip_grad_norm():
+    for order in (2, 1.5, torch.inf):
+        plain = models.llama()
+        reference.private_sum(plain, models.own_loss, models.tokens(), 1.0)
+        expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.01, order)
+        for parallelise in (layouts.ddp, layouts.nested, layouts.sequence, layouts.tensor):
+            model, optimizer, loader = reference.made_private(parallelise(models.llama()), models.tokens())
+            norms = []
+            optimizer.attach_step_hook(
+                lambda o, norms=norms, order=order: norms.append(
+                    dpgrad.clip_grad_norm_(o.params, 0.01, order)
+                )
+            )
+            reference.run_epoch(model, optimizer, loader, models.own_loss)
+            assert norms == [pytest.approx(expected.item(), rel=1e-6)]
+            reference.assert_close(reference.gradients_of(model), reference.gradients_of(plain))
+
+
+def check_refusals():
+    with pytest.raises(dpgrad.PrivacyError, match="FSDP1"):
+        dpgrad.GradSampleModule(FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu")))
+    for name, layout in [("pp", "pipeline"), ("cp", "context")]:
+        with pytest.raises(dpgrad.PrivacyError, match=layout):
+            dpgrad.GradSampleModule(
+                fully_shard(nn.Linear(4, 4), mesh=layouts.mesh(2, 1, names=(name, "dp"))["dp"])
+            )
+    with pytest.raises(dpgrad.PrivacyError, match="after it was made private"):
+        layouts.ddp(dpgrad.GradSampleModule(nn.Linear(4, 4)))(torch.ones(2, 4))
+    with pytest.raises(dpgrad.PrivacyError, match="after it was made private"):
+        fully_shard(dpgrad.GradSampleModule(nn.Linear(4, 4)))(torch.ones(2, 4))
+    split = nn.Sequential(nn.Linear(4, 4), nn.RMSNorm(2), nn.Linear(4, 2)).double()
+    parallelize_module(split, layouts.everyone(), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with pytest.raises(dpgrad.PrivacyError, match="`1.weight` gets a different gradient"):
+        reference.private_sum(split, squares, sequences(), 1.0)
+
+
+def check_pipeline_and_context():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+    from torch.distributed.tensor.experimental import context_parallel
+
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    stage = PipelineStage(dpgrad.GradSampleModule(nn.Linear(4, 4)), 0, 1, torch.device("cpu"), group=alone)
+    with pytest.raises(Exception, match="pipeline parallelism|failed to run forward") as caught:
+        ScheduleGPipe(stage, 1, nn.MSELoss()).step(torch.ones(2, 4), target=torch.ones(2, 4))
+    assert "pipeline parallelism" in f"{caught.value} {caught.value.__cause__}"
+    model, rows = dpgrad.GradSampleModule(nn.Linear(4, 4)), torch.ones(2, 4, 4)
+    with pytest.raises(dpgrad.PrivacyError, match="context parallelism"):  # noqa: SIM117
+        with context_parallel(layouts.everyone(), buffers=[rows], buffer_seq_dims=[1]):
+            model(rows)
+
+
+def check_auto_agrees():
+    """Long, checkpointed sequences take two passes, also on a rank whose own batch is tiny."""
+    from dpgrad.grad_sample import two_pass
+
+    two_pass._NEGLIGIBLE_BYTES = 0
+    for checkpointed in (False, True):
+        model = models.llama(num_hidden_layers=12, hidden_size=64, intermediate_size=128)
+        if checkpointed:
+            model.activation_checkpointing_enable()
+        model, _, loader = reference.made_private(layouts.by_block(model), models.tokens(7, 24))
+        models.own_loss(model, next(iter(loader))).backward()
+        assert model._tracker.latest.summed == checkpointed
+
+
+def check_all(*names):
+    for name in names:
+        print(name)
+        globals()[f"check_{name}"]()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("other_models",),
+        ("placements", "mixed_precision", "clip_grad_norm"),
+        ("auto_agrees", "refusals", "pipeline_and_context"),
+    ],
+    ids="+".join,
+)
+def test_two_ranks(names):
+    run_on_ranks(check_all, 2, *names)
+
+
+def check_compiled(*names):
+    for number, name in enumerate(names):
+        counters = []
+
+        def parallelise(model, name=name, counters=counters):
+            counters.append(compile_blocks(model))
+            return layouts.ALL[name](model)
+
+        model = models.llama(use_cache=False)
+        model = with_fused_norms(model) if number % 2 == 0 else model
+        options = {"max_physical_batch_size": 2, "pad_batches": True, "epochs": 2}
+        reference.assert_exact(
+            model, models.own_loss, models.tokens(5, 8), parallelise=parallelise, **options
+        )
+        assert counters[0].frame_count == 1, name
+
+
+def test_compiled_blocks_in_one_dimension():
+    run_on_ranks(check_compiled, 2, "by_block", "ddp", "sequence")
+
+
+def test_compiled_blocks_in_two_dimensions():
+    run_on_ranks(check_compiled, 4, "two_dimensional")

@@ -1,0 +1,62 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import models, reference
+from tests.support.compiling import compile_blocks, with_fused_norms
+from tests.support.tiny import sequences, squares
+
+
+def assert_exact_compiled(model, backend="aot_eager", **options):
+    counters = []
+
+    def compiled(model):
+        counters.append(compile_blocks(model, backend))
+        return model
+
+    options = {"max_physical_batch_size": 3, "pad_batches": True, **options}
+    reference.assert_exact(model, models.own_loss, models.tokens(), parallelise=compiled, **options)
+    assert counters[0].frame_count == 1  # Equal blocks share one graph.
+
+
+@pytest.mark.parametrize(("fused", "strategy"), [(False, "two_pass"), (True, "one_pass")])
+def test_blocks_compile_whole(fused, strategy):
+    model = models.llama(use_cache=False)
+    assert_exact_compiled(with_fused_norms(model) if fused else model, strategy=strategy)
+
+
+def test_with_activation_checkpointing():
+    model = models.llama(use_cache=False)
+    model.activation_checkpointing_enable()
+    assert_exact_compiled(model, strategy="two_pass")
+
+
+def test_the_default_backend():
+    assert_exact_compiled(models.llama(use_cache=False), "inductor")
+
+
+def test_poisson_batches_cause_no_recompilation():
+    model = models.llama(use_cache=False)
+    counter = compile_blocks(model)
+    options = {"batch_size": 3, "max_physical_batch_size": 4, "pad_batches": True}
+    private, optimizer, loader = reference.made_private(model, models.tokens(60), **options)
+    reference.run_epoch(private, optimizer, loader, models.own_loss)
+    assert (optimizer.steps, counter.frame_count) == (20, 1)
+
+
+@pytest.mark.parametrize("order", ["before", "after", "in place"])
+def test_a_whole_model_with_a_fallback_layer(order):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 2), nn.PReLU()).double()
+    expected = reference.clipped_sum(reference.record_gradients(model, squares, sequences()), 0.1)
+    model = copy.deepcopy(model)
+    if order == "in place":
+        model.compile(backend="aot_eager")
+    model = torch.compile(model, backend="aot_eager") if order == "before" else model
+    private, optimizer, loader = reference.made_private(model, sequences(), 0.1)
+    run = torch.compile(private, backend="aot_eager") if order == "after" else private
+    for _ in range(2):
+        reference.run_epoch(run, optimizer, loader, squares)
+    reference.assert_close({name: 5 * g for name, g in reference.gradients_of(private).items()}, expected)
