@@ -226,7 +226,9 @@ def run_until_killed(arguments, output, changes, seconds, environment):
                 die()
 
     sys.addaudithook(watch)
-    threading.Timer(seconds, die).start()
+    timer = threading.Timer(seconds, die)
+    timer.daemon = True  # A rank whose peer is gone ends with an error, and must not wait for it.
+    timer.start()
     os._exit(main(arguments))
 
 
@@ -249,13 +251,13 @@ def test_killed_and_resumed_it_spends_as_an_unbroken_run(command, inputs, output
             for rank in range(ranks)
         ]
         for process in processes:
-            process.join()
+            process.join(120)
         for weights in output.rglob("*.safetensors"):
             assert (weights.parent / "privacy.json").exists() or (output / "privacy.json").exists()
         codes = {process.exitcode for process in processes}
         if codes == {0}:
             break
-        assert -signal.SIGKILL in codes
+        assert -signal.SIGKILL in codes and None not in codes
         kills += 1
     assert kills and report_in(output) == report_in(tmp_path / "unbroken")
     assert_finished(output, inputs)
