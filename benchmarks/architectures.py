@@ -64,7 +64,8 @@ ARCHITECTURES: list[tuple[str, str, dict[str, Any]]] = [
     ("deberta-v2", TEXT, {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
     ("xlnet", TEXT, {}),
     *[(kind, PAIRS, {}) for kind in ["bart", "mt5", "pegasus", "marian"]],
-    *[(kind, IMAGE, {}) for kind in ["deit", "dinov2"]],
+    ("deit", IMAGE, {"architectures": ["DeiTForImageClassification"]}),
+    ("dinov2", IMAGE, {}),
     (
         "swin",
         IMAGE,

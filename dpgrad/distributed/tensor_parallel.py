@@ -105,12 +105,25 @@ def complete(
     return measures_2LB
 
 
+def await_embeddings(model: nn.Module) -> list[Any]:
+    """Hooks that finish each split Embedding's all-reduce before its result goes on.
+
+    A compiled block that is given the pending result sends no gradient back to it (torch 2.13).
+    """
+    split = (m for m in model.modules() if isinstance(m, nn.Embedding) and isinstance(m.weight, DTensor))
+    return [module.register_forward_hook(_awaited) for module in split]
+
+
+def _awaited(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.clone() if type(output).__name__ == "AsyncCollectiveTensor" else output
+
+
 def refuse_diverging_copies(topology: Topology, held: dict[int, list[Form]]) -> None:
     """A plain parameter that works on split activations would get another gradient on each rank."""
     if size(topology.tensor) == 1:
         return
     own = {
-        index: float(measure(merge(forms))[0].sum())
+        index: float(measure(merge(forms))[0].nansum())
         for index, forms in held.items()
         if topology.places[index].tensor_dim is None and not any(isinstance(f, Summand) for f in forms)
     }

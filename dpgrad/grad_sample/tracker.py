@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad import torch_private
-from dpgrad.distributed import Topology, unsupported
+from dpgrad.distributed import Topology, tensor_parallel, unsupported
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import inputs, trees
@@ -23,11 +22,12 @@ from dpgrad.grad_sample.tickets import Ticket, Tickets
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.layers.registry import BY_USERS
 
-_trackers = WeakIdKeyDictionary()  # Parameter -> a weak reference to its tracker.
+# By the parameter's id, which holds while its tracker does. A weak reference to it would stop `model.to`.
+_trackers: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
 
 
 def tracker_of(parameter: Tensor) -> "Tracker | None":
-    return _trackers[parameter]() if parameter in _trackers else None
+    return _trackers.get(id(parameter))
 
 
 class Tracker:
@@ -57,11 +57,13 @@ class Tracker:
         self.attach()
 
     def attach(self) -> None:
-        _trackers.update((parameter, weakref.ref(self)) for parameter in self.topology.parameters)
+        _trackers.update((id(parameter), self) for parameter in self.topology.parameters)
         self._hooks = [
             self.root.register_forward_pre_hook(_Hook(self._before), with_kwargs=True, prepend=True),
             self.root.register_forward_hook(_Hook(self._after), with_kwargs=True, always_call=True),
         ]
+        if self.topology.tensor is not None:
+            self._hooks += tensor_parallel.await_embeddings(self.root)
         self.taps.install(self.root)  # Now, because a module looks `forward` up before its hooks run.
         self.topology.silence_wrapper()
         for parameter in self.topology.parameters:  # From earlier training; the escape guard would object.
@@ -75,7 +77,7 @@ class Tracker:
         self.taps.clear()
         self.discard()
         for parameter in self.topology.parameters:
-            _trackers.pop(parameter, None)
+            _trackers.pop(id(parameter), None)
             vars(parameter).pop("grad_sample", None)
         self.topology.silence_wrapper(False)
 

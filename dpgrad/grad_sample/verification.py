@@ -111,15 +111,15 @@ class Verifier:
             self._require_same_outputs(call, leaves)
         plan.uses |= Counter({index: len(forms) for index, forms in batch.held.items()})
         plan.held_bytes = max(plan.held_bytes, batch.held_bytes() / rows)
-        if tainted is None:
-            tensor_parallel.refuse_diverging_copies(self.topology, batch.held)
+        tensor_parallel.refuse_diverging_copies(self.topology, batch.held)
         squares_LB = batch.measures()[0]
         batch.clear()
         return call, squares_LB
 
     def _seeded(self, leaf: Any, place: int, rows: int, tainted: int | None) -> tuple[Tensor, Tensor]:
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
-        seed = torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        # Uneven, because a norm layer or a softmax would turn a constant into zeros.
+        seed = torch.arange(tensor.numel(), device=tensor.device).cos().to(tensor.dtype).view(tensor.shape)
         role = self.outputs.roles[place]
         if tainted is not None and isinstance(role, int):
             Layout((), (), minor=place in self.outputs.minor).stacked(seed, role, rows)[tainted] = torch.nan

@@ -89,10 +89,10 @@ def check_clip_grad_norm():
 def check_refusals():
     with pytest.raises(dpgrad.PrivacyError, match="FSDP1"):
         dpgrad.GradSampleModule(FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("cpu")))
-    for name, layout in [("pp", "pipeline"), ("cp", "context")]:
+    for name, layout in [("pp", "pipeline parallelism"), ("cp", "context parallelism")]:
         with pytest.raises(dpgrad.PrivacyError, match=layout):
             dpgrad.GradSampleModule(
-                fully_shard(nn.Linear(4, 4), mesh=layouts.mesh(2, 1, names=(name, "dp"))["dp"])
+                fully_shard(nn.Linear(4, 4), mesh=layouts.mesh(2, 1, names=(name, layout))[layout])
             )
     with pytest.raises(dpgrad.PrivacyError, match="after it was made private"):
         layouts.ddp(dpgrad.GradSampleModule(nn.Linear(4, 4)))(torch.ones(2, 4))

@@ -30,7 +30,9 @@ def test_blocks_compile_whole(fused, strategy):
 def test_with_activation_checkpointing():
     model = models.llama(use_cache=False)
     model.activation_checkpointing_enable()
-    assert_exact_compiled(model, strategy="two_pass")
+    # transformers' attention sets a context variable, which a compiled checkpoint must be told to ignore.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert_exact_compiled(model, strategy="two_pass")
 
 
 def test_the_default_backend():

@@ -2,12 +2,23 @@
 
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
+
+
+class Counter:
+    """A backend that counts the graphs which it finished. AOTAutograd may restart one."""
+
+    def __init__(self, backend):
+        self.backend, self.frame_count = torch._dynamo.lookup_backend(backend), 0
+
+    def __call__(self, graph, inputs):
+        compiled = self.backend(graph, inputs)
+        self.frame_count += 1
+        return compiled
 
 
 def compile_blocks(model, backend="aot_eager"):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
+    counter = Counter(backend)
     for block in model.model.layers:
         block.compile(fullgraph=True, dynamic=False, backend=counter)
     return counter
