@@ -17,26 +17,22 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry, shape_wrapper
 
 import dpgrad
-from benchmarks.step.measure import MORE_FLOPS
+from benchmarks.flops import Flops
 from dpgrad.grad_sample import trees
 
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
-FORMULAS = flop_registry | {op: shape_wrapper(formula) for op, formula in MORE_FLOPS.items()}
 
 
-class Meter(TorchDispatchMode):
+class Meter(Flops):
     """Counts FLOPs, the bytes that this rank sends in ring collectives, and the peak of live bytes."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__()
-        self.ranks, self.flops, self.sent, self.peak = ranks, 0, 0.0, 0
+        self.ranks, self.sent, self.peak = ranks, 0.0, 0
         self.storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.calls = 0
 
     def watch(self, tree: Any) -> int:
         largest = 0
@@ -47,18 +43,12 @@ class Meter(TorchDispatchMode):
                 largest = max(largest, storage.nbytes())
         return largest
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(cls, DTensor) for cls in types):
-            return NotImplemented
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in FORMULAS:
-            self.flops += FORMULAS[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
+    def observe(self, func: Any, args: Any, result: Any) -> None:
         if "c10d" in str(func):
             whole = max(tensor.nbytes for tensor in trees.tensors(args))
             self.sent += whole * (self.ranks - 1) / self.ranks * (2 if "allreduce" in str(func) else 1)
         if self.watch(result) > 1 << 20:
             self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages.values()))
-        return result
 
 
 def llama(sizes: dict[str, int], layers: int, *, checkpointed: bool) -> Any:

@@ -56,28 +56,28 @@ def _fill(pieces: list[tuple[object, NDArray[np.floating]]], std: float, randomn
 
 
 def _add_fast(name: object, values: NDArray[np.floating], std: float, randomness: Randomness) -> None:
-    """The Box-Muller transform, which vectorises, and so is twice as fast as NumPy's own sampler."""
-    generator = randomness.generator(name)
+    """The Box-Muller transform, which vectorises, and so is several times as fast as NumPy's own sampler."""
     if values.dtype == np.float64:
-        values += generator.standard_normal(len(values)) * std
+        values += ndtri(randomness.uniforms(name)(len(values))) * std
         return
-    buffers = np.empty((3, (min(_BLOCK, len(values)) + 1) // 2), np.float32)
+    fill, most = randomness.words(name), (min(_BLOCK, len(values)) + 1) // 2
+    words, buffers = np.empty(2 * most, np.uint32), np.empty((3, most), np.float32)
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
         half = (len(block) + 1) // 2
         radii, angles, noise = buffers[:, :half]
-        words = generator.bit_generator.random_raw(half).view(np.uint32)
+        fill(words)
         np.add(words[:half], 0.5, out=radii, dtype=np.float32, casting="unsafe")
         if words[:half].min() < _COARSE:  # 32 bits alone would cut the tails off at 6.8 deviations.
             tail = np.flatnonzero(words[:half] < _COARSE)
-            radii[tail] = words[tail] + (1 - generator.random(len(tail)))
+            radii[tail] = words[tail] + randomness.uniforms(name, start)(len(tail))
         radii *= 2.0**-32
         np.log(radii, out=radii)
         radii *= -2.0
         np.sqrt(radii, out=radii)
         radii *= std
         np.multiply(
-            words[half:].view(np.int32), np.pi / 2**31, out=angles, dtype=np.float32, casting="unsafe"
+            words[-half:].view(np.int32), np.pi / 2**31, out=angles, dtype=np.float32, casting="unsafe"
         )
         block[:half] += np.multiply(np.cos(angles, out=noise), radii, out=noise)
         block[half:] += np.multiply(np.sin(angles, out=noise), radii, out=noise)[: len(block) - half]

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 KEY_BYTES = 32
+_ZEROS = memoryview(bytes(1 << 20))
 
 
 def new_key(generator: torch.Generator | None = None) -> bytes:
@@ -33,20 +34,23 @@ class Randomness:
     def seed(self, *name: object) -> bytes:
         return hashlib.blake2b(repr(name).encode(), key=self._key, digest_size=KEY_BYTES).digest()
 
-    def generator(self, *name: object) -> np.random.Generator:
-        """A fast generator, which is not cryptographic."""
-        return np.random.Generator(np.random.SFC64(int.from_bytes(self.seed(*name), "little")))
+    def words(self, *name: object) -> Callable[[NDArray[np.uint32]], None]:
+        """A stream of random bits that fills the arrays it is given: AES-256 in counter mode."""
+        cipher = Cipher(algorithms.AES(self.seed(*name)), modes.CTR(bytes(16))).encryptor()
+
+        def fill(out: NDArray[np.uint32]) -> None:
+            zeros = _ZEROS if out.nbytes <= len(_ZEROS) else memoryview(bytes(out.nbytes))
+            cipher.update_into(zeros[: out.nbytes], out.data.cast("B"))
+
+        return fill
 
     def uniforms(self, *name: object) -> Callable[[int], NDArray[np.float64]]:
-        """A stream of float64 values in the open interval (0, 1); AES-256 in counter mode if secure."""
-        cipher = Cipher(algorithms.AES(self.seed(*name)), modes.CTR(bytes(16))).encryptor()
-        fast = self.generator(*name).bit_generator
+        """A stream of float64 values in the open interval (0, 1)."""
+        fill = self.words(*name)
 
         def draw(count: int) -> NDArray[np.float64]:
-            if self.secure:
-                words = np.frombuffer(cipher.update(bytes(8 * count)), dtype="<u8")
-            else:
-                words = fast.random_raw(count)
-            return ((words >> np.uint64(12)) + 0.5) * 2.0**-52
+            words = np.empty(2 * count, np.uint32)
+            fill(words)
+            return ((words.view(np.uint64) >> np.uint64(12)) + 0.5) * 2.0**-52
 
         return draw

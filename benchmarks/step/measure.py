@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import flop_counter
 
+from benchmarks.flops import Flops
 from benchmarks.step.contenders import PEERS, stepper
 from benchmarks.step.workloads import WORKLOADS, Workload
 
@@ -53,29 +53,10 @@ def footprint(workload: Workload, contender: str, device: torch.device) -> dict[
     before = _resident("VmRSS")
     step = stepper(contender, workload, device)
     step()
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=MORE_FLOPS) as counter:
-        counter.mod_tracker = _NoModules()
-    with flop_counter._FlopCounterMode(counter):
+    with Flops() as counter:
         step()
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM") - before
-    return {"bytes": peak, "flops": counter.get_total_flops()}
-
-
-class _NoModules:
-    """Only the total is wanted, and tracking modules would keep activations alive."""
-
-    parents = frozenset(["Global"])
-
-
-_aten = torch.ops.aten
-MORE_FLOPS = {
-    _aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
-    _aten.baddbmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * a[2] * b[2],
-    _aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: 4 * q.numel() * k[2],
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, q, k, *__, **___: (
-        10 * q.numel() * k[2]
-    ),
-}
+    return {"bytes": peak, "flops": counter.flops}
 
 
 def _resident(field: str) -> int:

@@ -2,22 +2,23 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpgrad.forms.base import DenseForm, Form, Weights
-from dpgrad.forms.products import lengths, on_tensor_cores, product, widen
+from dpgrad.forms.products import lengths, on_tensor_cores, product, wide, widen
 
 # No Gram temporary is larger than [B, _TILE, _TILE].
 _TILE = 512
 
-_last_gram: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("last_gram", default=None)
+_last_gram: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("last_gram", default=None)
 
 
 @contextlib.contextmanager
-def shared_grams(cache: list[Tensor]) -> Iterator[None]:
+def shared_grams(cache: list[Any]) -> Iterator[None]:
     """Let consecutive forms with one right factor (q, k and v; gate and up) share its Gram matrix."""
     token = _last_gram.set(cache)
     try:
@@ -50,25 +51,25 @@ class OuterForm(Form):
         if count <= 1:
             norms_B = (lengths(self._left) * lengths(self._right)).sum(1)
             return norms_B.square(), norms_B
-        if count <= _TILE:
-            return _totals(_gram(self._left).mul_(self._right_gram()))
-        tiles = list(zip(self._left.split(_TILE, 1), self._right.split(_TILE, 1), strict=True))
-        squares, magnitudes = [], []
-        for index, (left, right) in enumerate(tiles):
-            square_B, magnitude_B = _totals(_gram(left).mul_(_gram(right)))
-            for other_left, other_right in tiles[:index]:  # The blocks above the diagonal mirror these.
-                block_BTS = product(left, other_left.mT).mul_(product(right, other_right.mT))
-                square_B = square_B + 2 * block_BTS.sum((1, 2))
-            squares.append(square_B)
-            magnitudes.append(magnitude_B)
-        return torch.stack(squares).sum(0), torch.stack(magnitudes).sum(0)
+        left = self._left if on_tensor_cores(self._left, self._left) else widen(self._left)
+        right_blocks = self._right_blocks()
+        squares_B = magnitudes_B = torch.zeros((), dtype=wide(left.dtype), device=left.device)
+        for (terms_BTS, on_diagonal), (right_BTS, _) in zip(_gram_blocks(left), right_blocks, strict=True):
+            terms_BTS.mul_(right_BTS)
+            squares_B = squares_B + 2 * terms_BTS.sum((1, 2))  # The blocks above the diagonal mirror these.
+            if on_diagonal:
+                own_BTT = terms_BTS[:, :, -terms_BTS.shape[1] :]
+                squares_B = squares_B - own_BTT.sum((1, 2))
+                magnitudes_B = magnitudes_B + own_BTT.diagonal(dim1=1, dim2=2).sqrt().sum(1)
+        return squares_B, magnitudes_B
 
-    def _right_gram(self) -> Tensor:
-        cache = _last_gram.get()
-        if cache is None:
-            return _gram(self._right)
-        if not (cache and cache[0] is self._right):
-            cache[:] = self._right, _gram(self._right)
+    def _right_blocks(self) -> Iterable[tuple[Tensor, bool]]:
+        right, cache = self._right, _last_gram.get()
+        blocks = _gram_blocks(right if on_tensor_cores(right, right) else widen(right))
+        if cache is None or right.shape[1] > _TILE:
+            return blocks
+        if not (cache and _same(cache[0], right)):
+            cache[:] = right, list(blocks)
         return cache[1]
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
@@ -100,8 +101,13 @@ class OuterForm(Form):
 
 
 def dense_is_cheaper(count: int, rows: int, columns: int) -> bool:
-    """Whether to build a `[rows, columns]` gradient from `count` positions, or keep the factors."""
-    return count * (rows + columns) > rows * columns
+    """Whether to build a `[rows, columns]` gradient from `count` positions, or keep the factors.
+
+    Building it takes the place of the weighted sum's product, so it costs only its bytes: about as much
+    time for each value as 256 multiplications in a Gram matrix. The smaller form is taken, unless the Gram
+    matrices would cost more time, and the dense form is at most a quarter larger.
+    """
+    return count * (rows + columns) * min(max(count / 256, 1), 1.25) > rows * columns
 
 
 def positions(tensor: Tensor) -> Tensor:
@@ -109,11 +115,18 @@ def positions(tensor: Tensor) -> Tensor:
     return tensor[:, None] if tensor.ndim == 2 else tensor.flatten(1, -2)
 
 
-def _gram(factor_BTD: Tensor) -> Tensor:
-    if not on_tensor_cores(factor_BTD, factor_BTD):
-        factor_BTD = widen(factor_BTD)
-    return product(factor_BTD, factor_BTD.mT)
+def _same(first: Tensor, second: Tensor) -> bool:
+    places = [(t.storage_offset(), t.shape, t.stride(), t.dtype) for t in (first, second)]
+    return first.untyped_storage() is second.untyped_storage() and places[0] == places[1]
 
 
-def _totals(terms_BTT: Tensor) -> tuple[Tensor, Tensor]:
-    return terms_BTT.sum((1, 2)), terms_BTT.diagonal(dim1=1, dim2=2).sqrt().sum(1)
+def _gram_blocks(factor_BTD: Tensor) -> Iterator[tuple[Tensor, bool]]:
+    """Blocks that cover the lower half of each record's Gram matrix, and whether each ends on the diagonal."""
+    count = factor_BTD.shape[1]
+    # Narrow strips skip more of the upper half, but keep neither an accelerator nor the cache busy.
+    strips = min(count // 32, 4) if factor_BTD.is_cpu else 1
+    height = min(-(-count // (8 * max(strips, 1))) * 8, _TILE)
+    for start in range(0, count, height):
+        stop = min(start + height, count)
+        for end in range(stop, 0, -_TILE):
+            yield product(factor_BTD[:, start:stop], factor_BTD[:, max(end - _TILE, 0) : end].mT), end == stop

@@ -1,11 +1,15 @@
 """The forms that backward leaves for one batch of records. L parameters, B records."""
 
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
+from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, full_precision, measure, merge, shared_grams, wide
 from dpgrad.grad_sample.tickets import Ticket
 
@@ -28,8 +32,9 @@ class Batch:
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
         self.reached = self.summed = False
         self.refusal: str | None = None
-        self.grams: list[Tensor] = []
+        self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
+        self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
 
     @property
     def real(self) -> int:
@@ -49,6 +54,7 @@ class Batch:
                 'losses up and call backward() once before step(), with strategy="one_pass".'
             )
         else:
+            form = form._cheapest()
             self.hold(index, form)
             if only_use:  # Measure it while its factors are in the cache, and q, k and v are adjacent.
                 self.measure_now(form)
@@ -56,6 +62,18 @@ class Batch:
     def hold(self, index: int, form: Form) -> None:
         self.held.setdefault(index, []).append(form)
         self._measures_2LB = None
+        self._versions += [
+            (index, weakref.ref(tensor), torch_private.version(tensor)) for tensor in form._held()
+        ]
+
+    def refuse_changed_factors(self) -> None:
+        """A form may hold the user's own input, and must release the gradient that was measured."""
+        for index, reference, version in self._versions:
+            if (tensor := reference()) is not None and torch_private.version(tensor) != version:
+                raise PrivacyError(
+                    f"An input or a gradient of the layer of `{self.topology.names[index]}` was changed in place "
+                    "between backward() and step(). Change a copy, or wait until after step()."
+                )
 
     def measure_now(self, form: Form) -> tuple[Tensor, Tensor]:
         with shared_grams(self.grams):

@@ -42,38 +42,53 @@ class Call:
 
     def add(self, index: int, form: Form) -> None:
         if self.rows:
-            self.batch.add(index, form._cheapest(), only_use=self.plan.uses[index] == 1)
+            self.batch.add(index, form, only_use=self.plan.uses[index] == 1)
 
-    def tapped(self, output: Tensor, inputs: list[Tensor], receiver: Receiver) -> Tensor:
-        """`output`, such that backward calls `receiver(inputs, backprop)`."""
-        return _Tapped.apply(self.anchor, output, self, receiver, *(tensor.detach() for tensor in inputs))
+    def tapped(self, compute: Callable[[], Tensor], inputs: list[Tensor], receiver: Receiver) -> Tensor:
+        """The result of `compute`, such that backward calls `receiver(inputs, backprop)`."""
+        # The inputs are saved first, as autograd's own layers do it, so that a checkpoint's recomputation
+        # can stop before the product of its last layer.
+        keeper = _Keeper.apply(self.anchor, *(tensor.detach() for tensor in inputs))
+        return _Tapped.apply(keeper, compute(), self, receiver)
 
     def copies(self, index: int, parameter: Tensor) -> Tensor:
         """`[B, *shape]`: one view of the parameter per record, whose gradient becomes a dense form."""
         views = parameter.detach().expand(max(self.rows, 1), *parameter.shape)
-        return self.tapped(views, [], lambda _, gradients: self.add(index, DenseForm(gradients)))
+        return self.tapped(lambda: views, [], lambda _, gradients: self.add(index, DenseForm(gradients)))
+
+
+class _Keeper(torch.autograd.Function):
+    """Keeps tensors through autograd, so that activation checkpointing can drop and recompute them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return anchor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Tapped(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, output: Tensor, call: Call, receiver: Receiver, *inputs: Tensor
-    ) -> Tensor:
-        ctx.call, ctx.receiver = call, receiver
-        ctx.save_for_backward(*inputs)  # So activation checkpointing can drop and recompute them.
+    def forward(ctx: Any, keeper: Tensor, output: Tensor, call: Call, receiver: Receiver) -> Tensor:
+        ctx.keeper, ctx.call, ctx.receiver = keeper.grad_fn, call, receiver
         ctx.set_materialize_grads(False)
         return output.detach()  # No view in autograd's eyes, so in-place operations may follow.
 
     @staticmethod
     def backward(ctx: Any, backprop: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, inputs = ctx.call, list(ctx.saved_tensors)
+        call = ctx.call
         if torch.is_grad_enabled():
             call.batch.refuse(
                 "A gradient was taken through the model with create_graph=True, and per-record gradients "
                 "of gradients are not supported. Remove the gradient penalty from the loss."
             )
         elif backprop is not None and torch_private.accumulates():
+            inputs = list(ctx.keeper.saved_tensors)
             call.on_backward(call)
             with full_precision(backprop.device):
                 ctx.receiver(inputs, backprop)
-        return None, backprop, None, None, *[None] * len(inputs)
+        return None, backprop, None, None

@@ -71,6 +71,7 @@ class ClippedSum:
 
     def begin(self, batch: Batch, *, last: bool) -> tuple[Sums, dict[int, Weights]]:
         """Each record's weight in the sum: its clip factor, over the divisor."""
+        batch.refuse_changed_factors()
         partial = self._partial_for(batch)
         squares_LB, squared_magnitudes_LB = batch.measures()
         factors_LB, norms_B = clipping.clip_factors(

@@ -188,8 +188,8 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
         factors = (backprop, saved[0].to(backprop.dtype))
         call.add(index, OuterForm(*(layout.stacked(factor, dim, call.rows) for factor in factors)))
 
-    output = F.linear(inputs, weight.detach(), None if isinstance(bias, Shared) else bias)
-    output = call.tapped(output, [inputs], receive)
+    constant = None if isinstance(bias, Shared) else bias
+    output = call.tapped(lambda: F.linear(inputs, weight.detach(), constant), [inputs], receive)
     if isinstance(bias, Shared):
         biases = bias.copies.to(output.dtype).view(call.rows, *[1] * (output.ndim - 1), -1)
         output = layout.joined(layout.stacked(output, dim, call.rows) + biases, dim).contiguous()
@@ -213,7 +213,7 @@ def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) ->
         ids, values = (layout.stacked(tensor, dim, call.rows) for tensor in (saved[0], backprop))
         call.add(index, RowsForm(ids, values, count))
 
-    return call.tapped(F.embedding(ids, weight.detach()), [ids], receive)
+    return call.tapped(lambda: F.embedding(ids, weight.detach()), [ids], receive)
 
 
 def _attention(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -207,10 +207,13 @@ class Tap:
             activations = [_repeated(activation, call.rows) for activation in activations]
             args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
         detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
-        with torch_private.substituted(detached):
-            output = self.plain(*args, **kwargs)
+
+        def compute() -> Tensor:
+            with torch_private.substituted(detached):
+                return self.plain(*args, **kwargs)
+
         if call.rows > 1 and layout is None:
-            return output
+            return compute()
         places = [place for place, value in enumerate(activations) if isinstance(value, Tensor)]
         others = [None if isinstance(value, Tensor) else value for value in activations]
 
@@ -223,7 +226,7 @@ class Tap:
                 backprop = tensor_parallel.localised(backprop, site.split.backprops)
             self.apply_rule(call, site, layout, inputs, backprop)
 
-        output = call.tapped(output, [activations[place] for place in places], receive)
+        output = call.tapped(compute, [activations[place] for place in places], receive)
         return Shared.of(call, output.unflatten(0, (call.rows, -1)), sources) if broadcast else output
 
     def apply_rule(

@@ -96,6 +96,7 @@ def _run_twice(total: "ClippedSum", call: Call, backward: Any) -> None:
     emitted: set[int] = set()
 
     def measure(index: int, form: Form) -> None:
+        form = form._cheapest()
         if index in batch.measured:
             batch.refuse(
                 f"`{topology.names[index]}` is used more often than in the first batch, and its first use "

@@ -32,7 +32,7 @@ def _weight_form(layer: Any, inputs: Tensor, backprops_BPT: Tensor) -> Form:
     shape, groups = layer.weight.shape, layer.groups
     columns = math.prod(shape[1:])
     if groups == 1 and not dense_is_cheaper(count, rows, columns):
-        return OuterForm(backprops_BPT.mT, _patches(layer, inputs).mT, shape)
+        return OuterForm(backprops_BPT.mT.contiguous(), _patches(layer, inputs).mT.contiguous(), shape)
     step = max(_PATCH_VALUES // (groups * columns * count), 1) if inputs.is_cpu else records
     pieces = [
         product(part.reshape(-1, rows // groups, count), _patches(layer, images).view(-1, columns, count).mT)

@@ -311,3 +311,14 @@ def test_an_empty_batch_gives_empty_gradients():
 def test_the_models_own_error_is_not_disguised():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         dpgrad.GradSampleModule(linears())(torch.ones(3, 7).double())
+
+
+def test_an_input_changed_before_the_step_is_refused():
+    model, optimizer, loader = reference.made_private(
+        nn.Linear(32, 32).double(), {"x": torch.randn(3, 32).double()}
+    )
+    batch = next(iter(loader))
+    squares(model, batch).backward()
+    batch["x"].mul_(1000)
+    with pytest.raises(PrivacyError, match="`weight` was changed in place"):
+        optimizer.step()
