@@ -116,7 +116,7 @@ def outcome(model: Any, batch: dict[str, torch.Tensor]) -> tuple[str, str]:
     error = reference.distance(found, expected) / reference.distance(
         expected, {n: 0 * v for n, v in expected.items()}
     )
-    slower = sorted({cls for _, cls, method in private._tracker.methods() if "fallback" in method})
+    slower = sorted({cls for _, cls, method in private._tracker.plans.methods() if "fallback" in method})
     return (
         "exact" if error <= 1e-6 else f"WRONG by {error:.1e}",
         f"Fallback: {', '.join(slower)}" if slower else "",

@@ -1,4 +1,4 @@
-"""Counts the FLOPs of matrix products, convolutions and attention, by torch's own formulas where it has them."""
+"""Counts the FLOPs of matrix products, convolutions and attention."""
 
 from typing import Any
 

@@ -63,12 +63,12 @@ def borrow_plan(private: Any, layers: int, *, checkpointed: bool) -> None:
     twin = dpgrad.GradSampleModule(llama(NARROW, layers, checkpointed=checkpointed), grad_sample_mode="ghost")
     ids = torch.randint(64, (2, 4))
     twin(input_ids=ids, labels=ids)
-    (plan,) = twin._tracker.plans.values()
+    plan = twin._tracker.plans.newest
     same = dict(zip(twin._module.modules(), private._module.modules(), strict=True))
     plan.sites = {same[module]: copy.copy(site) for module, site in plan.sites.items()}
     for site in plan.sites.values():
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
-    private._tracker._plan = lambda *_: plan
+    private._tracker.plans.get = lambda *_, **__: plan
 
 
 def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, checkpointed: bool) -> Meter:

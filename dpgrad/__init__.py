@@ -1,9 +1,27 @@
-"""Differentially private training for PyTorch."""
+"""Differentially private training for PyTorch. Everything public is here, apart from `dpgrad.hf`."""
 
 from dpgrad._version import __version__
-from dpgrad.accounting import *  # noqa: F403
+from dpgrad.accounting import (
+    IAccountant,
+    PLDAccountant,
+    PRVAccountant,
+    RDPAccountant,
+    create_accountant,
+    get_noise_multiplier,
+    register_accountant,
+)
 from dpgrad.checking import check
-from dpgrad.compat import *  # noqa: F403
+from dpgrad.compat import (
+    DPGRU,
+    DPLSTM,
+    DPRNN,
+    BatchMemoryManager,
+    DifferentiallyPrivateDistributedDataParallel,
+    DPDataLoader,
+    DPMultiheadAttention,
+    FSDP2Wrapper,
+    wrap_data_loader,
+)
 from dpgrad.distributed import clip_grad_norm_, shard
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import PrivacyError
@@ -16,23 +34,52 @@ from dpgrad.layers import (
     register_norm_sampler,
 )
 from dpgrad.optimizer import DPOptimizer
-from dpgrad.schedulers import *  # noqa: F403
+from dpgrad.schedulers import (
+    ExponentialGradClip,
+    ExponentialNoise,
+    LambdaGradClip,
+    LambdaNoise,
+    StepGradClip,
+    StepNoise,
+)
 
 __all__ = [
+    "DPGRU",
+    "DPLSTM",
+    "DPRNN",
+    "BatchMemoryManager",
+    "DPDataLoader",
+    "DPMultiheadAttention",
     "DPOptimizer",
     "DenseForm",
+    "DifferentiallyPrivateDistributedDataParallel",
+    "ExponentialGradClip",
+    "ExponentialNoise",
+    "FSDP2Wrapper",
     "GradSampleModule",
+    "IAccountant",
+    "LambdaGradClip",
+    "LambdaNoise",
     "ModuleValidator",
     "OuterForm",
+    "PLDAccountant",
+    "PRVAccountant",
     "PrivacyEngine",
     "PrivacyError",
+    "RDPAccountant",
     "RowsForm",
+    "StepGradClip",
+    "StepNoise",
     "__version__",
     "check",
     "clip_grad_norm_",
+    "create_accountant",
+    "get_noise_multiplier",
     "norm_grad_sample",
+    "register_accountant",
     "register_form_sampler",
     "register_grad_sampler",
     "register_norm_sampler",
     "shard",
+    "wrap_data_loader",
 ]

@@ -161,7 +161,7 @@ class _Trial:
             return self._gradient()
 
         found = private_sum(records)
-        methods = private._tracker.methods()
+        methods = private._tracker.plans.methods()
         removed = records[:: -(-self.rows // _MOST_REMOVALS)]
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound

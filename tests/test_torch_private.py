@@ -1,4 +1,4 @@
-"""What dpgrad relies on in torch's private interfaces. Those for FSDP2 and meshes run in tests/distributed."""
+"""What dpgrad relies on in torch's private interfaces. tests/distributed covers FSDP2 and meshes."""
 
 import torch
 import torch.nn.functional as F

@@ -71,7 +71,8 @@ def main() -> None:
             continue
         if options.only != "memory":
             rounds = options.rounds or (3 if workload.large else 9)
-            contenders = [PLAIN, OURS, *(PEERS if workload.target and not options.no_opacus else ())]
+            with_peers = workload.target and workload.ranks == 1 and not options.no_opacus
+            contenders = [PLAIN, OURS, *(PEERS if with_peers else ())]
             turns = [rounds, max(rounds // 3, 1)]
             row["seconds"] = in_own_process(
                 name, {}, device=options.device, contenders=contenders, rounds=turns

@@ -23,8 +23,6 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
     torch.manual_seed(0)
     model, data = workload.model().to(device).train(), workload.data()
     if dist.is_initialized():
-        if contender in PEERS:
-            raise NotImplementedError("Opacus's FSDP2 mode does not support tied weights.")
         dpgrad.shard(model)
         if contender == PLAIN:
             data = tuple(tensor[dist.get_rank() :: dist.get_world_size()] for tensor in data)

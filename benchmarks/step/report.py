@@ -19,7 +19,7 @@ def ratios(row: dict[str, Any], contender: str) -> list[float]:
 def _time(row: dict[str, Any], contender: str) -> str:
     values = ratios(row, contender)
     if not values:
-        return "cannot run" if contender in row.get("seconds", {}) else ""
+        return "fails" if contender in row.get("seconds", {}) else "not run"
     spread = f" ({min(values):.2f}–{max(values):.2f})" if len(values) > 1 else ""
     return f"{statistics.median(values):.2f}{spread}"
 

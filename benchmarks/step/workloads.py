@@ -31,7 +31,7 @@ class Logits(nn.Module):
         if not self.positions:
             return self.model(inputs).logits
         # Opacus needs one row of position ids per record.
-        ids = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
+        ids = torch.arange(inputs.shape[1], device=inputs.device).repeat(len(inputs), 1)
         return self.model(inputs, position_ids=ids).logits
 
 

@@ -67,7 +67,9 @@ class Model:
         if self._options.compile:
             for block in model.modules():
                 if isinstance(block, transformers.GradientCheckpointingLayer):
-                    block.compile(dynamic=False)
+                    # A block that checkpoints itself does not compile as a whole.
+                    for part in block.children() if self._options.checkpoint_activations else [block]:
+                        part.compile(dynamic=False)
         return model
 
     @torch.no_grad()

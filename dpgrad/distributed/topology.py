@@ -17,7 +17,7 @@ from dpgrad.errors import PrivacyError
 
 @dataclass(frozen=True)
 class Place:
-    """Where a parameter lies. `shape` is this rank's part under tensor parallelism, before FSDP2 splits it."""
+    """Where a parameter lies. `shape` is what tensor parallelism leaves to this rank, before FSDP2."""
 
     shape: tuple[int, ...]
     unit: int | None = None
@@ -66,6 +66,10 @@ class Topology:
             return Place(tuple(shape))
         mesh, shard_dim, tensor_dim = parameter.device_mesh, None, None
         unsupported.refuse_mesh(name, mesh, data_dims)
+        if parameter.to_local().is_cpu and mesh.device_type != "cpu":
+            raise PrivacyError(
+                f"`{name}` is offloaded to the CPU, which is not supported. Remove CPUOffloadPolicy."
+            )
         for dim, placement in enumerate(parameter.placements):
             split = getattr(placement, "dim", None)
             role = "tensor" if dim >= data_dims else "replicas" if split is None else "shards"

@@ -121,7 +121,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def _gram_blocks(factor_BTD: Tensor) -> Iterator[tuple[Tensor, bool]]:
-    """Blocks that cover the lower half of each record's Gram matrix, and whether each ends on the diagonal."""
+    """Blocks that cover the lower half of the Gram matrices, and whether each ends on the diagonal."""
     count = factor_BTD.shape[1]
     # Narrow strips skip more of the upper half, but keep neither an accelerator nor the cache busy.
     strips = min(count // 32, 4) if factor_BTD.is_cpu else 1

@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     outputs: tuple[Role, ...]
     flat: bool = False
     minor: bool = False
+    untracked: bool = False  # The module's own code made the call under no_grad.
 
     @property
     def has_records(self) -> bool:
@@ -90,7 +91,7 @@ _TRANSPARENT = (
 
 
 def call_site() -> tuple[Any, ...]:
-    """The module whose code is running, and the place in that code: a name for a call, stable over batches."""
+    """The module whose code is running, and the place in it: a call's name, the same in every batch."""
     places: dict[Any, None] = {}
     frame: Any = sys._getframe(1)
     while frame is not None and not frame.f_globals.get("__name__", "").startswith("torch.utils.checkpoint"):
@@ -104,7 +105,7 @@ def call_site() -> tuple[Any, ...]:
 
 
 def _instruction(frame: Any) -> Any:
-    """The columns of the running expression. Its offset would not do: Python 3.11 moves it as code warms up."""
+    """The columns of the running expression. Python 3.11 moves its offset as the code warms up."""
     if not hasattr(frame.f_code, "co_positions"):
         return frame.f_lasti
     if frame.f_code not in _positions:

@@ -71,8 +71,8 @@ class Batch:
         for index, reference, version in self._versions:
             if (tensor := reference()) is not None and torch_private.version(tensor) != version:
                 raise PrivacyError(
-                    f"An input or a gradient of the layer of `{self.topology.names[index]}` was changed in place "
-                    "between backward() and step(). Change a copy, or wait until after step()."
+                    f"An input or a gradient of the layer of `{self.topology.names[index]}` was changed in "
+                    "place between backward() and step(). Change a copy, or wait until after step()."
                 )
 
     def measure_now(self, form: Form) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class Call:
         # The calls through which each parameter was used: their module, and their key in the plan.
         self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
         self.running = True
+        self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:

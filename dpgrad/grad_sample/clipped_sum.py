@@ -19,7 +19,7 @@ from dpgrad.grad_sample.tracker import Tracker
 
 @dataclass
 class Partial:
-    """A logical batch in progress. Its bound and divisor are fixed at the start, and the noise reads them here."""
+    """A logical batch in progress. Clipping and noise both read its fixed bound and divisor."""
 
     draw: Draw | None
     indices: list[int]
@@ -61,7 +61,7 @@ class ClippedSum:
         self.tracker.refuse_faults(batch)
         if batch.summed:
             return
-        if self.tracker.dense:
+        if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
             self._read_grad_samples(batch)
         sums, weights = self.begin(batch, last=last)
         with full_precision(self.tracker.topology.device):
@@ -113,7 +113,7 @@ class ClippedSum:
             partial = self.partial = Partial(draw, batch.indices, self.bound, divisor, sums)
         if ticket is not None and ticket.part != partial.parts:
             raise PrivacyError(
-                f"Microbatch {ticket.part + 1} of {ticket.draw.parts} came where {partial.parts + 1} was due, "
+                f"Microbatch {ticket.part + 1} of {ticket.draw.parts} came in place of {partial.parts + 1}, "
                 "and which records a microbatch holds depends on the others. Call backward() once on each "
                 "microbatch that the private loader yields, in order, and zero_grad() only after step()."
             )

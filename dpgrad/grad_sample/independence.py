@@ -20,7 +20,7 @@ def by_record(leaf: Any, role: Role, rows: int, *, minor: bool = False) -> Tenso
     if isinstance(leaf, rnn.PackedSequence):
         return rnn.pad_packed_sequence(leaf, batch_first=True)[0].detach()
     assert isinstance(role, int)
-    whole = leaf.detach().full_tensor() if isinstance(leaf, DTensor) else leaf.detach()
+    whole = (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).detach()
     return Layout((), (), minor=minor).stacked(whole, role, rows)
 
 

@@ -43,7 +43,7 @@ class Inputs:
         )
 
     def _offsets(self, leaves: list[Any]) -> Tensor | None:
-        """The offsets, if the first two tensors are an EmbeddingBag's list of ids and where its bags start."""
+        """The offsets, if the first two tensors are an EmbeddingBag's ids and where its bags start."""
         pair = [leaf for leaf in leaves if isinstance(leaf, Tensor)][:2]
         if self._bag_end is None or len(pair) < 2 or any(t.ndim != 1 or t.is_floating_point() for t in pair):
             return None

@@ -34,7 +34,7 @@ class GradSampleModule(nn.Module):
         require_choice("batch_first", batch_first, (True, False))
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
         require_choice("grad_sample_mode", grad_sample_mode, ("hooks", "ghost"))
-        self._module = m._module if isinstance(m, GradSampleModule) else m
+        self._module: nn.Module = m._module if isinstance(m, GradSampleModule) else m
         self.training = m.training
         self._settings = batch_first, loss_reduction, grad_sample_mode
         self._tracker = Tracker(

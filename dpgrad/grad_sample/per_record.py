@@ -56,7 +56,7 @@ def run(
             with torch_private.substituted((m, name, views[index][record]) for m, name, index in slots):
                 results.append(forward(*args, **kwargs))
     sources = frozenset(views).union(*(leaf.sources for leaf in leaves if isinstance(leaf, Shared)))
-    outputs = []
+    outputs: list[Any] = []
     for role, *parts in zip(layout.outputs, *map(trees.leaves, results), strict=True):
         if role is Kind.PACKED:
             model = leaves[layout.inputs.index(Kind.PACKED)]

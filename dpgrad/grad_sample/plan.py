@@ -88,6 +88,16 @@ class Plan:
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
     held_bytes: float = 0
     saved_bytes: float = 0
+    two_passes: bool | None = None  # What strategy="auto" chose, once it has.
+
+    def keep_branches_of(self, earlier: "Plan") -> None:
+        """Keep what an earlier plan proved about layers that this one's trial runs did not reach."""
+        for module, site in self.sites.items():
+            old = earlier.sites.get(module)
+            if old is not None and site.rule and old.rule and site.layout is None and not site.layouts:
+                site.layout, site.layouts, site.split = old.layout, old.layouts, old.split
+        self.operations = earlier.operations | self.operations
+        self.uses += Counter({index: count for index, count in earlier.uses.items() if not self.uses[index]})
 
     def describe(self, structure: Structure) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters."""

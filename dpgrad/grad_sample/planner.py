@@ -1,4 +1,4 @@
-"""Chooses for each parameter the cheapest exact method: its layer's rule, `Shared`, or a loop over records."""
+"""Chooses each parameter's cheapest exact method: its layer's rule, `Shared`, or a loop over records."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -97,11 +97,11 @@ class Planner:
             chosen = next((member for member in lineage[start:] if self._can_loop(member)), None)
             if chosen is None:
                 raise PrivacyError(
-                    f"The gradient of `{self.structure.topology.names[index]}` cannot be told apart by record: "
-                    "it is used outside its model's tables, or its rows cannot be followed, and no module "
-                    "around it can run record by record (one that holds another FSDP2 unit, a reentrant "
-                    "checkpoint or tensor parallelism cannot). Freeze it, register a sampler for its layer, "
-                    "or shard and checkpoint whole blocks."
+                    f"The gradient of `{self.structure.topology.names[index]}` cannot be split by record. "
+                    "It is used through a reference kept outside its module, or its rows cannot be followed "
+                    "and no module around it can run record by record (one that holds another FSDP2 unit, a "
+                    "reentrant checkpoint or tensor parallelism cannot). Read it from its module in "
+                    "forward(), shard and checkpoint whole blocks, or freeze it."
                 )
             self.looped.add(chosen)
 
@@ -145,8 +145,8 @@ class Planner:
             return
         if self.structure.topology.places[index].on_tensor_mesh:
             raise PrivacyError(
-                f"`{self.structure.topology.names[index]}` is split by tensor parallelism, but no rule covers "
-                "the way it is used. Leave it out of the tensor-parallel plan, or freeze it."
+                f"`{self.structure.topology.names[index]}` is split by tensor parallelism, but no rule "
+                "covers the way it is used. Leave it out of the tensor-parallel plan, or freeze it."
             )
         for owner in owners:
             slots = [slot for slot in self.structure.own[owner] if slot[2] == index]

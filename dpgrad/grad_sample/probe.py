@@ -17,7 +17,7 @@ from dpgrad.grad_sample.plan import Plan, Structure
 from dpgrad.grad_sample.planner import Planner
 from dpgrad.grad_sample.steady import restoring
 from dpgrad.grad_sample.survey import Survey
-from dpgrad.grad_sample.tap import Taps
+from dpgrad.grad_sample.taps import Taps
 from dpgrad.grad_sample.trace import Trace
 from dpgrad.grad_sample.verification import Verifier
 from dpgrad.layers import rule_for

@@ -75,6 +75,8 @@ class Shared(Tensor):
         shared = [leaf for leaf in leaves if isinstance(leaf, Shared)]
         key = call_site(), ranks_of(leaves)
         layout = shared[0].call.plan.operations.get(key) if shared else None
+        if layout is not None and layout.untracked and not torch.is_grad_enabled():
+            layout = None  # Such as spectral norm's power iteration, which is to run once.
         with torch_private.without_subclass_dispatch():
             if layout is not None and not is_constant(name):
                 call, sources = shared[0].call, frozenset().union(*(leaf.sources for leaf in shared))
@@ -125,13 +127,13 @@ def _apply(
     mutates = in_place(name_of(func))
     if mutates and 0 not in varying:
         raise ValueError("A tensor without records is overwritten with values that differ between them.")
-    shape = []
+    last: list[Any] = []  # What the last call returned, for its structure.
 
     def for_one_record(*values: Tensor) -> list[Tensor]:
         given = dict(zip(varying, values, strict=True))
         args, kwargs = trees.rebuilt(arguments, (given.get(place, leaf) for place, leaf in enumerate(single)))
-        shape[:] = [func(*args, **kwargs)]
-        return [values[0]] if mutates else trees.tensors(shape[0])
+        last[:] = [func(*args, **kwargs)]
+        return [values[0]] if mutates else trees.tensors(last[0])
 
     results = _for_each_record(
         for_one_record, list(varying.values()), name_of(func), own_draws=layout.has_records
@@ -139,14 +141,14 @@ def _apply(
     if mutates:
         if isinstance(leaves[0], Shared):
             leaves[0].sources, leaves[0].parameter = sources, None
-        return None if shape[0] is None else leaves[0]
+        return None if last[0] is None else leaves[0]
     remaining = iter(results)
     outputs = []
-    for leaf, role in zip(trees.leaves(shape[0]), layout.outputs, strict=True):
+    for leaf, role in zip(trees.leaves(last[0]), layout.outputs, strict=True):
         if isinstance(leaf, Tensor):
             leaf = combined(call, sources, layout, next(remaining), role)
         outputs.append(leaf)
-    return trees.rebuilt(shape[0], outputs)
+    return trees.rebuilt(last[0], outputs)
 
 
 def _for_each_record(
@@ -186,7 +188,8 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
 
     def receive(saved: list[Tensor], backprop: Tensor) -> None:
         factors = (backprop, saved[0].to(backprop.dtype))
-        call.add(index, OuterForm(*(layout.stacked(factor, dim, call.rows) for factor in factors)))
+        left, right = (layout.stacked(factor, dim, call.rows) for factor in factors)
+        call.add(index, OuterForm(left, right))
 
     constant = None if isinstance(bias, Shared) else bias
     output = call.tapped(lambda: F.linear(inputs, weight.detach(), constant), [inputs], receive)

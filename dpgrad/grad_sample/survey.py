@@ -47,7 +47,7 @@ class Survey:
                     for role, leaf in side
                 )
             if len(layouts) == 1 and (agreed := layouts.pop()) is not None:
-                return agreed._replace(flat=flat)
+                return agreed._replace(flat=flat, untracked=model.untracked)
         return Layout((Kind.IRREGULAR,) * len(model.inputs), (Kind.IRREGULAR,) * len(model.outputs))
 
     def returns_unbatched(self, module: nn.Module) -> bool:

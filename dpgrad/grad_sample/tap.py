@@ -1,11 +1,10 @@
 """A tap stands in for one module's `forward`, and does what the plan says for that module."""
 
-import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,52 +21,14 @@ from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.shared import Shared, expanded
 from dpgrad.layers.registry import patched_forward
 
-
-class Taps:
-    """The taps on one model. They act while `call` or `observer` is set."""
-
-    def __init__(self) -> None:
-        self.installed: dict[nn.Module, Tap] = {}
-        self.observer: Callable[[Tap, Any, Any], Any] | None = None
-        self.call: Call | None = None
-        self.live = False  # Compiled code is specialised on this alone.
-        self.until_idle = contextlib.ExitStack()
-        self._plan: Any = None
-
-    def install(self, module: nn.Module) -> None:
-        if module not in self.installed:
-            self.installed[module] = Tap(self, module)
-            module.forward = self.installed[module].entry
-
-    def remove(self, module: nn.Module) -> None:
-        tap = self.installed.pop(module)
-        tap.follow(None)
-        if vars(module).get("forward") is tap.entry:
-            del module.forward
-            if tap.replaced is not None:
-                module.forward = tap.replaced
-
-    def clear(self) -> None:
-        for module in list(self.installed):
-            self.remove(module)
-        self.call, self.live, self._plan = None, False, None
-
-    def activate(self, call: Call | None) -> None:
-        if call is not self.call:
-            self.until_idle.close()
-        self.call, self.live = call, call is not None
-        if call is not None and call.plan is not self._plan:
-            self._plan = call.plan
-            for module in call.plan.sites:
-                self.install(module)
-            for module, tap in self.installed.items():
-                tap.follow(call.plan.sites.get(module))
+if TYPE_CHECKING:
+    from dpgrad.grad_sample.taps import Taps
 
 
 class Tap:
-    """It is reached through the module's own `forward` attribute, so it runs inside the hooks of FSDP2 and the user."""
+    """Reached through the module's own `forward` attribute, so inside the hooks of FSDP2 and the user."""
 
-    def __init__(self, taps: Taps, module: nn.Module) -> None:
+    def __init__(self, taps: "Taps", module: nn.Module) -> None:
         self.taps, self.module = taps, module
         self.replaced = patched_forward(module)
         self.plain = self.replaced or types.MethodType(type(module).forward, module)
@@ -218,7 +179,7 @@ class Tap:
         others = [None if isinstance(value, Tensor) else value for value in activations]
 
         def receive(saved: list[Tensor], backprop: Tensor) -> None:
-            inputs = list(others)
+            inputs: list[Any] = list(others)
             for place, tensor in zip(places, saved, strict=True):
                 inputs[place] = tensor
             if site.split is not None:

@@ -39,6 +39,7 @@ class Seen:
     inputs: list[Any]
     outputs: list[Any]
     routed: bool  # Whether an input's rows were picked or ordered by the data.
+    untracked: bool = False
 
 
 class Trace(Steady):
@@ -55,7 +56,7 @@ class Trace(Steady):
         self.splits: dict[nn.Module, tensor_parallel.Split | None] = {}
         self.boundaries: set[nn.Module] = set()  # Run by a reentrant checkpoint.
         self.checkpointing: set[nn.Module] = set()  # Their own forward starts a checkpoint.
-        # The size and the absolute sum of each module's first input and output, in the order in which they came.
+        # The size and the absolute sum of each module's first input and output, in order of time.
         self.masses: dict[tuple[nn.Module, str], tuple[int, float]] = {}
         self.saved_bytes = 0
         self._storages = WeakIdKeyDictionary()  # Those that are counted already, or hold weights.
@@ -76,7 +77,8 @@ class Trace(Steady):
             if not made:
                 return result
             depths = self._routing_depths(leaves)
-            seen = Seen(described(leaves), described(outputs), bool(depths))
+            untracked = self._grad_modes[-1] and not torch.is_grad_enabled()
+            seen = Seen(described(leaves), described(outputs), bool(depths), untracked)
             self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
             if _routes(name, leaves, kwargs):
                 depths.append(len(self._stack))

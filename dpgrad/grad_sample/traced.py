@@ -41,7 +41,7 @@ class _StandIn:
 
 @torch.library.custom_op("dpgrad::hand_over", mutates_args=())
 def _hand_over(number: Tensor, inputs: Tensor, backprop: Tensor) -> Tensor:
-    _taps[int(number.tolist())].receive_traced(inputs, backprop)  # type: ignore[arg-type]
+    _taps[int(number)].receive_traced(inputs, backprop)
     return torch.zeros_like(number)
 
 

@@ -8,19 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private
-from dpgrad.distributed import Topology, tensor_parallel, unsupported
+from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import inputs, trees
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.call import Call
-from dpgrad.grad_sample.plan import Plan, Structure
-from dpgrad.grad_sample.probe import Probe
+from dpgrad.grad_sample.plan import Structure
+from dpgrad.grad_sample.plans import Plans
 from dpgrad.grad_sample.shared import Shared, scalars_expanded
-from dpgrad.grad_sample.tap import Taps
+from dpgrad.grad_sample.taps import Taps
 from dpgrad.grad_sample.tickets import Ticket, Tickets
 from dpgrad.grad_sample.validator import ModuleValidator
-from dpgrad.layers.registry import BY_USERS
 
 # By the parameter's id, which holds while its tracker does. A weak reference to it would stop `model.to`.
 _trackers: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
@@ -41,7 +40,7 @@ class Tracker:
         self.root, self.loss_reduction, self.dense = self.topology.root, loss_reduction, dense
         self.inputs = inputs.Inputs(self.root, 0 if batch_first else 1)
         self.taps = Taps()
-        self.plans: dict[Any, Plan] = {}
+        self.plans = Plans(self.structure, self.taps, self.inputs, loss_reduction)
         self.tickets: Tickets | None = None
         self.same_records = False  # Whether forward passes before one backward are known to share records.
         self.largest_batch: int | None = None  # The most rows that the loader can be expected to yield.
@@ -51,8 +50,7 @@ class Tracker:
         self.reached: list[Batch] = []  # Those that the optimizer has yet to take.
         self.released: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The gradients of the last step.
         self._open: Batch | None = None
-        self._probing = self._finishing = False
-        self._unplanned: dict[int, nn.Module | None] = {}
+        self._finishing = False
         self._hooks: list[Any] = []
         self.attach()
 
@@ -88,26 +86,18 @@ class Tracker:
     def trainable(self) -> list[int]:
         return [index for index, parameter in enumerate(self.topology.parameters) if parameter.requires_grad]
 
-    def methods(self) -> list[tuple[str, str, str]]:
-        """The name, class and method of each layer with trainable parameters, under the latest plan."""
-        return list(self.plans.values())[-1].describe(self.structure)
-
     def _before(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._probing or (self.taps.call is not None and torch_private.in_backward()):
+        if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
             return
         self.taps.activate(None)
         self._finishing = False
         if not torch.is_grad_enabled() or not (indices := self.trainable()):
             return
         rows = self.inputs.rows((args, kwargs))
-        plan = self._plan((args, kwargs), rows, indices)
+        plan = self.plans.get((args, kwargs), rows, indices, always_one_row=self.largest_batch == rows == 1)
         self._drop_released()
-        call = Call(
-            self.structure,
-            plan,
-            self._batch(trees.tensors((args, kwargs)), rows, indices),
-            self.loss_reduction,
-        )
+        batch = self._batch(trees.tensors((args, kwargs)), rows, indices)
+        call = Call(self.structure, plan, batch, self.loss_reduction)
         call.on_backward = self._on_backward
         if self.consumer is not None:
             self.consumer.starting(call)
@@ -115,7 +105,7 @@ class Tracker:
 
     def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         call = self.taps.call
-        if self._probing or call is None or not call.running:
+        if self.plans.probing or call is None or not call.running:
             return None
         call.running = False
         self.taps.activate(None)
@@ -128,74 +118,22 @@ class Tracker:
         for tensor in trees.tensors(output):
             if not isinstance(tensor, Shared) and tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._at_output(call))
+                call.returned = True
         return output if self.consumer is None else self.consumer.gated(call, (args, kwargs), output)
 
     def _retried(self, call: Call, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""
-        if self._unplanned or self.topology.in_lockstep:
+        if self.plans.unplanned or self.topology.in_lockstep:
             raise PrivacyError(
                 f"`{self.topology.names[next(iter(call.failures))]}` is used differently in this batch than "
                 "in the one on which the model was checked, so its per-record gradient is unknown. Use it in "
                 "the same way for every batch, or freeze it."
             )
-        self._unplanned = call.failures
+        self.plans.unplanned = call.failures
         try:
             return self.root(*args, **kwargs)
         finally:
-            self._unplanned = {}
-
-    def _plan(self, arguments: Any, rows: int, indices: list[int]) -> Plan:
-        modules = list(self.root.modules())
-        self._refuse_changes(modules)
-        device = self.topology.device.type
-        key = (
-            inputs.signature(arguments),
-            tuple(indices),
-            tuple(module.training for module in modules),
-            tuple(
-                getattr(module, "gradient_checkpointing", None) for module in self.structure.checkpointable
-            ),
-            torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device),
-            tuple(map(id, BY_USERS.values())),
-        )
-        plan = self.plans.get(key)
-        if plan is not None and not self._unplanned and (plan.for_many or self.largest_batch == rows == 1):
-            return plan
-        if self.topology.in_lockstep:  # Every rank probes the same records, and so reaches the same plan.
-            most, _ = self.topology.best(rows, None)
-            if plan is None or most > 1:
-                on_host = trees.with_tensors(lambda tensor: tensor.detach().cpu(), arguments)
-                _, on_host = self.topology.best(rows, on_host)
-                homes = iter(trees.tensors(arguments))
-                arguments, rows = (
-                    trees.with_tensors(lambda tensor: _like(tensor, next(homes)), on_host),
-                    int(most),
-                )
-        if rows == 0:
-            return plan or Plan(indices)
-        if plan is None or rows > 1 or self._unplanned:
-            ModuleValidator.validate(self.root, strict=True)
-            unsupported.refuse_callers(self.topology.wrapper)
-            self._probing = True
-            try:
-                probe = Probe(self.structure, self.taps, indices, self.loss_reduction)
-                plan = self.plans[key] = probe.plan(self.inputs, arguments, rows, self._unplanned)
-            finally:
-                self._probing = False
-        return plan
-
-    def _refuse_changes(self, modules: list[nn.Module]) -> None:
-        same = modules == list(self.structure.names) and all(
-            self.topology.places[index].unit is not None
-            or torch_private.own_parameters(module).get(name) is self.topology.parameters[index]
-            for slots in self.structure.own.values()
-            for module, name, index in slots
-        )
-        if not same:
-            raise PrivacyError(
-                "The model's modules or parameters were replaced after it was made private. Add adapters, "
-                "resize embeddings and apply `fully_shard` first, and make the model private last."
-            )
+            self.plans.unplanned = {}
 
     def _batch(self, tensors: list[Tensor], rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
@@ -220,9 +158,9 @@ class Tracker:
         """Clear the last step's gradients, so that any gradient from now on is one that no rule saw."""
         for index, (reference, version) in self.released.items():
             parameter = self.topology.parameters[index]
-            if parameter.grad is not None and parameter.grad is reference():
-                untouched = torch_private.version(parameter.grad) == version
-                if untouched or not local_part(parameter.grad).any():
+            if (gradient := reference()) is not None and parameter.grad is gradient:
+                untouched = torch_private.version(gradient) == version
+                if untouched or not local_part(gradient).any():
                     parameter.grad = None
         self.released = {}
 
@@ -235,6 +173,11 @@ class Tracker:
 
     def _on_backward(self, call: Call) -> None:
         batch = call.batch
+        if not call.returned:
+            batch.refuse(
+                "The loss comes from tensors that the model did not return, so their independence could not "
+                "be checked. Return them: by themselves, or in tuples, lists, dicts or dataclasses."
+            )
         if not batch.reached:
             batch.reached, self.latest = True, batch
             self.reached = [*self.reached, batch] if self.consumer is not None else [batch]
@@ -259,7 +202,7 @@ class Tracker:
             for index in batch.indices:
                 values = batch.dense(index)
                 values[batch.real :] = 0
-                self.topology.parameters[index].grad_sample = values  # type: ignore[attr-defined]
+                vars(self.topology.parameters[index])["grad_sample"] = values
 
     def refuse_faults(self, batch: Batch) -> None:
         """The escape guard: taps give parameters no gradient, so one that has any was used past them."""
@@ -286,11 +229,7 @@ class Tracker:
         self.reached = []
         if self.dense:
             for parameter in self.topology.parameters:
-                parameter.grad_sample = None  # type: ignore[attr-defined]
-
-
-def _like(tensor: Tensor, home: Tensor) -> Tensor:
-    return tensor.to(home.device).requires_grad_(home.requires_grad)
+                vars(parameter)["grad_sample"] = None
 
 
 class _Hook:

@@ -1,4 +1,4 @@
-"""The leaves of nested arguments and outputs: tuples, lists, mappings and dataclasses."""
+"""The leaves of nested arguments and outputs: tuples, lists, mappings, and objects that hold tensors."""
 
 import copy
 import dataclasses
@@ -20,6 +20,9 @@ def _children(node: Any, stop: _Stop) -> Iterable[tuple[Any, Any]] | None:
         return node.items()
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    attributes = getattr(node, "__dict__", {})
+    if not callable(node) and any(isinstance(value, Tensor) for value in attributes.values()):
+        return attributes.items()  # A distribution, say.
     return None
 
 

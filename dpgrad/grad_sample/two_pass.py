@@ -31,7 +31,7 @@ class Chooser:
     def __init__(self, strategy: str, tracker: Tracker) -> None:
         require_choice("strategy", strategy, STRATEGIES)
         self.strategy, self.tracker = strategy, tracker
-        self._choices: dict[int, bool] = {}
+        self._first_choice: bool | None = None
 
     def two_passes(self, call: Call, arguments: Any) -> bool:
         if self.tracker.dense or any(tensor.requires_grad for tensor in trees.tensors(arguments)):
@@ -39,11 +39,12 @@ class Chooser:
         if self.strategy != "auto":
             return self.strategy == "two_pass"
         topology = self.tracker.topology
-        if id(call.plan) not in self._choices:
-            if self._choices and topology.size > 1 and not topology.in_lockstep:
-                return next(iter(self._choices.values()))  # Other ranks may not be at a new plan.
-            self._choices[id(call.plan)] = bool(topology.best(self._is_costly(call), None)[0])
-        return self._choices[id(call.plan)]
+        if self._first_choice is not None and topology.size > 1 and not topology.in_lockstep:
+            return self._first_choice  # Under DDP, the ranks need not come to a new plan together.
+        if call.plan.two_passes is None:
+            call.plan.two_passes = bool(topology.best(self._is_costly(call), None)[0])
+        self._first_choice = call.plan.two_passes
+        return call.plan.two_passes
 
     def _is_costly(self, call: Call) -> bool:
         """Whether the forms would outweigh what the plain step holds: its activations and gradients."""
@@ -110,7 +111,7 @@ def _run_twice(total: "ClippedSum", call: Call, backward: Any) -> None:
     def emit(index: int, form: Form) -> None:
         if index not in emitted:
             emitted.add(index)
-            total.add(index, batch.held.pop(index, None) or [form], weights[index])
+            total.add(index, batch.held.pop(index, [form]), weights[index])
 
     state = _random_state(topology.device)
     try:

@@ -5,7 +5,6 @@ import math
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
@@ -70,7 +69,7 @@ def _problems(layer: nn.Module) -> list[str]:
         )
     elif getattr(layer, "track_running_stats", False):
         problems.append(
-            f"keeps running statistics of the records, without noise. Set track_running_stats=False, or {_FIX}."
+            f"keeps unnoised running statistics of the records. Set track_running_stats=False, or {_FIX}."
         )
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
         if layer.max_norm is not None:
@@ -84,7 +83,7 @@ def _problems(layer: nn.Module) -> list[str]:
                 f"Set it to False, or {_FIX}."
             )
     for name, parameter in layer.named_parameters(recurse=False):
-        if isinstance(parameter, UninitializedTensorMixin):
+        if isinstance(parameter, nn.UninitializedParameter):
             problems.append(f"has not created `{name}` yet. Run the model once on made-up data first.")
         elif parameter.is_complex() and parameter.requires_grad:
             problems.append(f"has the complex parameter `{name}`. Store its two parts as real numbers.")

@@ -23,7 +23,7 @@ from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.planner import Planner
 from dpgrad.grad_sample.shared import scalars_expanded
 from dpgrad.grad_sample.steady import Steady, restoring
-from dpgrad.grad_sample.tap import Taps
+from dpgrad.grad_sample.taps import Taps
 
 
 class _Misfit(Exception):
@@ -84,6 +84,9 @@ class Verifier:
             found_L = squares_LB[:, 0].abs().sqrt() * (2 if self.outputs.roles[place] is Kind.MEAN else 1)
             alone_L = self._pass(plan, self.pair[:1], [place])[1][:, 0].abs().sqrt()
             allowed_L = min(10 * self.tolerance, 0.25) * (alone_L + alone_L.norm() / 100) + 1e-6
+            allowed_L += (
+                2e-3 * call.batch.measures()[1, :, 0].sqrt()
+            )  # What cancelling terms can do to a ghost norm.
             wrong_L = (found_L - alone_L).abs() > allowed_L
             self.suspect = place if wrong_L.any() else self.suspect
             _require_none(call, wrong_L)
@@ -113,7 +116,7 @@ class Verifier:
         plan.held_bytes = max(plan.held_bytes, batch.held_bytes() / rows)
         tensor_parallel.refuse_diverging_copies(self.topology, batch.held)
         squares_LB = batch.measures()[0]
-        batch.clear()
+        batch.held = {}
         return call, squares_LB
 
     def _seeded(self, leaf: Any, place: int, rows: int, tainted: int | None) -> tuple[Tensor, Tensor]:

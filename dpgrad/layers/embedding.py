@@ -16,7 +16,8 @@ def embedding(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any
 
 
 def embedding_bag(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
-    ids_BT, offsets_B, weights_BT = [*activations, None, None][:3]
+    ids_BT = activations[0]
+    offsets_B, weights_BT = [*activations, None, None][1:3]
     if ids_BT.numel() == 0:
         return {}
     present_BT = torch.ones_like(ids_BT, dtype=torch.bool)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -10,6 +10,7 @@ from dpgrad import torch_private
 from dpgrad.forms import Form
 
 FormSampler = Callable[[Any, list[Any], Tensor], dict[Any, Form]]
+_F = TypeVar("_F", bound=FormSampler)
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ def built_in(
     input_dims: Callable[[Any], int],
     any_axis: bool = False,
     also: Callable[[Any], bool] | None = None,
-) -> Callable[[FormSampler], FormSampler]:
+) -> Callable[[_F], _F]:
     """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
 
     def accepts(layer: Any, activations: Sequence[Any]) -> bool:
         return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
-    def register(forms: FormSampler) -> FormSampler:
+    def register(forms: _F) -> _F:
         BUILT_IN.update(dict.fromkeys(classes, Rule(name, forms, accepts, any_axis=any_axis, traceable=True)))
         return forms
 

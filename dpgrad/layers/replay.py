@@ -22,7 +22,9 @@ class Replay:
         self, layer: nn.Module, activations: list[Any], backprops: Tensor, sampler: Callable[..., Any] | None
     ) -> None:
         self.layer, self.activations, self.backprops, self.sampler = layer, activations, backprops, sampler
-        self.copies = {p: p.detach().clone().requires_grad_(p.requires_grad) for p in layer.parameters()}
+        self.copies: dict[Tensor, Tensor] = {
+            p: p.detach().clone().requires_grad_(p.requires_grad) for p in layer.parameters()
+        }
         self.slots = [
             (module, name, self.copies[parameter])
             for module in layer.modules()

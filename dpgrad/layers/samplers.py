@@ -18,7 +18,7 @@ _S = TypeVar("_S", bound=Callable[..., Any])
 _Classes = type[nn.Module] | Sequence[type[nn.Module]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Samplers:
     """What users registered for one class. Calling it gives the forms."""
 

@@ -129,7 +129,9 @@ def test_one_rank(command, inputs, output, capsys, monkeypatch):
     assert main(command("--resume")) == 0 and contents(output) == files
 
 
-@pytest.mark.parametrize("flags", ["--lora 2", "--precision bf16", "--checkpoint-activations"])
+@pytest.mark.parametrize(
+    "flags", ["--lora 2", "--precision bf16", "--checkpoint-activations", "--compile --max-length 16"]
+)
 def test_options(command, inputs, output, flags):
     assert main(command(*flags.split())) == 0
     for name, distance in assert_finished(output, inputs).items():

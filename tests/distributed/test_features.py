@@ -54,6 +54,26 @@ def check_placements():
     reference.assert_exact(partly, squares, sequences(), parallelise=all_but_the_root)
 
 
+def check_samplers():
+    """A norm sampler's layer is replayed at the step, when FSDP2 has freed its weights."""
+
+    class Tilt(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            return x * self.weight**2
+
+    @dpgrad.register_norm_sampler(Tilt)
+    def norms(layer, activations, backprops):
+        return {layer.weight: (2 * layer.weight * (activations[0] * backprops).sum(1)).norm(dim=1)}
+
+    for options in ({}, {"strategy": "two_pass"}, {"grad_sample_mode": "hooks"}):
+        model = nn.Sequential(nn.Linear(4, 4), Tilt(), nn.PReLU(), nn.Linear(4, 2)).double()
+        reference.assert_exact(model, squares, sequences(), parallelise=dpgrad.shard, **options)
+
+
 def check_mixed_precision():
     def in_bfloat16(model):
         return dpgrad.shard(model.float(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
@@ -143,7 +163,7 @@ def check_all(*names):
     "names",
     [
         ("other_models",),
-        ("placements", "mixed_precision", "clip_grad_norm"),
+        ("placements", "samplers", "mixed_precision", "clip_grad_norm"),
         ("auto_agrees", "refusals", "pipeline_and_context"),
     ],
     ids="+".join,

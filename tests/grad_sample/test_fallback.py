@@ -149,6 +149,8 @@ CASES = {
     "keywords and several outputs": lambda: Net(several, first=nn.Linear(4, 4), layer=Several()),
     "weight norm": lambda: nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4)), nn.Tanh()),
     "orthogonal": lambda: nn.Sequential(parametrizations.orthogonal(nn.Linear(4, 4)), nn.Softplus()),
+    "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(4, 4)).eval(),
+    "two views at once": lambda: linears(lambda s, x: torch.mul(*s.last(torch.cat([x, x.sin()])).chunk(2))),
     "pruned": pruned,
     "transposed convolution": lambda: nn.ConvTranspose1d(6, 2, 3, stride=2),
     "bilinear": lambda: Net(lambda s, x: s.layer(x, x.sin()), layer=nn.Bilinear(4, 4, 2)),
@@ -226,7 +228,7 @@ def test_a_branch_that_the_first_batch_did_not_take():
     model.deep = True
     expected = reference.record_gradients(model, squares, sequences())
     private = dpgrad.GradSampleModule(model)
-    for model.deep in (False, True):
+    for model.deep in (False, True, False, True):
         squares(private, sequences()).backward()
     reference.assert_close({name: p.grad_sample for name, p in model.named_parameters()}, expected)
 
@@ -268,3 +270,21 @@ def test_a_copy_of_the_model_is_independent(duplicate):
     squares(wrapped, sequences()).backward()
     assert model[0].weight.grad is None
     assert torch.allclose(plain[0].weight.grad, wrapped._module[0].weight.grad_sample.mean(0))
+
+
+def test_spectral_norm_iterates_once_per_batch():
+    plain = parametrizations.spectral_norm(nn.Linear(4, 4)).double()
+    private = dpgrad.GradSampleModule(copy.deepcopy(plain))
+    for model in (plain, private, plain, private):
+        model.zero_grad()
+        squares(model, sequences()).backward()
+    found = {name: p.grad_sample.mean(0) for name, p in private.named_parameters()}
+    reference.assert_close(found, reference.gradients_of(plain))
+    assert all(type(buffer) is torch.Tensor for buffer in private.buffers())
+
+
+@pytest.mark.parametrize("strategy", ["one_pass", "two_pass"])
+def test_a_model_that_returns_a_distribution(strategy):
+    model = linears(lambda s, x: torch.distributions.Normal(s.last(x), s.last(s.first(x)).exp())).double()
+    loss = lambda model, batch: -model(batch["x"]).log_prob(batch["x"][..., :2]).mean()  # noqa: E731
+    reference.assert_exact(model, loss, sequences(), strategy=strategy)

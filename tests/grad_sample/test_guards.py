@@ -1,4 +1,4 @@
-"""The ways in which private training goes silently wrong. Each is exact here, or refused before any update."""
+"""The ways in which private training goes silently wrong. Each is exact here, or refused."""
 
 import copy
 
@@ -322,3 +322,22 @@ def test_an_input_changed_before_the_step_is_refused():
     batch["x"].mul_(1000)
     with pytest.raises(PrivacyError, match="`weight` was changed in place"):
         optimizer.step()
+
+
+def test_a_result_that_the_model_keeps_to_itself_is_refused():
+    results = []
+    model = linears(lambda s, x: results.append(s.last(x)))
+    assert_refused(model, lambda m, b: m(**b) or results[-1].mean(), sequences(), "did not return")
+
+
+@pytest.mark.parametrize("options", [{"grad_sample_mode": "hooks"}, {"strategy": "one_pass"}])
+def test_microbatches_whose_forward_passes_all_come_first(options):
+    model, batch = linears(), sequences(4)
+    expected = reference.clipped_sum(reference.record_gradients(model, squares, batch), 0.1)
+    private, optimizer, loader = reference.made_private(
+        model, batch, 0.1, max_physical_batch_size=2, **options
+    )
+    for loss in [squares(private, rows) for rows in loader]:
+        loss.backward()
+    optimizer.step()
+    reference.assert_close({name: 4 * g for name, g in reference.gradients_of(private).items()}, expected)

@@ -109,3 +109,20 @@ def test_a_scaled_tied_embedding_never_becomes_dense():
     model = dpgrad.GradSampleModule(models.causal("gemma3_text", head_dim=4), grad_sample_mode="ghost")
     models.own_loss(model, models.tokens()).backward()
     assert {type(form) for form in model._tracker.latest.held[0]} == {dpgrad.RowsForm, dpgrad.OuterForm}
+
+
+def test_experts_with_their_default_kernel_in_float32():
+    gradients = reference.record_gradients(models.mixtral(), models.own_loss, models.tokens())
+    model = models.causal("mixtral", num_local_experts=4).float()
+    found = reference.private_sum(model, models.own_loss, models.tokens(), 1.0)
+    reference.assert_close(found, reference.clipped_sum(gradients, 1.0), 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["t5", "bert"])
+def test_dropout_is_not_taken_for_mixing(kind):
+    model = models.t5() if kind == "t5" else models.bert("AutoModelForMaskedLM")
+    for module in model.modules():
+        for name in ("p", "dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.3)
+    assert dpgrad.check(model, models.own_loss, models.tokens(), verbose=False).ok

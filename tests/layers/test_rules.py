@@ -43,7 +43,7 @@ def assert_rule(layer, *inputs, freeze=None):
         return
     private = dpgrad.GradSampleModule(layer, loss_reduction="sum")
     loss(private, batch).backward()
-    assert all("fallback" not in method for _, _, method in private._tracker.methods())
+    assert all("fallback" not in method for _, _, method in private._tracker.plans.methods())
     reference.assert_close({name: layer.get_parameter(name).grad_sample for name in expected}, expected)
     reference.assert_exact(private.to_standard_module(), loss, batch, loss_reduction="sum")
 

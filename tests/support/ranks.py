@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run_on_ranks(function, ranks, *arguments, timeout=600):
-    """Call `function(*arguments)`, a module-level function with text arguments, on each rank. All must succeed."""
+    """Call `function(*arguments)` on each rank. It is a module-level function, and they are text."""
     module = ".".join(Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tests.support.ranks", module, function.__name__, folder, *arguments]

@@ -13,7 +13,7 @@ def size_of(batch):
 
 
 def record_gradients(model, loss_fn, batch):
-    """`{name: [B, *shape]}`. `batch` is a dict of tensors, and `loss_fn(model, batch)` a mean over its rows."""
+    """`{name: [B, *shape]}`. `batch` is a dict of tensors, for `loss_fn(model, batch)`."""
     model = copy.deepcopy(model).double()
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     rows = {name: [] for name in parameters}
@@ -45,7 +45,7 @@ def distance(found, expected):
 
 
 def assert_close(found, expected, tolerance=1e-6):
-    """Each parameter within `tolerance` of its own size, or of a thousandth of the whole where that is more."""
+    """Each parameter within `tolerance` of its size, or of a thousandth of the whole if that is more."""
     assert found.keys() == expected.keys()
     whole = sum(values.square().sum() for values in expected.values()).sqrt().item()
     assert whole > 0
