@@ -29,7 +29,7 @@ def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     common = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
     error = size = 0.0
     for ours, theirs in zip(
-        *(tensor[common].flatten().split(1 << 20) for tensor in (first, second)), strict=True
+        *(tensor.detach()[common].flatten().split(1 << 20) for tensor in (first, second)), strict=True
     ):
         usable = ours.abs() < 1e15
         if not torch.equal(usable, theirs.abs() < 1e15):

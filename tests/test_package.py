@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import dpgrad
+from tests.support.ranks import ROOT
+
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["transformers", "peft", "accelerate", "opacus", "dp_accounting"]))
+import torch, dpgrad
+model = dpgrad.GradSampleModule(torch.nn.Linear(2, 1))
+model(torch.ones(3, 2)).mean().backward()
+print(model.weight.grad_sample.sum().item())
+"""
+
+
+def test_it_works_without_the_extras():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], cwd=ROOT, capture_output=True, text=True)
+    assert run.stdout == "6.0\n", run.stderr
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in dpgrad.__all__ if name not in reference] == ["__version__"]
