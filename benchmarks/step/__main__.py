@@ -1,4 +1,4 @@
-"""Times whole steps, measures their peak memory and counts their FLOPs. Writes JSON, a table and a plot."""
+"""Times whole steps, measures their peak memory and counts their FLOPs. Writes JSON and a plot."""
 
 import argparse
 import json
@@ -86,7 +86,7 @@ def main() -> None:
             }
         options.output.write_text(json.dumps(results, indent=1) + "\n")
         print(report.line(name, row), flush=True)
-    options.output.with_suffix(".md").write_text(report.table(results))
+    print(f"\n{report.table(results)}")
     report.plot(results, options.output.with_suffix(".png"))
 
 
