@@ -116,7 +116,7 @@ def outcome(output: Output) -> str:
 def _checked(options: argparse.Namespace) -> Job:
     _check_numbers(options)
     if options.data is None:
-        records, held_out = synthetic_notes(1024, seed=0), synthetic_notes(64, seed=1)
+        records, held_out = synthetic_notes(640, seed=0), synthetic_notes(64, seed=1)
     else:
         records, held_out = read_records(options.data, options.text_column), []
     if options.eval_data is not None:
