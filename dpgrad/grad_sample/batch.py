@@ -85,7 +85,7 @@ class Batch:
             self.grams.clear()
             device = self.topology.device
             dtypes = {self.topology.parameters[index].dtype for index in self.indices}
-            dtype = torch.float64 if dtypes == {torch.float64} else wide(torch.float32)
+            dtype = torch.float64 if dtypes == {torch.float64} else torch.float32
             zeros_B = torch.zeros(self.rows, dtype=dtype, device=device)
             with full_precision(device):
                 pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]

@@ -44,7 +44,11 @@ class ClippedSum:
         ticket = call.batch.ticket
         for batch in list(self.tracker.reached):
             if ticket and batch.ticket and batch.ticket.draw is ticket.draw and batch is not call.batch:
-                self.take(batch, last=False)
+                try:
+                    self.take(batch, last=False)
+                except BaseException:
+                    self.reset()  # Two passes have put the refused microbatch in the sum already.
+                    raise
 
     def gated(self, call: Call, arguments: Any, output: Any) -> Any:
         return two_pass.gated(self, call, output) if self.chooser.two_passes(call, arguments) else output

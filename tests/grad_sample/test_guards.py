@@ -341,3 +341,23 @@ def test_microbatches_whose_forward_passes_all_come_first(options):
         loss.backward()
     optimizer.step()
     reference.assert_close({name: 4 * g for name, g in reference.gradients_of(private).items()}, expected)
+
+
+def test_a_refused_microbatch_is_not_released_if_the_loop_goes_on():
+    def forward(self, x):
+        block = lambda h: self.last(F.dropout(h, training=self.unsteady))  # noqa: E731
+        return checkpoint(block, self.first(x), use_reentrant=True, preserve_rng_state=False)
+
+    options = {"strategy": "two_pass", "max_physical_batch_size": 2, "lr": 1.0}
+    model, optimizer, loader = reference.made_private(
+        linears(forward, unsteady=True), sequences(4), **options
+    )
+    first, second = loader
+    squares(model, first).backward()
+    model._module.unsteady = False
+    with pytest.raises(PrivacyError, match="preserve_rng_state"):
+        squares(model, second)
+    with pytest.raises(PrivacyError, match="Microbatch|stepped on"):
+        squares(model, second).backward()
+        optimizer.step()
+    assert optimizer.steps == 0
