@@ -8,14 +8,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, shape_wrapper
 
 _aten = torch.ops.aten
+
+
+def _product(first: Any, second: Any, *_: Any, **__: Any) -> int:
+    return 2 * first.numel() * second[-1]
+
+
+def _attention(products: int, query: int) -> Any:
+    return shape_wrapper(lambda *shapes, **_: 2 * products * shapes[query].numel() * shapes[query + 1][2])
+
+
+# Torch's own formulas reject `out_dtype`, and in 2.11 grouped-query attention.
+_ATTENTIONS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
 _FORMULAS = flop_registry | {
-    _aten.addmm_: shape_wrapper(lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]),
-    _aten._scaled_dot_product_flash_attention_for_cpu: shape_wrapper(
-        lambda q, k, *_, **__: 4 * q.numel() * k[2]
-    ),
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward: shape_wrapper(
-        lambda _, q, k, *__, **___: 10 * q.numel() * k[2]
-    ),
+    **dict.fromkeys([_aten.mm, _aten.bmm], shape_wrapper(_product)),
+    **dict.fromkeys([_aten.addmm, _aten.addmm_], shape_wrapper(lambda _, *rest, **__: _product(*rest))),
+    **{getattr(_aten, f"_scaled_dot_product_{name}"): _attention(2, 0) for name in _ATTENTIONS},
+    **{getattr(_aten, f"_scaled_dot_product_{name}_backward"): _attention(5, 1) for name in _ATTENTIONS},
 }
 
 

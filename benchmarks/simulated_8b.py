@@ -20,6 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dpgrad
 from benchmarks.flops import Flops
+from dpgrad.cli.models import checkpoint_activations
 from dpgrad.grad_sample import trees
 
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
@@ -55,7 +56,7 @@ def llama(sizes: dict[str, int], layers: int, *, checkpointed: bool) -> Any:
     shape = {"num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **shape, **sizes))
     if checkpointed:
-        model.activation_checkpointing_enable()
+        checkpoint_activations(model)
     return model.train()
 
 

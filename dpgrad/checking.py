@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from dpgrad import kernels
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator, trees
 from dpgrad.grad_sample.inputs import Inputs
@@ -27,13 +28,15 @@ class CheckResult:
 
     `error` is the distance of the clipped sum from the one-record loop's, relative to its size.
     `sensitivity` is the most that removing one record moved the sum, in units of the clipping bound.
-    `layers` lists each layer's name, class and method.
+    `layers` lists each layer's name, class and method. `kernels` lists each operation that has a GPU
+    kernel, with the path that it takes on the model's device and the reason.
     """
 
     error: float = float("nan")
     sensitivity: float = float("nan")
     layers: list[tuple[str, str, str]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    kernels: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -50,6 +53,10 @@ class CheckResult:
             lines += [f"{name:{widths[0]}}  {cls:{widths[1]}}  {rule}" for name, cls, rule in rows]
             lines.append(f"Relative error against the one-record loop: {self.error:.1e}")
             lines.append(f"Removing one record moves the sum by at most {self.sensitivity:.3f} of the bound.")
+        if len(paths := {path for _, path in self.kernels}) == 1:
+            lines.append(f"Kernels: all by {paths.pop()}")
+        else:
+            lines += [f"Kernel for the {name}: by {path}" for name, path in self.kernels]
         return "\n".join([*lines, *(f"FAILED: {problem}" for problem in self.problems)] + ["OK"] * self.ok)
 
 
@@ -84,6 +91,7 @@ def check(
                 trial.measure(result, loss_reduction or reduction)
             except PrivacyError as error:
                 result.problems.append(str(error))
+    result.kernels = kernels.paths(next(model.parameters()).device)
     if verbose:
         print(result)
     return result

@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from dpgrad.errors import require_choice, require_number
+from dpgrad.forms.products import ROUNDING
 
 STYLES = ("flat", "per_layer", "automatic", "adaptive")
 
 # Bu et al. 2023, "Automatic Clipping", divide by the norm plus this constant.
 _STABILITY = 0.01
-# A squared norm taken from Gram matrices is off by at most this many machine epsilons of the squared
-# magnitude (the norm if no terms cancelled).
-_ROUNDING = 16
 
 
 def safe_norms(squares: Tensor, squared_magnitudes: Tensor) -> Tensor:
@@ -27,7 +25,7 @@ def safe_norms(squares: Tensor, squared_magnitudes: Tensor) -> Tensor:
 
     They equal the measured norms unless the possible error is above 1% of the square.
     """
-    error = _ROUNDING * torch.finfo(squares.dtype).eps * squared_magnitudes
+    error = ROUNDING * torch.finfo(squares.dtype).eps * squared_magnitudes
     return torch.maximum(squares, 0.99 * squares.clamp(min=0) + error).sqrt()
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpgrad import privacy_state, torch_private
+from dpgrad import kernels, privacy_state, torch_private
 from dpgrad.clipping import AdaptiveBound, split_bound
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice, require_number
@@ -20,7 +20,7 @@ from dpgrad.grad_sample.clipped_sum import ClippedSum, Partial
 from dpgrad.grad_sample.tickets import Draw
 from dpgrad.grad_sample.tracker import Tracker, tracker_of
 from dpgrad.ledger import Ledger
-from dpgrad.noise import add_noise
+from dpgrad.noise import add_noise, noised
 from dpgrad.randomness import Randomness, new_key
 from dpgrad.sampling import Sampler
 
@@ -69,6 +69,8 @@ class DPOptimizer(Optimizer):
         self.noise_multiplier, self.max_grad_norm = noise_multiplier, max_grad_norm  # type: ignore[assignment]
         _, (key, self._name) = self._tracker.topology.best(0, (new_key(generator), secrets.token_hex(8)))
         self._randomness = Randomness(key, secure=secure_mode)
+        if (topology := self._tracker.topology).groups and topology.parameters[0].is_cuda:
+            kernels.settle(topology.device, topology.on_all_ranks)
         self._ledger = _ledger or Ledger()
         self._sampler: Sampler | None = None  # Set by the engine.
         self.steps = 0  # The updates made so far.
@@ -216,11 +218,11 @@ class DPOptimizer(Optimizer):
             votes = topology.total(partial.votes[None]).cpu()
             add_noise([(("votes", stream), votes)], votes_std, self._randomness)
             self._sum.bound = self._adaptive.updated(self._sum.bound, float(votes), self.expected_batch_size)
-        totals = {index: total.contiguous() for index, total in partial.sums.results().items()}
-        named = [(("noise", stream, *topology.shard_name(index)), total) for index, total in totals.items()]
-        add_noise(named, multiplier * partial.bound / partial.divisor, self._randomness)
-        for index, total in totals.items():
-            topology.parameters[index].grad = topology.as_gradient(index, total)
+        names = {index: ("noise", stream, *topology.shard_name(index)) for index in partial.indices}
+        named = ((names[i], total, topology.parameters[i].dtype) for i, total in partial.sums.results())
+        gradients = noised(named, multiplier * partial.bound / partial.divisor, self._randomness)
+        for index, name in names.items():
+            topology.parameters[index].grad = topology.as_gradient(index, gradients[name])
 
     def _note_released(self) -> None:
         self._tracker.released = {

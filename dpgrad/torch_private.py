@@ -96,3 +96,13 @@ def in_context_parallel() -> bool:
 def without_torch_function() -> contextlib.AbstractContextManager[Any]:
     """Neither modes nor subclasses see the operations."""
     return torch._C.DisableTorchFunction()
+
+
+def own_matmul_precision(backend: str) -> str:
+    """What was set for this backend's products themselves. The public getter adds what they inherit."""
+    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    with contextlib.ExitStack() as stack:
+        for level in ("generic", backend):
+            stack.callback(put, level, "all", get(level, "all"))
+            put(level, "all", "none")
+        return get(backend, "matmul")

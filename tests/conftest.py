@@ -15,6 +15,8 @@ settings.register_profile(
 settings.load_profile("quick")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 torch.set_num_threads(1)
+if not torch.cuda.is_available():  # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

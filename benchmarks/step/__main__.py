@@ -77,6 +77,7 @@ def main() -> None:
             row["seconds"] = in_own_process(
                 name, {}, device=options.device, contenders=contenders, rounds=turns
             )
+            options.output.write_text(json.dumps(results, indent=1) + "\n")  # Whatever happens below.
         if options.only != "time":
             # With this threshold glibc returns each freed tensor at once, so resident memory follows use.
             eager_free = {"MALLOC_MMAP_THRESHOLD_": "65536"}

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad.cli.models import checkpoint_activations
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -73,7 +75,7 @@ def smol_with_lora() -> Logits:
 
 def checkpointed_llama() -> Logits:
     model = llama(6)
-    model.model.activation_checkpointing_enable()
+    checkpoint_activations(model.model)
     return model
 
 

@@ -16,6 +16,11 @@ from dpgrad.cli.launch import is_first_rank, on_every_rank
 from dpgrad.cli.problems import Problem
 
 
+def checkpoint_activations(model: Any, options: dict[str, Any] | None = None) -> None:
+    """transformers renamed the method after 5.17, and warns of the old name."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
+
+
 class Model:
     """`module` is what trains: sharded, if there are ranks."""
 
@@ -63,7 +68,7 @@ class Model:
 
     def _tuned(self, model: Any) -> Any:
         if self._options.checkpoint_activations:
-            model.activation_checkpointing_enable()
+            checkpoint_activations(model)
         if self._options.compile:
             for block in model.modules():
                 if isinstance(block, transformers.GradientCheckpointingLayer):

@@ -24,7 +24,8 @@ def shard(model: _M, *, mesh: DeviceMesh | None = None, **options: Any) -> _M:
             "torch.distributed.init_process_group first."
         )
     if mesh is None:
-        device = "cuda" if "nccl" in dist.get_backend() else next(model.parameters()).device.type
+        # Unlike `get_backend`, this also knows what a bare `init_process_group()` chose.
+        device = "cuda" if "nccl" in dist.get_backend_config() else next(model.parameters()).device.type
         mesh = init_device_mesh("cpu" if device == "meta" else device, (dist.get_world_size(),))
     ranks = mesh.size(mesh.ndim - 1)
     options.setdefault("shard_placement_fn", lambda parameter: _largest_dimension(parameter, ranks))

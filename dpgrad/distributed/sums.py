@@ -6,6 +6,7 @@ used. A bucket's reduction runs while the next bucket's sums are computed.
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad.distributed.topology import Topology, part, size
-from dpgrad.forms import wide
+from dpgrad.forms import Total, Weights, wide
 
 _BUCKET_VALUES = 1 << 23
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # Renamed after 2.11.
@@ -156,6 +157,8 @@ class Sums:
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.indices}
         self.order = list(self._bucket_of)
         self._in_flight: deque[_Bucket] = deque()
+        self.is_local = topology.size == 1  # Each bucket is one parameter, and nothing is reduced.
+        self._left: dict[int, tuple[Tensor, Weights]] = {}
         self.begin(last=False)
 
     def begin(self, *, last: bool) -> None:
@@ -167,6 +170,10 @@ class Sums:
         """The tensor to which a parameter's sum is added, and whether it is still uninitialised."""
         return self._bucket_of[index].target(index)
 
+    def leave(self, index: int, rows: Tensor, weights: Weights) -> None:
+        """Let the weighted sum of `rows` be part of the result, without adding it up. Only if `is_local`."""
+        self._left[index] = rows, weights
+
     def done(self, index: int) -> None:
         self._bucket_of[index].done(index)
         self._done.add(index)
@@ -175,7 +182,7 @@ class Sums:
             if isinstance(bucket, _ShardedBucket):
                 self._drain()  # So at most two units are unsharded: one in flight, and one being summed.
                 self._in_flight.append(bucket)
-            bucket.launch(self._last)
+            bucket.launch(self._last and not self.is_local)
 
     def end(self) -> None:
         for index in self.order:
@@ -187,9 +194,19 @@ class Sums:
         while self._in_flight:
             self._in_flight.popleft().wait()
 
-    def results(self) -> dict[int, Tensor]:
-        """This rank's part of each parameter's sum over all microbatches and ranks."""
-        return {index: total for bucket in self._buckets for index, total in bucket.results().items()}
+    def results(self) -> Iterator[tuple[int, Total]]:
+        """This rank's part of each parameter's sum over all microbatches and ranks.
+
+        Each is let go as it is handed over, so that it is freed once its gradient is made.
+        """
+        buckets, self._buckets, self._bucket_of = deque(self._buckets), [], {}
+        while buckets:
+            bucket = buckets.popleft()
+            if (index := bucket.indices[0]) in self._left and not bucket.written:
+                yield index, Total(None, self._left.pop(index))
+                continue
+            for index, total in bucket.results().items():
+                yield index, Total(total.contiguous(), self._left.pop(index, None))
 
 
 def _buckets(topology: Topology, indices: list[int], defer: bool) -> list[_Bucket]:

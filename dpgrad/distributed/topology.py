@@ -122,6 +122,9 @@ class Topology:
             value = box[0]
         return score, value
 
+    def on_all_ranks(self, holds: bool) -> bool:
+        return not self.best(not holds, None)[0]
+
     def total(self, value: Tensor) -> Tensor:
         """The sum, in place, over the ranks that see different records."""
         for group in (self.shards, self.replicas):
@@ -137,7 +140,6 @@ class Topology:
 
     def as_gradient(self, index: int, local: Tensor) -> Tensor:
         parameter = self.parameters[index]
-        local = local.to(parameter.dtype)
         if isinstance(parameter, DTensor):
             mesh, placements = parameter.device_mesh, parameter.placements
             return DTensor.from_local(

@@ -4,20 +4,25 @@ Tensor names carry their shape: B records, T (or S) positions in a record, P row
 the parameter.
 """
 
-from dpgrad.forms.base import DenseForm, Form, Weights
-from dpgrad.forms.outer import OuterForm, shared_grams
-from dpgrad.forms.products import full_precision, wide
+from dpgrad.forms.base import DenseForm, Form
+from dpgrad.forms.ghost import shared_grams
+from dpgrad.forms.outer import OuterForm
+from dpgrad.forms.products import wide
 from dpgrad.forms.rows import RowsForm
-from dpgrad.forms.total import measure, merge
+from dpgrad.forms.sums import Total, Weights
+from dpgrad.forms.total import measure, measure_together, merge
+from dpgrad.precision import full_precision
 
 __all__ = [
     "DenseForm",
     "Form",
     "OuterForm",
     "RowsForm",
+    "Total",
     "Weights",
     "full_precision",
     "measure",
+    "measure_together",
     "merge",
     "shared_grams",
     "wide",

@@ -1,25 +1,12 @@
 """What every form can do, and the form that is not factored at all."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dpgrad.forms.products import lengths, widen
-
-
-class Weights(NamedTuple):
-    """One factor per record. Unless `finite` is set, records of weight 0 may hold NaN or inf."""
-
-    values_B: Tensor
-    finite: bool = False
-
-    def cleaned(self, tensor: Tensor) -> Tensor:
-        return tensor if self.finite else tensor.nan_to_num(0.0, 0.0, 0.0)
-
-    def times(self, tensor_BTD: Tensor) -> Tensor:
-        return self.cleaned(tensor_BTD * self.values_B[:, None, None])
+from dpgrad.forms.products import widen
+from dpgrad.forms.sums import Weights, add_dense, squared_lengths
 
 
 class Form(ABC):
@@ -41,22 +28,26 @@ class Form(ABC):
         return self._measured
 
     def _measure(self) -> tuple[Tensor, Tensor]:
-        """The squared norms, and the norms that the records would have if no terms cancelled."""
-        flat_BN = _flat(self.dense())
-        # Blocks keep the float32 sum of millions of squares accurate.
-        block = 4096 if flat_BN.shape[1] % 4096 == 0 else 64 if flat_BN.shape[1] % 64 == 0 else 1
-        parts = lengths(flat_BN.unflatten(1, (-1, block))) if block > 1 else flat_BN
-        squares_B = parts.square().sum(1)
+        """The squared norms, and the magnitudes: upper bounds on the norms that also bound their rounding.
+
+        A magnitude is about the norm that the record would have if no terms cancelled. See `ROUNDING`.
+        """
+        squares_B = self._squares()
         return squares_B, squares_B.sqrt()
 
-    def _inner(self, other: "Form") -> Tensor:
-        """Each record's inner product with its gradient in `other`."""
-        return (_flat(self.dense()) * _flat(other.dense())).sum(1)
+    def _squares(self) -> Tensor:
+        return squared_lengths(flat(self.dense()))
+
+    def _inner(self, other: "Form") -> tuple[Tensor, Tensor | float]:
+        """Each record's inner product with its gradient in `other`.
+
+        With it come the machine epsilons that it can lose, beyond what the two magnitudes allow for.
+        """
+        return (flat(self.dense()) * flat(other.dense())).sum(1), 0.0
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         """Add the weighted sum over records to the contiguous `out`, or write it there."""
-        flat_BN = weights.cleaned(_flat(self.dense())).to(out.dtype)
-        out.view(1, -1).addmm_(weights.values_B.to(out.dtype)[None], flat_BN, beta=0 if overwrite else 1)
+        add_dense(out.view(-1), flat(self.dense()), weights, overwrite)
 
     def _grouped(self, size: int) -> "Form":
         """The form in which each run of `size` rows is one record."""
@@ -65,6 +56,10 @@ class Form(ABC):
     def _cheapest(self) -> "Form":
         """An equal form that costs least to measure, hold and sum."""
         return self
+
+    def _launch_group(self) -> object:
+        """Equal for forms that one kernel launch can measure together. None if there is no such kernel."""
+        return None
 
     @abstractmethod
     def _held(self) -> tuple[Tensor, ...]:
@@ -84,5 +79,16 @@ class DenseForm(Form):
         return (self._values,)
 
 
-def _flat(values: torch.Tensor) -> Tensor:
+class BuiltForm(DenseForm):
+    """Dense gradients whose squared norms were taken as they were built."""
+
+    def __init__(self, values: Tensor, squares_B: Tensor) -> None:
+        super().__init__(values)
+        self._squares_B = squares_B
+
+    def _squares(self) -> Tensor:
+        return self._squares_B
+
+
+def flat(values: torch.Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]

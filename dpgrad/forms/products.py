@@ -1,10 +1,13 @@
-"""Matrix products that accumulate in float32 or better, whatever the user's precision settings."""
+"""Matrix products that accumulate in float32 or better, and how far their rounding can take them."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
 
 import torch
 from torch import Tensor
+
+# A form's squared norm is off by at most this many machine epsilons of its squared magnitude. A form whose
+# rounding can exceed that reports a larger magnitude.
+ROUNDING = 16
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -32,15 +35,41 @@ def lengths(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dim=-1, dtype=wide(tensor.dtype))
 
 
-@contextlib.contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch off autograd, autocast and TF32: the rounding allowance assumes true float32 products."""
-    backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if backend.fp32_precision not in ("none", "ieee"):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
-        yield
+def is_aligned(factor_BTD: Tensor) -> bool:
+    """Whether each row is whole blocks of 16 values, which is all that a kernel can fetch ahead."""
+    *strides, last = factor_BTD.stride()
+    return last == 1 and not any(n % 16 for n in (*strides, factor_BTD.shape[2], factor_BTD.storage_offset()))
+
+
+def aligned(factor_BTD: Tensor) -> Tensor:
+    """The factor, or a copy with columns of zeros added. That costs less than a kernel's unaligned reads."""
+    if is_aligned(factor_BTD):
+        return factor_BTD
+    *sizes, width = factor_BTD.shape
+    copy = factor_BTD.new_empty((*sizes, -(-width // 16) * 16))
+    copy[..., :width], copy[..., width:] = factor_BTD, 0
+    return copy
+
+
+def loss_per_term(factor: Tensor) -> float:
+    """What a product of such factors can lose for each term that it adds, in epsilons of the running sum.
+
+    IEEE addition loses half an epsilon. Tensor cores add a block of terms at once: they cut each term and
+    the running sum off a few guard bits below the last place of the largest, and then cut the result.
+    """
+    if not on_tensor_cores(factor, factor):
+        return 0.5
+    terms, guard_bits = _tensor_core(factor.device)
+    return ((terms + 1) * 2.0**-guard_bits + 1) / terms
+
+
+@functools.lru_cache(64)
+def _tensor_core(device: torch.device) -> tuple[int, int]:
+    """The terms in a block and the guard bits, from github.com/north-numerical-computing/MATLAB-tensor-core.
+
+    A card that is not modelled there is taken to have small blocks and no guard bit.
+    """
+    if device.type != "cuda":  # Simulated, as an H100.
+        return 16, 2
+    generation = None if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+    return {8: (8, 1), 9: (16, 2), 10: (16, 2)}.get(generation or 0, (4, 0))

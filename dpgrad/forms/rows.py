@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import DenseForm, Form, Weights
+from dpgrad.forms.base import DenseForm, Form
 from dpgrad.forms.outer import OuterForm, positions
-from dpgrad.forms.products import lengths, product, widen
+from dpgrad.forms.products import lengths, loss_per_term, product, widen
+from dpgrad.forms.sums import Weights
 
 
 class RowsForm(Form):
@@ -32,16 +33,23 @@ class RowsForm(Form):
     def dense(self) -> Tensor:
         return _scattered(self._ids, self._values, self._num_rows)
 
-    def _measure(self) -> tuple[Tensor, Tensor]:
-        squares_B = lengths(self._values).square().sum(1)
-        return squares_B, squares_B.sqrt()
+    def _squares(self) -> Tensor:
+        return lengths(self._values).square().sum(1)
 
-    def _inner(self, other: Form) -> Tensor:
+    def _inner(self, other: Form) -> tuple[Tensor, Tensor | float]:
+        ids_BS, values_BSD = self._held()
+        if isinstance(other, DenseForm):
+            rows_BSD = other.dense().gather(1, ids_BS[..., None].expand_as(values_BSD))
+            return rows_BSD.mul_(values_BSD).sum((1, 2)), 0.0
         if not isinstance(other, OuterForm) or other._shape != (self._num_rows, other._right.shape[2]):
             return super()._inner(other)
         left_BTP, right_BTD = other._held()
-        picked_BTS = left_BTP.gather(2, self._ids[:, None].expand(-1, left_BTP.shape[1], -1))
-        return product(right_BTD, self._values.mT).mul_(picked_BTS).sum((1, 2))
+        picked_BTS = left_BTP.gather(2, ids_BS[:, None].expand(-1, left_BTP.shape[1], -1))
+        inner_B = product(right_BTD, values_BSD.mT).mul_(picked_BTS).sum((1, 2))
+        largest_B = (product(lengths(right_BTD)[:, None], picked_BTS.abs())[:, 0] * lengths(values_BSD)).sum(
+            1
+        )
+        return inner_B, loss_per_term(values_BSD) * values_BSD.shape[2] * largest_B
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         if overwrite:

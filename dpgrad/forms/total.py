@@ -1,44 +1,60 @@
 """A parameter used several times: its forms add up, and their norm has cross terms."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from dpgrad.forms.base import DenseForm, Form
+from dpgrad.forms.ghost import GHOST_NORMS
 from dpgrad.forms.outer import OuterForm
+from dpgrad.forms.products import ROUNDING
 from dpgrad.forms.rows import RowsForm
 
 
 def merge(forms: list[Form]) -> list[Form]:
-    """The same total as one form, or as one RowsForm followed by one OuterForm."""
+    """The same total as one form, or as one RowsForm followed by one other."""
     if len(forms) <= 1:
         return forms
     rows = [form for form in forms if isinstance(form, RowsForm)]
-    outers = [form for form in forms if isinstance(form, OuterForm)]
-    if len(rows) + len(outers) == len(forms) and len({form._left.shape[2] for form in outers}) <= 1:
-        merged: list[Form] = [*rows[:1], *outers[:1]]
-        if len(rows) > 1:
-            ids, values = _joined(rows)
-            merged[0] = RowsForm(ids, values, rows[0]._num_rows)._cheapest()
-        if len(outers) > 1:
-            left, right = _joined(outers)
-            merged[-1] = OuterForm(left, right, outers[0]._shape)._cheapest()
-        if len(merged) == 1 or not any(isinstance(form, DenseForm) for form in merged):
-            return merged
-        forms = merged
-    total = forms[0].dense() + forms[1].dense()
-    for form in forms[2:]:
-        total += form.dense()
-    return [DenseForm(total)]
+    others = [form for form in forms if not isinstance(form, RowsForm)]
+    outers = [form for form in others if isinstance(form, OuterForm)]
+    if len(outers) == len(others) > 1 and len({form._left.shape[2] for form in outers}) == 1:
+        left, right = _joined(outers)
+        others = [OuterForm(left, right, outers[0]._shape)._cheapest()]
+    table: list[Form] = [*rows]
+    if len(rows) > 1:
+        ids, values = _joined(rows)
+        table = [RowsForm(ids, values, rows[0]._num_rows)._cheapest()]
+    if table and isinstance(table[0], DenseForm):
+        table, others = [], table + others
+    if len(others) > 1 or not all(isinstance(form, (OuterForm, DenseForm)) for form in others):
+        others = [DenseForm(sum((form.dense() for form in others[1:]), others[0].dense()))]
+    return table + others
 
 
 def measure(merged: list[Form]) -> tuple[Tensor, Tensor]:
-    """Per record: the squared norm of the forms' total, and its norm if no terms cancelled."""
+    """Per record: the squared norm of the forms' total, and its magnitude."""
     squares_B, magnitudes_B = merged[0]._measures()
     for other in merged[1:]:
         other_squares_B, other_magnitudes_B = other._measures()
-        squares_B = squares_B + other_squares_B + 2 * merged[0]._inner(other)
-        magnitudes_B = magnitudes_B + other_magnitudes_B
+        inner_B, losses_B = merged[0]._inner(other)
+        squares_B = squares_B + other_squares_B + 2 * inner_B
+        magnitudes_B = ((magnitudes_B + other_magnitudes_B).square() + 2 * losses_B / ROUNDING).sqrt()
     return squares_B, magnitudes_B
+
+
+def measure_together(forms: Iterable[Form]) -> None:
+    """Measure those forms that a kernel takes in groups. The others are measured when they are asked."""
+    groups = defaultdict(list)
+    for form in forms:
+        if isinstance(form, OuterForm) and form._measured is None and (key := form._launch_group()):
+            groups[key].append(form)
+    for members in groups.values():
+        pairs = [form._held() for form in members]
+        for form, found in zip(members, GHOST_NORMS.attempt(pairs[0][0], pairs) or (), strict=False):
+            form._measured = found
 
 
 def _joined(forms: list[RowsForm] | list[OuterForm]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import Form, full_precision, measure, merge, shared_grams, wide
+from dpgrad.forms import Form, full_precision, measure, measure_together, merge, shared_grams, wide
 from dpgrad.grad_sample.tickets import Ticket
 
 
@@ -56,7 +56,9 @@ class Batch:
         else:
             form = form._cheapest()
             self.hold(index, form)
-            if only_use:  # Measure it while its factors are in the cache, and q, k and v are adjacent.
+            # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU kernel
+            # takes all equal layers at once instead.
+            if only_use and form._launch_group() is None:
                 self.measure_now(form)
 
     def hold(self, index: int, form: Form) -> None:
@@ -79,6 +81,11 @@ class Batch:
         with shared_grams(self.grams):
             return form._measures()
 
+    def measure_groups(self) -> None:
+        """Measure what `add` left for a GPU kernel."""
+        with full_precision(self.topology.device):
+            measure_together(forms[0] for forms in self.held.values() if len(forms) == 1)
+
     def measures(self) -> Tensor:
         """`[2, L, B]`: the squared norms and squared magnitudes of the records' own gradients."""
         if self._measures_2LB is None:
@@ -87,6 +94,7 @@ class Batch:
             dtypes = {self.topology.parameters[index].dtype for index in self.indices}
             dtype = torch.float64 if dtypes == {torch.float64} else torch.float32
             zeros_B = torch.zeros(self.rows, dtype=dtype, device=device)
+            self.measure_groups()
             with full_precision(device):
                 pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]
                 squares_LB, magnitudes_LB = (

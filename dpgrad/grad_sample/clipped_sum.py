@@ -10,6 +10,8 @@ from dpgrad import clipping
 from dpgrad.distributed import Sums
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import DenseForm, Form, Weights, full_precision
+from dpgrad.forms.base import flat
+from dpgrad.forms.sums import is_few_rows
 from dpgrad.grad_sample import two_pass
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.call import Call
@@ -70,7 +72,10 @@ class ClippedSum:
         sums, weights = self.begin(batch, last=last)
         with full_precision(self.tracker.topology.device):
             for index in sums.order:
-                self.add(index, batch.held.pop(index, []), weights[index])
+                forms = batch.held.pop(index, [])
+                if last and sums.is_local and forms and _can_wait(forms[-1], weights[index]):
+                    sums.leave(index, forms.pop().dense(), weights[index])
+                self.add(index, forms, weights[index])
             sums.end()
 
     def begin(self, batch: Batch, *, last: bool) -> tuple[Sums, dict[int, Weights]]:
@@ -155,3 +160,10 @@ class ClippedSum:
                     "as [records, *shape] until optimizer.step()."
                 )
             batch.hold(index, DenseForm(values))
+
+
+def _can_wait(form: Form, weights: Weights) -> bool:
+    """Whether the form is best summed in the GPU's pass that adds the noise, which saves a pass."""
+    if not isinstance(form, DenseForm) or not (values := form.dense()).is_cuda:
+        return False
+    return values.is_contiguous() and is_few_rows(flat(values)) and weights.values_B.device == values.device

@@ -5,7 +5,7 @@ sequences. The module's `forward` is called as it is.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +80,16 @@ def _stacked(parts: list[Tensor]) -> Tensor:
     )
 
 
-def without_cudnn(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """cuDNN would move a recurrent layer's weights into a buffer of its own at every call."""
+@contextlib.contextmanager
+def without_cudnn(module: nn.Module) -> Iterator[None]:
+    """cuDNN would move a recurrent layer's weights into a buffer of its own at every call.
+
+    `cudnn.flags` would reset the user's other settings, and raises once `fp32_precision` was set.
+    """
+    cudnn: Any = torch.backends.cudnn
     recurrent = torch.cuda.is_available() and any(isinstance(m, nn.RNNBase) for m in module.modules())
-    return torch.backends.cudnn.flags(enabled=False) if recurrent else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if recurrent and cudnn.enabled:
+            stack.callback(setattr, cudnn, "enabled", True)
+            cudnn.enabled = False
+        yield

@@ -167,6 +167,10 @@ class Tap:
         if broadcast:  # The same input for every record: repeat it, so that the backprops stay apart.
             activations = [_repeated(activation, call.rows) for activation in activations]
             args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
+        if site.rule.autocasts and (rounded := _autocast(activations[0])) is not None:
+            # Autocast then has nothing left to do, and the rule need not round the input a second time.
+            args = activations = [rounded, *activations[1:]]
+            kwargs = {}
         detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
 
         def compute() -> Tensor:
@@ -254,6 +258,14 @@ def _entry(tap: Tap) -> Any:
 
 def _through(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target.run(args, kwargs) if isinstance(target, Tap) else target(*args, **kwargs)
+
+
+def _autocast(inputs: Tensor) -> Tensor | None:
+    """The input as autocast would round it, or None if it would not."""
+    kind = inputs.device.type
+    if type(inputs) is Shared or inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind):
+        return None
+    return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
 
 
 def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:

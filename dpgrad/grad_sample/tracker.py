@@ -196,6 +196,7 @@ class Tracker:
             return
         if self.consumer is None:
             self.refuse_faults(batch)
+        batch.measure_groups()
         if self.dense:
             if self.topology.tensor is not None:
                 batch.measures()

@@ -111,7 +111,8 @@ def _run_twice(total: "ClippedSum", call: Call, backward: Any) -> None:
     def emit(index: int, form: Form) -> None:
         if index not in emitted:
             emitted.add(index)
-            total.add(index, batch.held.pop(index, [form]), weights[index])
+            # The same kind of form as was measured: another would round in another way.
+            total.add(index, batch.held.pop(index, []) or [form._cheapest()], weights[index])
 
     state = _random_state(topology.device)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch.distributed.tensor import DTensor
 from transformers import DataCollatorWithFlattening
 
 from dpgrad.errors import PrivacyError
@@ -74,11 +75,9 @@ def in_arguments(args: Any) -> Iterator[str]:
 def in_trainer(trainer: Any) -> Iterator[str]:
     """What shows in the Trainer's other arguments, or came from `accelerate launch`."""
     args, accelerator, collator = trainer.args, trainer.accelerator, trainer.data_collator
-    if (
-        trainer.is_deepspeed_enabled
-        or trainer.is_fsdp_enabled
-        or trainer.is_distributed_loading_by_transformers
-    ):
+    sharded = any(isinstance(parameter, DTensor) for parameter in trainer.model.parameters())
+    flagged = getattr(trainer, "is_distributed_loading_by_transformers", sharded)  # Not in 5.17.
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or flagged:
         yield f"deepspeed, fsdp and models sharded at load time are not supported here. {_OWN_LOOP}"
     if accelerator.scaler is not None:
         yield "fp16 loss scaling skips steps by what the records hold, without noise. Use bf16=True."

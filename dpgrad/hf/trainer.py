@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import transformers.trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
@@ -73,7 +74,8 @@ class PrivateTrainer(Trainer):
         if isinstance(self.optimizer, DPOptimizer):
             self.optimizer = self.optimizer.original_optimizer
         try:
-            return super().train(*args, **kwargs)
+            with _resuming_without_skipping():
+                return super().train(*args, **kwargs)
         finally:
             if self._private is not None:
                 self._private.to_standard_module()
@@ -292,3 +294,17 @@ class PrivateTrainer(Trainer):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path, self.args.process_index) as file:
                 file.write(f"{text}\n".encode())
+
+
+@contextlib.contextmanager
+def _resuming_without_skipping() -> Iterator[None]:
+    """transformers 5.17 has no `get_resumed_dataloader`, and has accelerate rebuild the loader instead."""
+    skip = transformers.trainer.skip_first_batches
+    if not hasattr(Trainer, "get_resumed_dataloader"):
+        transformers.trainer.skip_first_batches = lambda loader, count: (
+            loader if isinstance(loader, Slots) else skip(loader, count)
+        )
+    try:
+        yield
+    finally:
+        transformers.trainer.skip_first_batches = skip

@@ -9,7 +9,7 @@ from dpgrad.forms.outer import positions
 from dpgrad.layers.registry import built_in, trainable
 
 
-@built_in("linear", nn.Linear, input_dims=lambda layer: 2, any_axis=True)
+@built_in("linear", nn.Linear, input_dims=lambda layer: 2, any_axis=True, autocasts=True)
 def linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     forms = bias_form(layer, backprops)
     if trainable(layer, "weight"):
@@ -17,7 +17,9 @@ def linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, F
     return forms
 
 
-@built_in("linear", "transformers.pytorch_utils.Conv1D", input_dims=lambda layer: 2, any_axis=True)
+@built_in(
+    "linear", "transformers.pytorch_utils.Conv1D", input_dims=lambda layer: 2, any_axis=True, autocasts=True
+)
 def transposed_linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     forms = bias_form(layer, backprops)
     if trainable(layer, "weight"):

@@ -1,11 +1,13 @@
 """LayerNorm, GroupNorm and InstanceNorm: each scales and shifts an input normalised per record."""
 
+import math
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpgrad.forms import DenseForm, Form
+from dpgrad.forms.normalised import affine_gradients
 from dpgrad.forms.products import widen
 from dpgrad.layers.registry import built_in, trainable
 
@@ -14,9 +16,13 @@ _INSTANCE_DIMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d:
 
 @built_in("layer norm", nn.LayerNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1, any_axis=True)
 def layer_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
-    shape = (len(backprops), -1, *layer.normalized_shape)
-    normalised = F.layer_norm(widen(activations[0]), layer.normalized_shape, eps=layer.eps)
-    return _affine(layer, normalised.reshape(shape), backprops.reshape(shape), dim=1)
+    shape = (len(backprops), -1, math.prod(layer.normalized_shape))
+    sums = affine_gradients(activations[0].reshape(shape), backprops.reshape(shape), layer.eps, centred=True)
+    return {
+        getattr(layer, name): DenseForm(sums_BD.view(-1, *layer.normalized_shape))
+        for name, sums_BD in zip(("weight", "bias"), sums, strict=True)
+        if trainable(layer, name)
+    }
 
 
 @built_in("group norm", nn.GroupNorm, input_dims=lambda layer: 2)
@@ -37,14 +43,10 @@ def instance_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict
 def _per_channel(layer: Any, inputs: Tensor, backprops: Tensor, groups: int) -> dict[Any, Form]:
     grouped_BGN = widen(inputs).reshape(len(inputs), groups, -1)
     normalised = F.layer_norm(grouped_BGN, grouped_BGN.shape[2:], eps=layer.eps)
-    shape = (*backprops.shape[:2], -1)
-    return _affine(layer, normalised.reshape(shape), backprops.reshape(shape), dim=2)
-
-
-def _affine(layer: Any, normalised: Tensor, backprops: Tensor, dim: int) -> dict[Any, Form]:
+    backprops_BCN = backprops.reshape(*backprops.shape[:2], -1)
     forms: dict[Any, Form] = {}
     if trainable(layer, "weight"):
-        forms[layer.weight] = DenseForm(normalised.mul_(backprops).sum(dim))
+        forms[layer.weight] = DenseForm(normalised.reshape_as(backprops_BCN).mul_(backprops_BCN).sum(2))
     if trainable(layer, "bias"):
-        forms[layer.bias] = DenseForm(backprops.sum(dim, dtype=normalised.dtype))
+        forms[layer.bias] = DenseForm(backprops_BCN.sum(2, dtype=normalised.dtype))
     return forms

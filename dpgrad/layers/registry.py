@@ -27,6 +27,7 @@ class Rule:
     by_user: bool = False
     any_axis: bool = False  # Whether the layer treats all leading dimensions alike.
     traceable: bool = False  # Whether it can be used inside a compiled graph.
+    autocasts: bool = False  # Whether autocast rounds the input before the layer does anything with it.
 
 
 # Keyed by class, or by qualified name for a class whose package is optional.
@@ -41,6 +42,7 @@ def built_in(
     *classes: type | str,
     input_dims: Callable[[Any], int],
     any_axis: bool = False,
+    autocasts: bool = False,
     also: Callable[[Any], bool] | None = None,
 ) -> Callable[[_F], _F]:
     """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
@@ -49,7 +51,8 @@ def built_in(
         return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
     def register(forms: _F) -> _F:
-        BUILT_IN.update(dict.fromkeys(classes, Rule(name, forms, accepts, any_axis=any_axis, traceable=True)))
+        rule = Rule(name, forms, accepts, any_axis=any_axis, traceable=True, autocasts=autocasts)
+        BUILT_IN.update(dict.fromkeys(classes, rule))
         return forms
 
     return register

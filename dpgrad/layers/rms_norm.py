@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpgrad import torch_private
 from dpgrad.forms import DenseForm, Form, wide
-from dpgrad.forms.products import lengths, widen
+from dpgrad.forms.normalised import affine_gradients
 from dpgrad.layers.registry import RECOGNISERS, Rule, built_in, one_tensor
 
 
@@ -17,11 +17,9 @@ def rms_norm(layer: Any, activations: list[Any], backprops: Tensor, eps_name: st
     eps = getattr(layer, eps_name)
     if eps is None:
         eps = torch.finfo(wide(activations[0].dtype)).eps
-    records, width = len(backprops), layer.weight.numel()
-    inputs_BTD = widen(activations[0]).reshape(records, -1, width)
-    scales_BT = (lengths(inputs_BTD).square() / width + eps).rsqrt()
-    sums_B1D = torch.bmm(scales_BT[:, None], inputs_BTD * backprops.reshape(records, -1, width))
-    return {layer.weight: DenseForm(sums_B1D.view(records, *layer.weight.shape))}
+    shape = (len(backprops), -1, layer.weight.numel())
+    (sums_BD,) = affine_gradients(activations[0].reshape(shape), backprops.reshape(shape), eps, centred=False)
+    return {layer.weight: DenseForm(sums_BD.view(-1, *layer.weight.shape))}
 
 
 def recognise(layer: nn.Module) -> Rule | None:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dpgrad
+from dpgrad.cli.models import checkpoint_activations
 from tests.support import layouts, models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.ranks import run_on_ranks
@@ -28,7 +29,7 @@ def check_other_models():
     for number, (model, batch) in enumerate(cases):
         print(type(model))
         reference.assert_exact(copy.deepcopy(model), models.own_loss, batch, parallelise=dpgrad.shard)
-        model.activation_checkpointing_enable({"use_reentrant": number % 2 == 0})
+        checkpoint_activations(model, {"use_reentrant": number % 2 == 0})
         options = {"strategy": "two_pass", "max_physical_batch_size": 2}
         reference.assert_exact(model, models.own_loss, batch, parallelise=dpgrad.shard, **options)
 
@@ -147,7 +148,7 @@ def check_auto_agrees():
     for checkpointed in (False, True):
         model = models.llama(num_hidden_layers=12, hidden_size=64, intermediate_size=128)
         if checkpointed:
-            model.activation_checkpointing_enable()
+            checkpoint_activations(model)
         model, _, loader = reference.made_private(layouts.by_block(model), models.tokens(7, 24))
         models.own_loss(model, next(iter(loader))).backward()
         assert model._tracker.latest.summed == checkpointed

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from dpgrad.cli.models import checkpoint_activations
 from tests.support import models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.tiny import sequences, squares
@@ -29,7 +30,7 @@ def test_blocks_compile_whole(fused, strategy):
 
 def test_with_activation_checkpointing():
     model = models.llama(use_cache=False)
-    model.activation_checkpointing_enable()
+    checkpoint_activations(model)
     # transformers' attention sets a context variable, which a compiled checkpoint must be told to ignore.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert_exact_compiled(model, strategy="two_pass")

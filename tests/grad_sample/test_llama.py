@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dpgrad.cli.models import checkpoint_activations
 from tests.support import models, reference
 
 
@@ -24,7 +25,7 @@ def test_speed_settings_leave_the_sum_alone(strategy, size, pad):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing(strategy, reentrant):
     model = models.llama()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_activations(model, {"use_reentrant": reentrant})
     reference.assert_exact(model, models.own_loss, models.tokens(), strategy=strategy)
 
 

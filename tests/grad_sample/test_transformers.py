@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import dpgrad
+from dpgrad.cli.models import checkpoint_activations
 from tests.support import models, reference
 
 
@@ -76,7 +77,7 @@ def test_equals_the_loop(name, options):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_with_activation_checkpointing(name, reentrant):
     model, batch = CASES[name]()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_activations(model, {"use_reentrant": reentrant})
     reference.assert_exact(model, models.own_loss, batch, strategy="two_pass" if reentrant else "one_pass")
 
 

@@ -1,4 +1,4 @@
-"""Gaussian noise, added in place."""
+"""Gaussian noise from AES, drawn on the CPU and added in place."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,27 +16,18 @@ _PIECE = 1 << 20
 # Values drawn at a time: few enough to stay in the cache until they are added.
 _BLOCK = 1 << 17
 # Below this, a 32-bit word is too coarse a uniform value, and gets a fraction of its own.
-_COARSE = 1 << 12
+COARSE = 1 << 12
 
 
 def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:
-    """Add independent N(0, std²) to every element of each contiguous float32 or float64 tensor.
-
-    Equal names give equal noise, so a name may be used once, or once on each replica.
-    """
-    if std == 0:
-        return
     pieces = []
     for name, tensor in named:
-        if tensor.device.type == "cpu" and type(tensor) is Tensor:
+        if tensor.is_cpu:
             pieces += _pieces(name, tensor)
-        elif randomness.secure:
-            host = torch.zeros(tensor.shape, dtype=torch.float64, device="cpu")
-            _fill(_pieces(name, host), std, randomness)
-            tensor += host.to(tensor.device)
         else:
-            generator = _device_generator(tensor.device, randomness.seed(name))
-            tensor.add_(torch.empty_like(tensor).normal_(generator=generator), alpha=std)
+            drawn = torch.zeros(tensor.shape, dtype=torch.float64, device="cpu")
+            _fill(_pieces(name, drawn), std, randomness)
+            tensor += drawn.to(tensor.device)
     _fill(pieces, std, randomness)
 
 
@@ -68,8 +59,8 @@ def _add_fast(name: object, values: NDArray[np.floating], std: float, randomness
         radii, angles, noise = buffers[:, :half]
         fill(words)
         np.add(words[:half], 0.5, out=radii, dtype=np.float32, casting="unsafe")
-        if words[:half].min() < _COARSE:  # 32 bits alone would cut the tails off at 6.8 deviations.
-            tail = np.flatnonzero(words[:half] < _COARSE)
+        if words[:half].min() < COARSE:  # 32 bits alone would cut the tails off at 6.8 deviations.
+            tail = np.flatnonzero(words[:half] < COARSE)
             radii[tail] = words[tail] + randomness.uniforms(name, start)(len(tail))
         radii *= 2.0**-32
         np.log(radii, out=radii)
@@ -93,12 +84,3 @@ def _add_secure(name: object, values: NDArray[np.floating], std: float, randomne
     for start in range(0, len(values), _BLOCK):
         block = values[start : start + _BLOCK]
         block += ndtri(uniforms(4 * len(block))).reshape(4, -1).sum(0) * (std / 2)
-
-
-def _device_generator(device: torch.device, seed: bytes) -> torch.Generator | None:
-    if device.type == "meta":
-        return None
-    generator = torch.Generator(device).manual_seed(int.from_bytes(seed[:8], "little"))
-    if device.type == "cuda":  # Philox: a 64-bit key, and a counter that starts at a secret place.
-        generator.set_offset(int.from_bytes(seed[8:16], "little") >> 3 << 2)
-    return generator

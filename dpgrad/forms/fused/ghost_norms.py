@@ -1,0 +1,148 @@
+"""Ghost norms of many layers in one launch. `dpgrad.forms.ghost` derives the bound on their rounding.
+
+A program computes one tile of both Gram matrices, on or below the diagonal, and stores four sums of them.
+L layers, B records, K parts of the wider factor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dpgrad import kernels
+from dpgrad.forms.fused.card import card_of
+from dpgrad.forms.ghost import Factors
+from dpgrad.forms.products import ROUNDING, aligned, loss_per_term
+
+# The tensor cores start from zero for each run of this many columns, and IEEE addition joins the runs.
+RUN = 128
+# The wider factor is measured in parts, so that few runs are joined.
+_WIDEST = 8192
+_LARGE = {"T": 128, "num_warps": 8, "num_stages": 3}
+_SMALL = {"T": 64, "num_warps": 4, "num_stages": 3}
+
+
+def ghost_norms(pairs: Sequence[Factors]) -> list[tuple[Tensor, Tensor]]:
+    pairs = [(aligned(left), aligned(right)) for left, right in pairs]
+    if pairs[0][0].shape[2] < pairs[0][1].shape[2]:
+        pairs = [(right, left) for left, right in pairs]
+    wider, narrower = pairs[0]
+    (records, count, width), device = wider.shape, wider.device
+    parts = -(-width // _WIDEST)
+    part = -(-width // (parts * RUN)) * RUN
+    fits = 4 * _LARGE["T"] * RUN * _LARGE["num_stages"] <= card_of(device).shared_bytes
+    tiles = _LARGE if fits and count > _SMALL["T"] else _SMALL
+    side = -(-count // tiles["T"])
+    sums = wider.new_empty((len(pairs), records, parts, side * (side + 1) // 2, 4), dtype=torch.float32)
+    offsets = [[offset(factor, first) for factor, first in zip(p, pairs[0], strict=True)] for p in pairs]
+    _ghost[(sums.numel() // 4,)](
+        sums,
+        wider,
+        narrower,
+        kernels.uploaded(offsets, torch.int64, device),
+        records,
+        count,
+        parts,
+        part,
+        width,
+        narrower.shape[2],
+        *wider.stride()[:2],
+        *narrower.stride()[:2],
+        RUN=RUN,
+        **tiles,
+    )
+    squares_LB, magnitudes_LB = _joined(sums, count, loss_per_term(wider), (part, narrower.shape[2]))
+    return list(zip(squares_LB, magnitudes_LB, strict=True))
+
+
+def offset(tensor: Tensor, first: Tensor) -> int:
+    """How many elements after `first` the tensor starts."""
+    return (tensor.data_ptr() - first.data_ptr()) // tensor.element_size()
+
+
+def _joined(sums: Tensor, count: int, loss: float, widths: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The squared norms and the magnitudes, from the tiles' sums."""
+    sums_LBK4 = sums.sum(3, dtype=torch.float64)
+    runs = [-(-width // RUN) for width in widths]
+    plain_LBK = sums_LBK4[..., 1].square()
+    # Squares of Gram entries may have underflowed. The runs' Frobenius norms add up to at most the root of
+    # their number times the whole matrix's.
+    frobenius_LBK = (sums_LBK4[..., 2:] + count**2 * torch.finfo(torch.float32).tiny).prod(3).sqrt()
+    losses_LBK = torch.fmin(
+        plain_LBK * sum(loss * RUN + number / 2 for number in runs),
+        frobenius_LBK * sum(loss * RUN * number**0.5 + number / 2 for number in runs),
+    )
+    magnitudes_LB = plain_LBK.add(losses_LBK, alpha=1 / ROUNDING).sum(2).sqrt()
+    return sums_LBK4[..., 0].sum(2).float(), magnitudes_LB.float()
+
+
+@triton.jit
+def _gram(
+    factor: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    T: tl.constexpr,
+    RUN: tl.constexpr,
+) -> Any:
+    at_T1, at_1K = tl.arange(0, T)[:, None], tl.arange(0, RUN)[None, :]
+    upper, lower = (
+        factor + tl.cast(down * T, tl.int64) * stride,
+        factor + tl.cast(across * T, tl.int64) * stride,
+    )
+    places = at_T1 * stride + at_1K
+    gram = tl.zeros((T, T), tl.float32)
+    for start in range(0, width, RUN):
+        inside = at_1K < width - start
+        rows = tl.load(upper + start + places, inside & (at_T1 < count - down * T), other=0.0)
+        columns = tl.load(lower + start + places, inside & (at_T1 < count - across * T), other=0.0)
+        # The compiler would move a plain addition into the tensor cores.
+        gram = tl.fma(tl.dot(rows, columns.T), 1.0, gram)
+    return gram
+
+
+@triton.jit(do_not_specialize=["records", "count", "parts"])
+def _ghost(
+    sums: tl.tensor,
+    wider: tl.tensor,
+    narrower: tl.tensor,
+    offsets: tl.tensor,
+    records: tl.int32,
+    count: tl.int32,
+    parts: tl.int32,
+    part: tl.tensor,
+    wider_width: tl.tensor,
+    narrower_width: tl.tensor,
+    wider_record: tl.tensor,
+    wider_position: tl.tensor,
+    narrower_record: tl.tensor,
+    narrower_position: tl.tensor,
+    T: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    side = tl.cdiv(count, T)
+    each = side * (side + 1) // 2
+    number, across, down = tl.program_id(0) // each, tl.program_id(0) % each, 0
+    while across > down:
+        down += 1
+        across -= down
+    start = number % parts * part
+    record, layer = (number // parts % records).to(tl.int64), number // parts // records
+    wider += tl.multiple_of(tl.load(offsets + 2 * layer), 16) + record * wider_record + start
+    narrower += tl.multiple_of(tl.load(offsets + 2 * layer + 1), 16) + record * narrower_record
+    width = tl.minimum(wider_width - start, part)
+    first = _gram(wider, wider_position, width, count, down, across, T, RUN)
+    second = _gram(narrower, narrower_position, narrower_width, count, down, across, T, RUN)
+    copies = tl.where(down == across, 1.0, 2.0)  # The tiles above the diagonal mirror these.
+    sums += 4 * tl.program_id(0).to(tl.int64)
+    terms = first * second
+    diagonal = tl.sum(tl.where(tl.arange(0, T)[:, None] == tl.arange(0, T)[None, :], terms, 0.0), 1)
+    tl.store(sums, copies * tl.sum(tl.sum(terms, 1)))
+    tl.store(sums + 1, tl.sum(tl.sqrt(tl.where(down == across, diagonal, 0.0))))
+    tl.store(sums + 2, copies * tl.sum(tl.sum(first * first, 1)))
+    tl.store(sums + 3, copies * tl.sum(tl.sum(second * second, 1)))

@@ -1,0 +1,49 @@
+"""Gaussian noise. A value depends on the key, the stream's name and its element's index alone.
+
+The CPU draws from AES (`host`), and an accelerator from Philox (`philox`, or the kernel in `fused`).
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from dpgrad.forms import Total
+from dpgrad.noise import host, philox
+from dpgrad.randomness import Randomness
+
+
+def noised(
+    named: Iterable[tuple[object, Total, torch.dtype]], std: float, randomness: Randomness
+) -> dict[object, Tensor]:
+    """Each total plus independent N(0, std²) in every element, and only then rounded to its type.
+
+    The totals are used up. Equal names give equal noise, so a name may be used once, or once on each replica.
+    """
+    results, waiting = {}, []
+    for name, total, dtype in named:
+        result = None
+        if std != 0 and _by_philox(total.like, randomness):
+            stream = philox.Stream.of(randomness, name)
+            result = philox.NOISE.attempt(total.like, total, stream, std, dtype)
+        if result is None:
+            result = total.summed()
+            waiting.append((name, result))
+        results[name] = result, dtype
+    add_noise(waiting, std, randomness)
+    return {name: result.to(dtype) for name, (result, dtype) in results.items()}
+
+
+def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:
+    """The same noise, added in place to contiguous float32 or float64 tensors without a kernel."""
+    if std == 0:
+        return
+    streams = [(philox.Stream.of(randomness, name), t) for name, t in named if _by_philox(t, randomness)]
+    philox.add_noise(streams, std)
+    host.add_noise([(name, t) for name, t in named if not _by_philox(t, randomness)], std, randomness)
+
+
+def _by_philox(tensor: Tensor, randomness: Randomness) -> bool:
+    """Philox's 32-bit words are too coarse for float64. A simulated tensor has no values to fill."""
+    on_host = tensor.is_cpu and type(tensor) is Tensor
+    return tensor.is_meta or not (on_host or randomness.secure or tensor.dtype == torch.float64)

@@ -1,0 +1,122 @@
+"""The rounding allowance bounds records built against it, and leaves ordinary ones alone."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from dpgrad.clipping import safe_norms
+from dpgrad.forms import OuterForm, RowsForm, Weights, measure, merge
+from dpgrad.forms.products import ROUNDING
+from tests.support import reference
+from tests.support.interpreter import DEVICE, gpu_path
+
+PATHS = ["kernels", "torch", "float32", "cpu"]
+
+
+@contextlib.contextmanager
+def on(path):
+    """A function that brings factors to the path's device and type."""
+    if path == "cpu":
+        yield lambda tensor: tensor.float()
+        return
+    with gpu_path(use_kernels=path == "kernels", truncating=True) as device:
+        yield lambda tensor: tensor.to(device, torch.float32 if path == "float32" else torch.bfloat16)
+
+
+def cancelling(kind, width):
+    """Backprops g, h and -g-h, which add up exactly in bfloat16."""
+    if kind == "even":
+        g, h = torch.randint(-127, 128, (2, width)) / 128
+    else:  # After one large term, each of the others is too small to be added.
+        g, h = torch.zeros(2, width)
+        g[2:], h[2:], g[0], h[1] = 1.25 * 2**-14, 1.25 * 2**-14, 1, 1
+    return torch.stack([g, h, -g - h])
+
+
+def nearly_equal(count, gap):
+    inputs = torch.zeros(count, 16)
+    inputs[:, 0], inputs[0, 1] = 1, gap
+    return inputs
+
+
+def padded(factor):
+    """As one record, long enough for the kernels."""
+    return torch.cat([factor, factor.new_zeros(32 - len(factor), factor.shape[1])])[None]
+
+
+def clipping_norm(forms):
+    squares, magnitudes = measure(merge(forms))
+    return safe_norms(squares, magnitudes.square())
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("kind", ["even", "spiked"])
+@pytest.mark.parametrize("width", [2048, 8192, 14336, 128256])
+def test_a_record_whose_terms_cancel_stays_within_the_bound(path, kind, width):
+    backprops = padded(cancelling(kind, width))
+    for gap in (2**-10, 2**-7, 2**-5) if width < 100_000 else (2**-7,):
+        with on(path) as placed:
+            left, right = placed(backprops), placed(padded(nearly_equal(3, gap)))
+            true = (left.double().mT @ right.double()).norm()
+            form = OuterForm(left, right) if gap != 2**-5 else OuterForm(right, left)
+            squares, magnitudes = form._measures()
+            assert (squares - true**2).abs() <= ROUNDING * 2**-23 * magnitudes**2
+            assert true <= 1.005 * clipping_norm([form])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_released_sum_of_such_a_record_stays_within_the_bound(path):
+    with on(path) as placed:
+        form = OuterForm(placed(padded(cancelling("even", 8192))), placed(padded(nearly_equal(3, 2**-8))))
+        out = torch.empty(8192, 16, device=form._left.device)
+        form._add_to(out, Weights(1 / clipping_norm([form])), overwrite=True)
+    assert 0.01 < out.norm() <= 1.01
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_tied_weights_that_cancel_stay_within_the_bound(path):
+    inputs = torch.full((1, 8192), 1.25 * 2**-13)
+    inputs[0, 0] = 1
+    values = -inputs.clone()
+    values[0, 1] = 2**-9
+    with on(path) as placed:
+        left, right = placed(padded(torch.eye(16)[:1])), placed(padded(inputs))
+        rows = RowsForm(torch.zeros(1, 1, dtype=torch.long, device=left.device), placed(values[None]), 16)
+        true = (left.double().mT @ right.double() + rows.dense()).norm()
+        assert true <= 1.005 * clipping_norm([rows, OuterForm(left, right)])
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("count", "rows", "columns"), [(512, 8192, 2048), (2048, 1024, 512), (128, 128256, 2048)]
+)
+def test_ordinary_records_are_not_clipped_more(path, count, rows, columns):
+    """The allowance follows from the sizes, so the slow emulation of each product is not needed."""
+    backprops, inputs = torch.randn(1, count, rows), torch.randn(1, count, columns)
+    with on(path) if path == "cpu" else gpu_path(use_kernels=path == "kernels"):
+        device, dtype = "cpu" if path == "cpu" else DEVICE, torch.bfloat16 if path in PATHS[:2] else None
+        if path == "kernels" and DEVICE.type == "cpu":  # The interpreter takes a second for ten tiles.
+            backprops, inputs = (
+                backprops[:, : 1024 if rows < 2000 else 256],
+                inputs[:, : 1024 if rows < 2000 else 256],
+            )
+        form = OuterForm(backprops.to(device, dtype), inputs.to(device, dtype))
+        assert torch.equal(clipping_norm([form]), form.squared_norms().sqrt())
+
+
+@pytest.mark.parametrize("strategy", ["one_pass", "two_pass"])
+def test_the_form_that_was_measured_is_the_one_released(device, strategy):
+    """Equal tokens whose backprops cancel. The dense norm is tiny, and a factored sum would not be."""
+    torch.manual_seed(1)
+    half = torch.randn(1, 24, 8).bfloat16().float()
+    batch = {"x": 1e4 * torch.randn(1, 1, 8).expand(1, 48, 8), "g": 1e3 * torch.cat([half, -half], 1)}
+    batch["g"][0, 0, 0] *= 1.01
+
+    def loss(model, rows):
+        with torch.autocast(device.type, torch.bfloat16):
+            return (model(rows["x"].to(device)).float() * rows["g"].to(device)).sum()
+
+    found = reference.private_sum(nn.Linear(8, 8, bias=False).to(device), loss, batch, 1.0, strategy=strategy)
+    assert found["weight"].norm().item() == pytest.approx(1, abs=1e-5)

@@ -1,0 +1,116 @@
+"""Whole steps on the GPU's two paths."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support import models, reference
+from tests.support.interpreter import DEVICE, gpu_path
+from tests.support.tiny import Net
+
+STRATEGIES = ["one_pass", "two_pass"]
+
+
+def exactly_representable(records, count):
+    """A model and a batch on which bfloat16 rounds nothing that a gradient depends on."""
+    model = Net(
+        lambda s, x, ids: torch.cat([s.wide(x), s.twin(x), s.narrow(x), s.table(ids), s.rms(x), s.ln(x)], 2),
+        wide=nn.Linear(80, 112),
+        twin=nn.Linear(80, 112),
+        narrow=nn.Linear(80, 8),
+        table=nn.Embedding(112, 80),
+        rms=nn.RMSNorm(80, eps=1e-6),
+        ln=nn.LayerNorm(80),
+    )
+    model.table.weight = model.twin.weight
+    sizes = 2.0 ** torch.arange(records)[:, None, None]
+    batch = {
+        "x": torch.randn(records, count, 80).bfloat16().float(),
+        "g": torch.randn(records, count, 472).bfloat16().float() * sizes,
+        "ids": torch.randint(112, (records, count)),
+    }
+    return model, batch
+
+
+def linear_loss(model, batch):
+    weight = next(model.parameters())
+    x, g, ids = (batch[name].to(weight.device) for name in ("x", "g", "ids"))
+    with torch.autocast(weight.device.type, torch.bfloat16, enabled=weight.dtype == torch.float32):
+        return (model(x, ids) * g).sum()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("count", "limit"), [(40, None), (40, 3), (130, None), (130, 1)])
+def test_a_step_equals_the_loop(device, strategy, count, limit):
+    model, batch = exactly_representable(4, count)
+    options = {"loss_reduction": "sum", "max_physical_batch_size": limit, "pad_batches": limit == 3}
+    reference.assert_exact(
+        model, linear_loss, batch, 2e-5, parallelise=lambda m: m.to(device), strategy=strategy, **options
+    )
+
+
+@pytest.mark.parametrize("count", [40, 130])
+def test_a_record_with_nan_adds_nothing(device, count):
+    model, batch = exactly_representable(3, count)
+    expected = reference.record_gradients(model, linear_loss, {name: v[[0, 2]] for name, v in batch.items()})
+    batch["g"][1, 5, ::7] = torch.nan
+    found = reference.private_sum(model.to(device), linear_loss, batch, 1.0, loss_reduction="sum")
+    reference.assert_close(found, reference.clipped_sum(expected, 1.0), 2e-5)
+
+
+@pytest.mark.parametrize("count", [40, 130])
+def test_every_coordinate_gets_fresh_noise_once(device, count):
+    model, batch = exactly_representable(2, count)
+    options = {"loss_reduction": "sum", "max_physical_batch_size": 1, "noise_multiplier": 1e4}
+    private, optimizer, loader = reference.made_private(model.to(device), batch, 1e-4, **options)
+    steps = []
+    for _ in range(2):
+        reference.run_epoch(private, optimizer, loader, linear_loss)
+        steps.append(reference.gradients_of(private))
+    assert all(0.3 < values.std() < 2 for values in steps[0].values())
+    first, second = (torch.cat([values.flatten() for values in step.values()]) for step in steps)
+    assert first.std().item() == pytest.approx(1, abs=0.02)
+    assert len(torch.cat([first, second]).unique()) > 1.99 * len(first)
+    assert (first * second).mean().abs() < 0.03
+
+
+def llama_sum(precision, **options):
+    def loss(model, batch):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "autocast"):
+            return models.own_loss(model, {name: values.to(DEVICE) for name, values in batch.items()})
+
+    model = small_llama().to(DEVICE, torch.float32 if precision == "autocast" else torch.bfloat16)
+    return reference.private_sum(model, loss, models.tokens(3, 40), 1.0, **options)
+
+
+def small_llama():
+    return models.llama(hidden_size=64, intermediate_size=96, num_hidden_layers=1)
+
+
+@pytest.mark.parametrize(("precision", "clipping"), [("autocast", "per_layer"), ("bfloat16", "flat")])
+def test_a_llama_is_the_same_on_both_paths(precision, clipping):
+    sums = []
+    for use_kernels in (True, False):
+        with gpu_path(use_kernels=use_kernels):
+            sums.append(llama_sum(precision, clipping=clipping))
+    reference.assert_close(*sums, 1e-4 if precision == "autocast" else 1e-3)
+    if clipping == "flat":
+        gradients = reference.record_gradients(small_llama(), models.own_loss, models.tokens(3, 40))
+        expected = reference.clipped_sum(gradients, 1.0)
+        assert reference.distance(sums[0], expected) < 0.05 * torch.nn.utils.get_total_norm(expected.values())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("count", [40, 130])
+def test_a_steady_step_never_waits_for_the_device(device, strategy, count):
+    model, batch = exactly_representable(4, count)
+    batch = {name: values.to(device) for name, values in batch.items()}
+    made = reference.made_private(model.to(device), batch, noise_multiplier=1.0, strategy=strategy)
+    reference.run_epoch(*made, linear_loss)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        reference.run_epoch(*made, linear_loss)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
