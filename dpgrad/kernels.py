@@ -4,6 +4,7 @@ A kernel is tried on its first use on a device, on random values and never on re
 agrees with the torch path and is faster. Triton is not imported before then.
 """
 
+import functools
 import os
 import pkgutil
 import time
@@ -65,13 +66,13 @@ class Kernel(Generic[_P, _R]):
     def __post_init__(self) -> None:
         KERNELS.append(self)
 
-    @property
+    @functools.cached_property
     def by_triton(self) -> Callable[_P, _R]:
         return pkgutil.resolve_name(self.source)
 
-    def serves(self, *tensors: Tensor) -> bool:
-        """Whether the kernel is in use for these tensors."""
-        return all(map(on_gpu, tensors)) and self.verdict(tensors[0].device).kept
+    def serves(self, tensor: Tensor) -> bool:
+        """Whether the kernel is in use where the tensor lies."""
+        return on_gpu(tensor) and self.verdict(tensor.device).kept
 
     def attempt(self, tensor: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> _R | None:
         """The kernel's result on the device of `tensor`, or None if the torch path must give it.
@@ -90,9 +91,9 @@ class Kernel(Generic[_P, _R]):
             return None
 
     def verdict(self, device: torch.device) -> Verdict:
-        if device not in self.verdicts:
-            self.verdicts[device] = _ruled_out(device) or self._trial(device)
-        return self.verdicts[device]
+        if (verdict := self.verdicts.get(device)) is None:
+            verdict = self.verdicts[device] = _ruled_out(device) or self._trial(device)
+        return verdict
 
     def _trial(self, device: torch.device) -> Verdict:
         try:

@@ -106,3 +106,21 @@ def own_matmul_precision(backend: str) -> str:
             stack.callback(put, level, "all", get(level, "all"))
             put(level, "all", "none")
         return get(backend, "matmul")
+
+
+def packs_saved_tensors() -> bool:
+    """Whether hooks see what autograd saves, as under activation checkpointing and offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def node_that_filled(tensor: Tensor) -> Any:
+    """The node whose first gradient is the tensor's, even if that is changed in place later. Or None.
+
+    A change in place bypasses a view's own node. So that of its base serves, if the two hold the same values.
+    """
+    base = tensor._base
+    if base is not None:
+        if not (base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()):
+            return None
+        tensor = base
+    return tensor.grad_fn if tensor.output_nr == 0 else None

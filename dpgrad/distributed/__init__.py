@@ -2,7 +2,7 @@
 
 from dpgrad.distributed.clip_norm import clip_grad_norm_
 from dpgrad.distributed.sharding import shard
-from dpgrad.distributed.sums import Sums
+from dpgrad.distributed.sums import LocalSums, Sums, sums_for
 from dpgrad.distributed.topology import Topology
 
-__all__ = ["Sums", "Topology", "clip_grad_norm_", "shard"]
+__all__ = ["LocalSums", "Sums", "Topology", "clip_grad_norm_", "shard", "sums_for"]

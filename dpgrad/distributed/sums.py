@@ -17,7 +17,7 @@ from torch import Tensor
 from dpgrad.distributed.topology import Topology, part, size
 from dpgrad.forms import Total, Weights, wide
 
-_BUCKET_VALUES = 1 << 23
+_BUCKET_VALUES, _STAGE_VALUES = 1 << 23, 1 << 28
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # Renamed after 2.11.
 
 
@@ -149,17 +149,56 @@ class _ShardedBucket(_Bucket):
         }
 
 
-class Sums:
+class LocalSums:
+    """The sums of one process. Nothing is reduced, so the last terms can wait for the noise."""
+
+    def __init__(self, topology: Topology, indices: list[int]) -> None:
+        self._topology, self._order = topology, indices[::-1]
+        self._totals = {index: Total(None) for index in indices}
+
+    def stages(self) -> Iterator[list[int]]:
+        return _stages(self._topology, self._order)
+
+    def begin(self, *, last: bool) -> None:
+        pass
+
+    def target(self, index: int) -> tuple[Tensor, bool]:
+        total = self._totals[index]
+        if total.so_far is not None:
+            return total.so_far, False
+        parameter, shape = self._topology.parameters[index], self._topology.places[index].shape
+        total.so_far = torch.empty(shape, dtype=wide(parameter.dtype), device=parameter.device)
+        return total.so_far, True
+
+    def leave(self, index: int, rows: Tensor, weights: Weights) -> None:
+        """Let the weighted sum of `rows` be part of the result, without adding it up."""
+        self._totals[index].waiting = rows, weights
+
+    def done(self, index: int) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+    def results(self) -> Iterator[tuple[int, Total]]:
+        for index in self._order:
+            if self._totals[index].so_far is None and self._totals[index].waiting is None:
+                self.target(index)[0].zero_()
+            yield index, self._totals.pop(index)
+
+
+class ReducedSums:
     """For each microbatch: `begin`, then `target` and `done` for parameters in any order, then `end`."""
 
     def __init__(self, topology: Topology, indices: list[int], *, defer: bool) -> None:
-        self._buckets = _buckets(topology, indices, defer)
+        self._topology, self._buckets = topology, _buckets(topology, indices, defer)
         self._bucket_of = {index: bucket for bucket in self._buckets for index in bucket.indices}
-        self.order = list(self._bucket_of)
         self._in_flight: deque[_Bucket] = deque()
-        self.is_local = topology.size == 1  # Each bucket is one parameter, and nothing is reduced.
-        self._left: dict[int, tuple[Tensor, Weights]] = {}
         self.begin(last=False)
+
+    def stages(self) -> Iterator[list[int]]:
+        """The parameters in the order that suits the reductions, in lists that may be summed together."""
+        return (stage for bucket in self._buckets for stage in _stages(self._topology, bucket.indices))
 
     def begin(self, *, last: bool) -> None:
         self._last = last
@@ -170,10 +209,6 @@ class Sums:
         """The tensor to which a parameter's sum is added, and whether it is still uninitialised."""
         return self._bucket_of[index].target(index)
 
-    def leave(self, index: int, rows: Tensor, weights: Weights) -> None:
-        """Let the weighted sum of `rows` be part of the result, without adding it up. Only if `is_local`."""
-        self._left[index] = rows, weights
-
     def done(self, index: int) -> None:
         self._bucket_of[index].done(index)
         self._done.add(index)
@@ -182,10 +217,10 @@ class Sums:
             if isinstance(bucket, _ShardedBucket):
                 self._drain()  # So at most two units are unsharded: one in flight, and one being summed.
                 self._in_flight.append(bucket)
-            bucket.launch(self._last and not self.is_local)
+            bucket.launch(self._last)
 
     def end(self) -> None:
-        for index in self.order:
+        for index in self._bucket_of:
             if index not in self._done:
                 self.done(index)
         self._drain()
@@ -201,18 +236,33 @@ class Sums:
         """
         buckets, self._buckets, self._bucket_of = deque(self._buckets), [], {}
         while buckets:
-            bucket = buckets.popleft()
-            if (index := bucket.indices[0]) in self._left and not bucket.written:
-                yield index, Total(None, self._left.pop(index))
-                continue
-            for index, total in bucket.results().items():
-                yield index, Total(total.contiguous(), self._left.pop(index, None))
+            for index, total in buckets.popleft().results().items():
+                yield index, Total(total.contiguous())
+
+
+Sums = LocalSums | ReducedSums
+
+
+def sums_for(topology: Topology, indices: list[int], *, defer: bool) -> Sums:
+    return LocalSums(topology, indices) if topology.size == 1 else ReducedSums(topology, indices, defer=defer)
+
+
+def _stages(topology: Topology, indices: list[int]) -> Iterator[list[int]]:
+    """A stage's sums are all made before its forms are freed. That pays only where it saves launches."""
+    most = _STAGE_VALUES if topology.parameters[0].is_cuda else 0
+    stage: list[int] = []
+    values = 0
+    for index in indices:
+        values += (count := math.prod(topology.places[index].shape))
+        if stage and values > most:
+            yield stage
+            stage, values = [], count
+        stage.append(index)
+    yield stage
 
 
 def _buckets(topology: Topology, indices: list[int], defer: bool) -> list[_Bucket]:
     """Last layers first, as backward meets them."""
-    if topology.size == 1:
-        return [_Bucket(topology, [index]) for index in reversed(indices)]
     groups: dict[tuple[Any, ...], list[int]] = {}
     values = 0
     for index in indices:

@@ -1,18 +1,35 @@
 """What every form can do, and the form that is not factored at all."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dpgrad.forms.products import widen
-from dpgrad.forms.sums import Weights, add_dense, squared_lengths
+from dpgrad.forms.sums import Weights, add_dense, partial_lengths
+from dpgrad.kernels import on_gpu
+
+# Dense forms of up to this many values are copied side by side, to be measured in one go.
+_SMALL = 1 << 18
+
+
+class Term(NamedTuple):
+    """A form's weighted sum over records is to be added to the contiguous `out`, or written there."""
+
+    form: "Form"
+    out: Tensor
+    weights: Weights
+    overwrite: bool
 
 
 class Form(ABC):
     """The gradients of B records for one parameter."""
 
     _measured: tuple[Tensor, Tensor] | None = None
+    # On a GPU, forms with the same group can go through `_measure_all` and `_add_all` together.
+    _group: Hashable = None
 
     @abstractmethod
     def dense(self) -> Tensor:
@@ -36,7 +53,11 @@ class Form(ABC):
         return squares_B, squares_B.sqrt()
 
     def _squares(self) -> Tensor:
-        return squared_lengths(flat(self.dense()))
+        return partial_lengths(flat(self.dense())).square().sum(1)
+
+    def _measure_all(self, forms: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """`_measure` for the L forms of this one's group, as `[L, B]`."""
+        raise NotImplementedError
 
     def _inner(self, other: "Form") -> tuple[Tensor, Tensor | float]:
         """Each record's inner product with its gradient in `other`.
@@ -47,7 +68,11 @@ class Form(ABC):
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         """Add the weighted sum over records to the contiguous `out`, or write it there."""
-        add_dense(out.view(-1), flat(self.dense()), weights, overwrite)
+        add_dense([out], [self.dense()], [weights], overwrite)
+
+    def _add_all(self, terms: Sequence[Term]) -> None:
+        """`_add_to` for terms of this form's group, which agree on `overwrite`."""
+        raise NotImplementedError
 
     def _grouped(self, size: int) -> "Form":
         """The form in which each run of `size` rows is one record."""
@@ -56,10 +81,6 @@ class Form(ABC):
     def _cheapest(self) -> "Form":
         """An equal form that costs least to measure, hold and sum."""
         return self
-
-    def _launch_group(self) -> object:
-        """Equal for forms that one kernel launch can measure together. None if there is no such kernel."""
-        return None
 
     @abstractmethod
     def _held(self) -> tuple[Tensor, ...]:
@@ -70,24 +91,45 @@ class DenseForm(Form):
     """Per-record gradients written out, `[B, *shape]`."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values = widen(values)
+        self._values = values = widen(values)
+        if on_gpu(values) and values.is_contiguous():
+            self._group = *values.shape, values.dtype, values.device
 
     def dense(self) -> Tensor:
         return self._values
+
+    def _lengths(self) -> Tensor:
+        """`[B, K]`: the norms of K pieces of each record's gradient."""
+        return partial_lengths(flat(self._values))
+
+    def _squares(self) -> Tensor:
+        return self._lengths().square().sum(1)
+
+    def _measure_all(self, forms: Sequence["DenseForm"]) -> tuple[Tensor, Tensor]:
+        if self._values.numel() <= _SMALL:
+            pieces_NK = partial_lengths(flat(torch.cat([form._values for form in forms])))
+        else:
+            pieces_NK = torch.cat([form._lengths() for form in forms])
+        squares_LB = pieces_NK.square().sum(1).view(len(forms), len(self._values))
+        return squares_LB, squares_LB.sqrt()
+
+    def _add_all(self, terms: Sequence[Term]) -> None:
+        forms, outs, weights, (overwrite, *_) = zip(*terms, strict=True)
+        add_dense(outs, [form.dense() for form in forms], weights, overwrite)
 
     def _held(self) -> tuple[Tensor, ...]:
         return (self._values,)
 
 
 class BuiltForm(DenseForm):
-    """Dense gradients whose squared norms were taken as they were built."""
+    """Dense gradients whose pieces' norms were taken as they were built."""
 
-    def __init__(self, values: Tensor, squares_B: Tensor) -> None:
+    def __init__(self, values: Tensor, lengths_BK: Tensor) -> None:
         super().__init__(values)
-        self._squares_B = squares_B
+        self._lengths_BK, self._group = lengths_BK, (self._group, lengths_BK.shape[1])
 
-    def _squares(self) -> Tensor:
-        return self._squares_B
+    def _lengths(self) -> Tensor:
+        return self._lengths_BK
 
 
 def flat(values: torch.Tensor) -> Tensor:

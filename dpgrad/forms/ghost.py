@@ -1,7 +1,7 @@
 """The norm of a sum of outer products, from two Gram matrices, with a bound on its rounding.
 
-B records, T (or S) positions. With Gram matrices A and B of the two factors, the squared norm is the sum of
-A∘B. Where a record's terms cancel, that is small and the rounding of A and B is not.
+L layers, B records, T (or S) positions. With Gram matrices A and B of the two factors, the squared norm is
+the sum of A∘B. Where a record's terms cancel, that is small and the rounding of A and B is not.
 
 Each step of an inner product loses a fraction of the running sum, so n steps put the square off by at most
 n losses times the largest sum of |A'|∘|B|, where A' is the Gram matrix of some of the columns. There are two
@@ -18,20 +18,20 @@ starts its tensor cores afresh every few columns, and takes the smaller of the t
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpgrad.forms.products import ROUNDING, lengths, loss_per_term, on_tensor_cores, product, widen
+from dpgrad.forms.sums import Tensors, suits_kernels
 from dpgrad.kernels import Kernel, Random
 
-Factors = tuple[Tensor, Tensor]
 _Block = tuple[Tensor, int, int]  # Of Gram matrices, with its first row and the end of its columns.
 
-# No Gram temporary is larger than [B, _TILE, _TILE].
-_TILE = 512
+# No Gram temporary is larger than [B, _TILE, _TILE], or than _TOGETHER values.
+_TILE, _TOGETHER = 512, 1 << 24
 # A wider factor is measured in parts. Each gives some rows of the gradient, so their squares add up.
 _WIDEST = 4096
 
@@ -48,30 +48,47 @@ def shared_grams(cache: list[Any]) -> Iterator[None]:
         _last_gram.reset(token)
 
 
-def measured(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor]:
-    """Each record's squared norm and magnitude, by torch's operations."""
-    squares_B, plain_B, losses_B = _sums(left_BTP, right_BTD)
-    if type(squares_B) is Tensor and squares_B.is_cpu and squares_B.dtype == torch.float32:
+def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
+    """The squared norms and the magnitudes `[L, B]` of L layers."""
+    suited = suits_kernels(lefts[0], rights[0])
+    return (suited and GHOST_NORMS.attempt(lefts[0], lefts, rights)) or _by_torch(lefts, rights)
+
+
+def _by_torch(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
+    squares_LB, plain_LB, losses_LB = _sums(lefts, rights)
+    if type(squares_LB) is Tensor and squares_LB.is_cpu and squares_LB.dtype == torch.float32:
         # On a CPU it costs nothing to ask whether the allowance would clip a record more.
-        doubtful_B = losses_B * torch.finfo(torch.float32).eps > 0.005 * squares_B
-        if doubtful_B.any():
-            again_B = _sums(left_BTP[doubtful_B].double(), right_BTD[doubtful_B].double())[0]
-            squares_B[doubtful_B], losses_B[doubtful_B] = again_B.float(), 0
-    return squares_B, (plain_B + losses_B / ROUNDING).sqrt()
+        doubtful_LB = losses_LB * torch.finfo(torch.float32).eps > 0.005 * squares_LB
+        for layer, record in doubtful_LB.nonzero().tolist():
+            pair = ([factors[layer][record, None].double()] for factors in (lefts, rights))
+            squares_LB[layer, record], losses_LB[layer, record] = _sums(*pair)[0].squeeze(), 0
+    return squares_LB, (plain_LB + losses_LB / ROUNDING).sqrt()
 
 
-def _sums(left: Tensor, right: Tensor) -> Tensor:
-    """`[3, B]`: the squared norm, M², and the machine epsilons that the Gram matrices can lose."""
-    if right.shape[2] > max(left.shape[2], _WIDEST):
-        left, right = right, left
-    parts = -(-left.shape[2] // _WIDEST)
+def _sums(lefts: Tensors, rights: Tensors) -> Tensor:
+    """`[3, L, B]`: the squared norm, M², and the machine epsilons that the Gram matrices can lose."""
+    if rights[0].shape[2] > max(lefts[0].shape[2], _WIDEST):
+        lefts, rights = rights, lefts
+    records, count, width = lefts[0].shape
+    part = min(-(-width // (64 * -(-width // _WIDEST))) * 64, width) if width else 1
+    loss = loss_per_term(lefts[0]) * part + loss_per_term(rights[0]) * rights[0].shape[2]
+    pairs = [(own, right) for left, right in zip(lefts, rights, strict=True) for own in left.split(part, 2)]
+    # An accelerator takes many parts side by side, to save launches. A CPU keeps one in its cache.
+    size = 1 if lefts[0].is_cpu else max(_TOGETHER // max(records * min(count, _TILE) ** 2, 1), 1)
     cache = _last_gram.get()
     cache = [] if cache is None else cache
     results = []
-    for part in left.split(-(-left.shape[2] // (64 * parts)) * 64, 2) if parts > 1 else [left]:
-        loss = sum(loss_per_term(factor) * factor.shape[2] for factor in (part, right))
-        results.append(_part_sums(_gram_blocks(part), _remembered_blocks(right, cache), loss))
-    return results[0] if parts <= 1 else torch.stack(results).sum(0)
+    for start in range(0, len(pairs), size):
+        left_blocks = [_gram_blocks(left) for left, _ in pairs[start : start + size]]
+        right_blocks = [_remembered_blocks(right, cache) for _, right in pairs[start : start + size]]
+        results.append(_part_sums(_side_by_side(left_blocks), _side_by_side(right_blocks), loss))
+    return torch.cat(results, 1).view(3, len(lefts), len(pairs) // len(lefts), records).sum(2)
+
+
+def _side_by_side(sources: Iterable[Iterable[_Block]]) -> Iterator[_Block]:
+    for first, *others in zip(*sources, strict=True):
+        block, start, end = first
+        yield torch.cat([block, *(other[0] for other in others)]) if others else block, start, end
 
 
 def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float) -> Tensor:
@@ -126,37 +143,27 @@ def _gram_blocks(factor_BTD: Tensor) -> Iterator[_Block]:
             yield product(factor[:, start:stop], factor[:, max(end - _TILE, 0) : end].mT), start, end
 
 
-def _each_measured(pairs: Sequence[Factors]) -> list[tuple[Tensor, Tensor]]:
-    return [measured(left, right) for left, right in pairs]
-
-
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:
-    yield ([(random(2, 150, 272), random(2, 150, 48)) for _ in range(2)],)
+    yield [random(2, 150, 272) for _ in range(2)], [random(2, 150, 40) for _ in range(2)]
     # The worst case for tensor cores: after the first term, each is too small to be added.
-    left, right = random(1, 150, 4112), random(1, 150, 48)
-    left.fill_(1.7e-4)[:, :, 0] = 1
-    yield ([(left, right.zero_().index_fill_(2, right.new_zeros(1, dtype=torch.long), 1))],)
+    left, right = random(1, 150, 4096).fill_(1.7e-4), random(1, 150, 48).zero_()
+    left[:, :, 0] = right[:, :, 0] = 1
+    yield [left], [right]
 
 
 def _within_allowance(arguments: Any, found: Any, expected: Any) -> bool:
-    """The kernel must agree with the torch path, and be as near to float64 as it claims."""
-    for (left, right), (squares_B, magnitudes_B), (theirs_B, _) in zip(
-        arguments[0], found, expected, strict=True
-    ):
-        true_B = _sums(left[:1].double(), right[:1].double())[0]
-        allowed_B = ROUNDING * torch.finfo(torch.float32).eps * magnitudes_B.square()
-        near = (squares_B - true_B).abs()[0] <= allowed_B[0] <= 0.02 * true_B[0]
-        if not (near and torch.allclose(squares_B, theirs_B, rtol=1e-3)):
-            return False
-    return True
+    """The kernel must agree with the torch path, and on one record be as near to float64 as it claims."""
+    true = _sums(*([factors[0][:1].double()] for factors in arguments))[0, 0, 0]
+    square, magnitude = (values_LB[0, 0] for values_LB in found)
+    allowed = ROUNDING * torch.finfo(torch.float32).eps * magnitude**2
+    return bool((square - true).abs() <= allowed <= 0.02 * true) and found[0].allclose(expected[0], 1e-3)
 
 
-# It takes many pairs of factors with the same sizes and strides, since one alone would not fill the card.
 GHOST_NORMS = Kernel(
     "ghost norm",
     "dpgrad.forms.fused.ghost_norms:ghost_norms",
-    _each_measured,
-    lambda random: ([(random(4, 512, 2048), random(4, 512, 2048)) for _ in range(4)],),
+    _by_torch,
+    lambda random: tuple([random(4, 512, 2048) for _ in range(4)] for _ in range(2)),
     _awkward,
     _within_allowance,
 )

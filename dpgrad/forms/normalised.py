@@ -8,23 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad.forms.products import lengths, widen
-from dpgrad.kernels import Kernel, Random
+from dpgrad.forms.sums import Tensors
+from dpgrad.kernels import Kernel, Random, on_gpu
 
 # The kernel holds a whole row in registers.
 _WIDEST = 8192
 
 
-def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> list[Tensor]:
+def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
     """Each record's gradient `[B, D]` of the scale, and if the inputs are `centred`, of the shift too."""
     arguments = inputs_BTD, backprops_BTD, eps, centred
-    suited = inputs_BTD.shape[2] <= _WIDEST and all(
-        tensor.is_cuda and tensor.dtype != torch.float64 and tensor.stride(2) == 1 and tensor.numel() > 0
-        for tensor in (inputs_BTD, backprops_BTD)
-    )
+    suited = _suits(inputs_BTD) and _suits(backprops_BTD) and inputs_BTD.shape[2] <= _WIDEST
     return (suited and AFFINE.attempt(inputs_BTD, *arguments)) or _by_torch(*arguments)
 
 
-def _by_torch(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> list[Tensor]:
+def _suits(tensor: Tensor) -> bool:
+    return on_gpu(tensor) and tensor.dtype != torch.float64 and tensor.stride(2) == 1 and tensor.numel() > 0
+
+
+def _by_torch(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
     inputs_BTD, width = widen(inputs_BTD), inputs_BTD.shape[2]
     if centred:
         scaled_BTD = F.layer_norm(inputs_BTD, (width,), eps=eps).mul_(backprops_BTD)

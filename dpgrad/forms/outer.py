@@ -1,13 +1,17 @@
 """Gradients that are sums of outer products, measured without being built (the ghost norm)."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from dpgrad.forms import ghost
-from dpgrad.forms.base import BuiltForm, DenseForm, Form
+from dpgrad.forms.base import BuiltForm, DenseForm, Form, Term
 from dpgrad.forms.products import is_aligned, lengths, on_tensor_cores
-from dpgrad.forms.sums import Weights, add_outer, built, suits_kernels
+from dpgrad.forms.sums import Weights, add_outer, built
+from dpgrad.kernels import on_gpu
 
 
 class OuterForm(Form):
@@ -18,38 +22,48 @@ class OuterForm(Form):
     """
 
     def __init__(self, left: Tensor, right: Tensor, shape: Sequence[int] | None = None) -> None:
-        if left.ndim < 2 or left.shape[:-1] != right.shape[:-1]:
+        left_shape, right_shape = tuple(left.shape), tuple(right.shape)
+        if len(left_shape) < 2 or left_shape[:-1] != right_shape[:-1]:
             raise ValueError(
                 f"OuterForm needs factors [B, ..., P] and [B, ..., D], but got {list(left.shape)} and "
                 f"{list(right.shape)}."
             )
         self._left, self._right = positions(left), positions(right)
-        self._shape = tuple(shape or (left.shape[-1], right.shape[-1]))
+        self._shape = tuple(shape or (left_shape[-1], right_shape[-1]))
+
+    @functools.cached_property
+    def _group(self) -> Any:  # type: ignore[override]
+        left, right = self._left, self._right
+        if not (on_gpu(left) and is_aligned(left) and is_aligned(right)):
+            return None  # Unaligned factors are copied for the kernels, and so go one at a time.
+        sizes = *left.shape, *right.shape, *left.stride(), *right.stride()
+        return *sizes, left.dtype, right.dtype, left.device
 
     def dense(self) -> Tensor:
         return self._built().dense()
 
     def _built(self) -> DenseForm:
-        values_BPD, squares_B = built(self._left, self._right)
-        values = values_BPD.view(len(values_BPD), *self._shape)
-        return DenseForm(values) if squares_B is None else BuiltForm(values, squares_B)
+        values, lengths_BK = built(self._left, self._right)
+        if values.shape[1:] != self._shape:
+            values = values.view(len(values), *self._shape)
+        return DenseForm(values) if lengths_BK is None else BuiltForm(values, lengths_BK)
 
     def _measure(self) -> tuple[Tensor, Tensor]:
-        left, right = self._held()
-        if left.shape[1] <= 1:
-            norms_B = (lengths(left) * lengths(right)).sum(1)
-            return norms_B.square(), norms_B
-        found = ghost.GHOST_NORMS.attempt(left, [(left, right)]) if suits_kernels(left, right) else None
-        return ghost.measured(left, right) if found is None else found[0]
+        squares_1B, magnitudes_1B = self._measure_all([self])
+        return squares_1B[0], magnitudes_1B[0]
 
-    def _launch_group(self) -> object:
-        factors = self._held()  # Unaligned ones would be copied, and so are measured one at a time.
-        if suits_kernels(*factors) and all(map(is_aligned, factors)) and ghost.GHOST_NORMS.serves(*factors):
-            return tuple((factor.shape, factor.stride(), factor.device) for factor in factors)
-        return None
+    def _measure_all(self, forms: Sequence["OuterForm"]) -> tuple[Tensor, Tensor]:
+        if self._left.shape[1] > 1:
+            return ghost.ghost_norms([form._left for form in forms], [form._right for form in forms])
+        norms_LB = torch.stack([lengths(form._left) * lengths(form._right) for form in forms]).sum(2)
+        return norms_LB.square(), norms_LB
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
-        add_outer(out.view(self._left.shape[2], self._right.shape[2]), *self._held(), weights, overwrite)
+        self._add_all([Term(self, out, weights, overwrite)])
+
+    def _add_all(self, terms: Sequence[Term]) -> None:
+        forms, outs, weights, (overwrite, *_) = zip(*terms, strict=True)
+        add_outer(outs, [form._left for form in forms], [form._right for form in forms], weights, overwrite)
 
     def _grouped(self, size: int) -> Form:
         left, right = (factor.unflatten(0, (-1, size)) for factor in self._held())
@@ -58,7 +72,9 @@ class OuterForm(Form):
     def _cheapest(self) -> Form:
         _, count, rows = self._left.shape
         columns = self._right.shape[2]
-        cheaper = dense_is_cheaper(count, rows, columns, tensor_cores=on_tensor_cores(*self._held()))
+        cheaper = dense_is_cheaper(
+            count, rows, columns, tensor_cores=on_tensor_cores(self._left, self._right)
+        )
         return self._built() if cheaper else self
 
     def _held(self) -> tuple[Tensor, Tensor]:
@@ -79,4 +95,5 @@ def dense_is_cheaper(count: int, rows: int, columns: int, *, tensor_cores: bool 
 
 def positions(tensor: Tensor) -> Tensor:
     """`[B, ..., D]` as `[B, T, D]`."""
-    return tensor[:, None] if tensor.ndim == 2 else tensor.flatten(1, -2)
+    dims = tensor.ndim
+    return tensor if dims == 3 else tensor[:, None] if dims == 2 else tensor.flatten(1, -2)

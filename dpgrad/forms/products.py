@@ -1,6 +1,8 @@
 """Matrix products that accumulate in float32 or better, and how far their rounding can take them."""
 
 import functools
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(wide(tensor.dtype))
+    return tensor if tensor.dtype == torch.float32 else tensor.to(wide(tensor.dtype))
 
 
 def on_tensor_cores(first: Tensor, second: Tensor) -> bool:
@@ -37,18 +39,22 @@ def lengths(tensor: Tensor) -> Tensor:
 
 def is_aligned(factor_BTD: Tensor) -> bool:
     """Whether each row is whole blocks of 16 values, which is all that a kernel can fetch ahead."""
-    *strides, last = factor_BTD.stride()
-    return last == 1 and not any(n % 16 for n in (*strides, factor_BTD.shape[2], factor_BTD.storage_offset()))
+    records, positions, last = factor_BTD.stride()
+    return (
+        last == 1 and math.gcd(records, positions, factor_BTD.shape[2], factor_BTD.storage_offset()) % 16 == 0
+    )
 
 
-def aligned(factor_BTD: Tensor) -> Tensor:
-    """The factor, or a copy with columns of zeros added. That costs less than a kernel's unaligned reads."""
-    if is_aligned(factor_BTD):
-        return factor_BTD
-    *sizes, width = factor_BTD.shape
-    copy = factor_BTD.new_empty((*sizes, -(-width // 16) * 16))
-    copy[..., :width], copy[..., width:] = factor_BTD, 0
-    return copy
+def aligned(factors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Factors of one layout, or copies with columns of zeros added: cheaper than unaligned reads."""
+    if is_aligned(factors[0]):
+        return factors
+    *sizes, width = factors[0].shape
+    copies = factors[0].new_empty((len(factors), *sizes, -(-width // 16) * 16))
+    copies[..., width:] = 0
+    for copy, factor in zip(copies, factors, strict=True):
+        copy[..., :width] = factor
+    return copies.unbind()
 
 
 def loss_per_term(factor: Tensor) -> float:

@@ -3,7 +3,7 @@
 B records, T positions, P rows, D columns, N elements. A record of weight 0 adds nothing, whatever it holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms.products import lengths, on_tensor_cores, product
-from dpgrad.kernels import Kernel, Random
+from dpgrad.kernels import Kernel, Random, close, on_gpu
+
+Tensors = Sequence[Tensor]  # One for each of several layers, with the same sizes and strides.
 
 # The kernels take positions 64 at a time, and would spend most of a shorter record on padding.
 _FEWEST_POSITIONS = 32
@@ -22,6 +24,11 @@ class Weights(NamedTuple):
 
     values_B: Tensor
     finite: bool = False
+
+    def like(self, tensor: Tensor) -> "Weights":
+        """With the tensor's type and device."""
+        values_B = self.values_B.to(tensor)
+        return self if values_B is self.values_B else Weights(values_B, self.finite)
 
     def cleaned(self, tensor: Tensor) -> Tensor:
         return tensor if self.finite else tensor.nan_to_num(0.0, 0.0, 0.0)
@@ -48,39 +55,55 @@ class Total:
         assert self.waiting is not None
         return self.waiting[0][0]
 
+    @property
+    def kind(self) -> Hashable:
+        """Equal for totals that one launch can take together."""
+        so_far, rows = self.so_far, None if self.waiting is None else self.waiting[0]
+        return tuple(
+            None if part is None else (part.shape, part.dtype, part.device) for part in (so_far, rows)
+        )
+
     def summed(self) -> Tensor:
+        """The sum as one tensor. The total lets go of its own."""
         out = torch.empty_like(self.like) if self.so_far is None else self.so_far
         if self.waiting is not None:
-            rows, weights = self.waiting
-            add_dense(out.view(-1), rows.view(len(rows), -1), weights, self.so_far is None)
-        self.so_far, self.waiting = out, None
+            add_dense([out], [self.waiting[0]], [self.waiting[1]], self.so_far is None)
+        self.so_far = self.waiting = None
         return out
 
 
 def suits_kernels(left_BTP: Tensor, right_BTD: Tensor) -> bool:
-    return (
-        on_tensor_cores(left_BTP, right_BTD)
-        and left_BTP.shape[1] >= _FEWEST_POSITIONS
-        and left_BTP.numel() * right_BTD.numel() > 0
-    )
+    long = on_tensor_cores(left_BTP, right_BTD) and left_BTP.shape[1] >= _FEWEST_POSITIONS
+    return long and on_gpu(right_BTD) and left_BTP.numel() * right_BTD.numel() > 0
 
 
-def add_outer(out_PD: Tensor, left_BTP: Tensor, right_BTD: Tensor, weights: Weights, overwrite: bool) -> None:
-    """Add the weighted sum of the records' outer products to the contiguous `out_PD`, or write it there."""
-    arguments = out_PD, left_BTP, right_BTD, weights, overwrite
-    suited = suits_kernels(left_BTP, right_BTD) and out_PD.dtype == torch.float32
-    if not suited or OUTER_SUM.attempt(left_BTP, *arguments) is None:
-        _add_outer(*arguments)
+def add_outer(
+    outs: Tensors, lefts: Tensors, rights: Tensors, weights: Sequence[Weights], overwrite: bool
+) -> None:
+    """Add each layer's weighted sum of outer products to its contiguous output, or write it there."""
+    arguments = outs, lefts, rights, weights, overwrite
+    suited = suits_kernels(lefts[0], rights[0]) and outs[0].dtype == torch.float32
+    if not suited or OUTER_SUM.attempt(lefts[0], *arguments) is None:
+        _add_each_outer(*arguments)
 
 
-def _add_outer(out_PD: Tensor, left: Tensor, right: Tensor, weights: Weights, overwrite: bool) -> Tensor:
+def _add_each_outer(
+    outs: Tensors, lefts: Tensors, rights: Tensors, weights: Sequence[Weights], overwrite: bool
+) -> Tensors:
+    for out, left, right, own in zip(outs, lefts, rights, weights, strict=True):
+        _add_outer(out.view(left.shape[2], right.shape[2]), left, right, own, overwrite)
+    return outs
+
+
+def _add_outer(out_PD: Tensor, left: Tensor, right: Tensor, weights: Weights, overwrite: bool) -> None:
     beta = 0 if overwrite else 1
     pair, place = [left, right], int(left.shape[2] > right.shape[2])  # Scale the smaller factor.
     small, pair[1 - place] = pair[place], weights.cleaned(pair[1 - place])
     if not (on_tensor_cores(left, right) and out_PD.dtype == torch.float32):
         pair[place] = weights.times(small)
         left_NP, right_ND = (factor.flatten(0, 1).to(out_PD.dtype) for factor in pair)
-        return out_PD.addmm_(left_NP.T, right_ND, beta=beta)
+        out_PD.addmm_(left_NP.T, right_ND, beta=beta)
+        return
     # Rounding the scaled factor to bfloat16 would release another gradient than was measured. So a second
     # product takes away what the rounding added.
     small, weights_B11 = weights.cleaned(small), weights.values_B[:, None, None]
@@ -90,45 +113,49 @@ def _add_outer(out_PD: Tensor, left: Tensor, right: Tensor, weights: Weights, ov
         left_NP, right_ND = (factor.flatten(0, 1) for factor in pair)
         torch.addmm(out_PD, left_NP.T, right_ND, torch.float32, beta=beta, alpha=sign, out=out_PD)
         beta = 1
-    return out_PD
 
 
-def add_dense(out_N: Tensor, values_BN: Tensor, weights: Weights, overwrite: bool) -> None:
-    """Add the weighted sum of the rows to the contiguous `out_N`, or write it there."""
-    arguments = out_N, values_BN, weights, overwrite
-    suited = is_few_rows(values_BN) and out_N.dtype == torch.float32
-    if not suited or DENSE_SUM.attempt(values_BN, *arguments) is None:
-        _add_dense(*arguments)
+def add_dense(outs: Tensors, values: Tensors, weights: Sequence[Weights], overwrite: bool) -> None:
+    """Add each layer's weighted sum of rows `[B, *shape]` to its contiguous output, or write it there."""
+    arguments = outs, values, weights, overwrite
+    suited = is_few_rows(values[0]) and outs[0].dtype == torch.float32
+    if not suited or DENSE_SUM.attempt(values[0], *arguments) is None:
+        _add_each_dense(*arguments)
 
 
-def is_few_rows(values_BN: Tensor) -> bool:
+def is_few_rows(values: Tensor) -> bool:
     """Whether a kernel that walks through the rows one by one can read them well."""
-    few = 0 < len(values_BN) <= max(16, values_BN.shape[1] >> 14) and values_BN.shape[1] > 0
-    return few and values_BN.dtype == torch.float32 and values_BN.is_contiguous()
+    records, count = values.shape[0], values.numel()
+    few = count > 0 and (records <= 32 or records**2 << 14 <= count)
+    return few and values.is_cuda and values.dtype == torch.float32 and values.is_contiguous()
 
 
-def _add_dense(out_N: Tensor, values_BN: Tensor, weights: Weights, overwrite: bool) -> Tensor:
-    values_BN, weights_1B = weights.cleaned(values_BN).to(out_N.dtype), weights.values_B.to(out_N.dtype)[None]
-    out_N[None].addmm_(weights_1B, values_BN, beta=0 if overwrite else 1)
-    return out_N
+def _add_each_dense(outs: Tensors, values: Tensors, weights: Sequence[Weights], overwrite: bool) -> Tensors:
+    for out, rows, own in zip(outs, values, weights, strict=True):
+        rows_BN = own.cleaned(rows).reshape(len(rows), out.numel()).to(out.dtype)
+        out.view(1, -1).addmm_(own.values_B.to(out.dtype)[None], rows_BN, beta=0 if overwrite else 1)
+    return outs
 
 
-def squared_lengths(values_BN: Tensor) -> Tensor:
-    # Blocks keep the float32 sum of millions of squares accurate.
+def partial_lengths(values_BN: Tensor) -> Tensor:
+    """`[B, K]`: the norms of K pieces of each row. A float32 sum of millions of squares would drift."""
     block = 4096 if values_BN.shape[1] % 4096 == 0 else 64 if values_BN.shape[1] % 64 == 0 else 1
-    parts = lengths(values_BN.unflatten(1, (-1, block))) if block > 1 else values_BN
-    return parts.square().sum(1)
+    return lengths(values_BN.unflatten(1, (-1, block))) if block > 1 else values_BN
 
 
 def built(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Each record's gradient `[B, P, D]`, and its squared norm if that came with it."""
+    """Each record's gradient `[B, P, D]`, and the norms of its pieces if those came with it."""
     found = BUILT.attempt(left_BTP, left_BTP, right_BTD) if suits_kernels(left_BTP, right_BTD) else None
     return (product(left_BTP.mT, right_BTD), None) if found is None else found
 
 
 def _built(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor]:
     values_BPD = product(left_BTP.mT, right_BTD)
-    return values_BPD, squared_lengths(values_BPD.flatten(1))
+    return values_BPD, partial_lengths(values_BPD.flatten(1))
+
+
+def _same_gradients(arguments: Any, *results: tuple[Tensor, Tensor]) -> bool:
+    return close(arguments, *((values, lengths(pieces_BK)) for values, pieces_BK in results))
 
 
 def example_weights(random: Random, *holders: Tensor) -> Weights:
@@ -140,15 +167,23 @@ def example_weights(random: Random, *holders: Tensor) -> Weights:
     return Weights(weights_B)
 
 
-def _outer_example(random: Random, records: int, count: int, rows: int, columns: int, overwrite: bool) -> Any:
-    left, right = random(records, count, rows), random(records, count, columns)
-    out = random(rows, columns, dtype=torch.float32)
-    return out, left, right, example_weights(random, left, right), overwrite
+def _outer_example(random: Random, records: int, count: int, shape: tuple[int, int], overwrite: bool) -> Any:
+    lefts, rights = ([random(records, count, width) for _ in range(2)] for width in shape)
+    outs = [random(*shape, dtype=torch.float32) for _ in lefts]
+    return (
+        outs,
+        lefts,
+        rights,
+        [example_weights(random, *pair) for pair in zip(lefts, rights, strict=True)],
+        overwrite,
+    )
 
 
-def _dense_example(random: Random, records: int, count: int, overwrite: bool) -> Any:
-    values = random(records, count, dtype=torch.float32)
-    return random(count, dtype=torch.float32), values, example_weights(random, values), overwrite
+def _dense_example(random: Random, count: int, overwrite: bool) -> Any:
+    outs, values = (
+        [random(*shape, dtype=torch.float32) for _ in range(2)] for shape in ([count], [3, count])
+    )
+    return outs, values, [example_weights(random, rows) for rows in values], overwrite
 
 
 def _awkward_factors(random: Random) -> Iterator[tuple[Any, ...]]:
@@ -158,16 +193,16 @@ def _awkward_factors(random: Random) -> Iterator[tuple[Any, ...]]:
 OUTER_SUM = Kernel(
     "weighted sum of factors",
     "dpgrad.forms.fused.outer_sums:add_outer",
-    _add_outer,
-    lambda random: _outer_example(random, 8, 512, 4096, 2048, True),
-    lambda random: [_outer_example(random, 3, 70, 150, 272, overwrite) for overwrite in (True, False)],
+    _add_each_outer,
+    lambda random: _outer_example(random, 8, 512, (2048, 2048), True),
+    lambda random: [_outer_example(random, 3, 70, (150, 144), overwrite) for overwrite in (True, False)],
 )
 DENSE_SUM = Kernel(
     "weighted sum of dense gradients",
     "dpgrad.forms.fused.dense_sums:add_dense",
-    _add_dense,
-    lambda random: _dense_example(random, 3, 1 << 23, False),
-    lambda random: [_dense_example(random, 3, 5001, overwrite) for overwrite in (True, False)],
+    _add_each_dense,
+    lambda random: _dense_example(random, 1 << 22, False),
+    lambda random: [_dense_example(random, 5001, overwrite) for overwrite in (True, False)],
 )
 BUILT = Kernel(
     "dense gradient with its norm",
@@ -175,4 +210,5 @@ BUILT = Kernel(
     _built,
     lambda random: (random(1, 4096, 8192), random(1, 4096, 2048)),
     _awkward_factors,
+    _same_gradients,
 )

@@ -1,13 +1,9 @@
 """A parameter used several times: its forms add up, and their norm has cross terms."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from dpgrad.forms.base import DenseForm, Form
-from dpgrad.forms.ghost import GHOST_NORMS
 from dpgrad.forms.outer import OuterForm
 from dpgrad.forms.products import ROUNDING
 from dpgrad.forms.rows import RowsForm
@@ -43,18 +39,6 @@ def measure(merged: list[Form]) -> tuple[Tensor, Tensor]:
         squares_B = squares_B + other_squares_B + 2 * inner_B
         magnitudes_B = ((magnitudes_B + other_magnitudes_B).square() + 2 * losses_B / ROUNDING).sqrt()
     return squares_B, magnitudes_B
-
-
-def measure_together(forms: Iterable[Form]) -> None:
-    """Measure those forms that a kernel takes in groups. The others are measured when they are asked."""
-    groups = defaultdict(list)
-    for form in forms:
-        if isinstance(form, OuterForm) and form._measured is None and (key := form._launch_group()):
-            groups[key].append(form)
-    for members in groups.values():
-        pairs = [form._held() for form in members]
-        for form, found in zip(members, GHOST_NORMS.attempt(pairs[0][0], pairs) or (), strict=False):
-            form._measured = found
 
 
 def _joined(forms: list[RowsForm] | list[OuterForm]) -> list[Tensor]:

@@ -56,9 +56,9 @@ class Batch:
         else:
             form = form._cheapest()
             self.hold(index, form)
-            # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU kernel
+            # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU
             # takes all equal layers at once instead.
-            if only_use and form._launch_group() is None:
+            if only_use and form._group is None:
                 self.measure_now(form)
 
     def hold(self, index: int, form: Form) -> None:
@@ -82,7 +82,7 @@ class Batch:
             return form._measures()
 
     def measure_groups(self) -> None:
-        """Measure what `add` left for a GPU kernel."""
+        """Measure what `add` left for later."""
         with full_precision(self.topology.device):
             measure_together(forms[0] for forms in self.held.values() if len(forms) == 1)
 
@@ -97,15 +97,17 @@ class Batch:
             self.measure_groups()
             with full_precision(device):
                 pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]
-                squares_LB, magnitudes_LB = (
-                    torch.stack([pair[side].to(zeros_B) for pair in pairs]) for side in (0, 1)
-                )
+                if any(pair[0].device != device for pair in pairs):  # The model spans several devices.
+                    pairs = [(squares.to(device), magnitudes.to(device)) for squares, magnitudes in pairs]
+                squares_LB, magnitudes_LB = (torch.stack(side).to(dtype) for side in zip(*pairs, strict=True))
                 own_2LB = torch.stack([squares_LB, magnitudes_LB.square()])
                 self._measures_2LB = tensor_parallel.complete(self.topology, self.indices, own_2LB, self.held)
         return self._measures_2LB * self.scale**2
 
     def _measure(self, index: int) -> tuple[Tensor, Tensor] | None:
         forms = self.held.get(index)
+        if forms and len(forms) == 1 and type(forms[0]) is not tensor_parallel.Summand:
+            return forms[0]._measures()
         if not forms or any(isinstance(form, tensor_parallel.Summand) for form in forms):
             return self.measured.get(index)
         self.held[index] = merge(forms)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from dpgrad import clipping
-from dpgrad.distributed import Sums
+from dpgrad.distributed import LocalSums, Sums, sums_for
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import DenseForm, Form, Weights, full_precision
-from dpgrad.forms.base import flat
+from dpgrad.forms import DenseForm, Form, Term, Weights, add_together, full_precision
 from dpgrad.forms.sums import is_few_rows
 from dpgrad.grad_sample import two_pass
 from dpgrad.grad_sample.batch import Batch
@@ -71,11 +70,11 @@ class ClippedSum:
             self._read_grad_samples(batch)
         sums, weights = self.begin(batch, last=last)
         with full_precision(self.tracker.topology.device):
-            for index in sums.order:
-                forms = batch.held.pop(index, [])
-                if last and sums.is_local and forms and _can_wait(forms[-1], weights[index]):
-                    sums.leave(index, forms.pop().dense(), weights[index])
-                self.add(index, forms, weights[index])
+            for stage in sums.stages():
+                forms = {index: batch.held.pop(index, []) for index in stage}
+                if last and isinstance(sums, LocalSums):
+                    self._leave_for_noise(sums, forms, weights)
+                self.add(forms, weights)
             sums.end()
 
     def begin(self, batch: Batch, *, last: bool) -> tuple[Sums, dict[int, Weights]]:
@@ -97,15 +96,32 @@ class ClippedSum:
         partial.parts += 1
         partial.sums.begin(last=last)
         return partial.sums, {
-            i: Weights(row, finite) for i, row in zip(batch.indices, weights_LB, strict=True)
+            i: Weights(row, finite) for i, row in zip(batch.indices, weights_LB.unbind(), strict=True)
         }
 
-    def add(self, index: int, forms: list[Form], weights: Weights) -> None:
+    def add(self, forms: dict[int, list[Form]], weights: dict[int, Weights]) -> None:
+        """Add the weighted sums of these parameters' forms, which are used up."""
         assert self.partial is not None
-        while forms:
-            out, fresh = self.partial.sums.target(index)
-            forms.pop()._add_to(out, Weights(weights.values_B.to(out), weights.finite), overwrite=fresh)
-        self.partial.sums.done(index)
+        sums = self.partial.sums
+        while any(forms.values()):
+            terms = []
+            for index, own in forms.items():
+                if own:
+                    out, fresh = sums.target(index)
+                    terms.append(Term(own.pop(), out, weights[index].like(out), fresh))
+            add_together(terms)
+        for index in forms:
+            sums.done(index)
+
+    def _leave_for_noise(
+        self, sums: LocalSums, forms: dict[int, list[Form]], weights: dict[int, Weights]
+    ) -> None:
+        """On a GPU, dense forms are best summed in the pass that adds the noise."""
+        for index, own in forms.items():
+            single = self.tracker.topology.parameters[index].dtype != torch.float64
+            if single and own and isinstance(own[-1], DenseForm) and is_few_rows(rows := own[-1].dense()):
+                sums.leave(index, rows, weights[index].like(rows))
+                own.pop()
 
     def _partial_for(self, batch: Batch) -> Partial:
         ticket, partial = batch.ticket, self.partial
@@ -118,7 +134,7 @@ class ClippedSum:
         if partial is None or partial.draw is not draw:  # What a loop left half done is dropped.
             divisor = self.expected_batch_size if self.tracker.loss_reduction == "mean" else 1
             assert divisor is not None
-            sums = Sums(self.tracker.topology, batch.indices, defer=self.defer_reduction)
+            sums = sums_for(self.tracker.topology, batch.indices, defer=self.defer_reduction)
             partial = self.partial = Partial(draw, batch.indices, self.bound, divisor, sums)
         if ticket is not None and ticket.part != partial.parts:
             raise PrivacyError(
@@ -160,10 +176,3 @@ class ClippedSum:
                     "as [records, *shape] until optimizer.step()."
                 )
             batch.hold(index, DenseForm(values))
-
-
-def _can_wait(form: Form, weights: Weights) -> bool:
-    """Whether the form is best summed in the GPU's pass that adds the noise, which saves a pass."""
-    if not isinstance(form, DenseForm) or not (values := form.dense()).is_cuda:
-        return False
-    return values.is_contiguous() and is_few_rows(flat(values)) and weights.values_B.device == values.device

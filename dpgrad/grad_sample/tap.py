@@ -16,7 +16,7 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import full_precision
 from dpgrad.grad_sample import per_record, record_loss, traced, trees
 from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
-from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.call import Call, Receiver
 from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.shared import Shared, expanded
 from dpgrad.layers.registry import patched_forward
@@ -39,8 +39,14 @@ class Tap:
     def follow(self, site: Site | None) -> None:
         self.site = site
         self.idle = site is None
-        self.traceable = False
+        self.traceable = self.simple = False
         if site is not None and site.only_rule and site.rule is not None and site.rule.traceable:
+            self.simple = site.split is None and all(m is self.module for m, _, _ in site.covered)
+            layout = site.layout
+            self.in_front = (
+                layout is not None and layout.inputs == layout.outputs == (0,) and not layout.minor
+            )
+            self.receiver: Receiver = lambda call, *tensors: self.apply_rule(call, site, None, *tensors)
             self.traceable = site.layout is not None and site.layout.has_records
             self.names = tuple(name for _, name, _ in site.covered)
             self.split = None if site.split is None else tuple(site.split[:2])
@@ -63,6 +69,8 @@ class Tap:
         call, site = self.taps.call, self.site
         if call is None or site is None:
             return self.plain(*args, **kwargs)
+        if self.simple and len(args) == 1 and not kwargs and self._is_usual(call, site, args[0]):
+            return self._usual(call, site, args[0])
         if site.only_rule:
             return self._by_rule(call, site, args, kwargs)
         with torch_private.substituted(self._shared(call, site)):
@@ -116,7 +124,7 @@ class Tap:
         """The call's layout, if the plan has one that fits. Otherwise the failure is reported."""
         key = None if site.layout is not None else (call_site(), ranks_of(leaves))
         layout = site.layout or site.layouts.get(key)
-        if call.running:
+        if call.verifying and call.running:
             for index in indices:
                 call.touched[index].add((self.module, key))
         if layout is not None and len(layout.inputs) == len(leaves):
@@ -154,6 +162,32 @@ class Tap:
         with torch_private.substituted(own), per_record.without_cudnn(self.module):
             return forward(*args, **kwargs)
 
+    def _is_usual(self, call: Call, site: Site, inputs: Any) -> bool:
+        """Whether a built-in rule's input has its records in front, and no checkpoint will recompute it."""
+        assert site.rule is not None
+        if not (
+            type(inputs) is Tensor and inputs.requires_grad and site.rule.accepts(self.module, (inputs,))
+        ):
+            return False
+        fits = call.rows == 1 or (self.in_front and inputs.shape[0] == call.rows)
+        return fits and torch.is_grad_enabled() and not torch_private.packs_saved_tensors()
+
+    def _usual(self, call: Call, site: Site, inputs: Tensor) -> Tensor:
+        """`_by_rule` for most calls of most models. A GPU would otherwise wait for Python."""
+        if site.rule.autocasts:  # type: ignore[union-attr]
+            inputs = _autocast(inputs)
+        table = torch_private.own_parameters(self.module)
+        parameters = table.copy()
+        try:
+            for _, name, index in site.covered:
+                table[name] = table[name].detach()
+                if call.verifying and call.running and call.rows > 1:
+                    call.touched[index].add((self.module, None))
+            output = self.plain(inputs)
+        finally:
+            table.update(parameters)
+        return call.listened_to(output, inputs, self.receiver)
+
     def _by_rule(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
         if site.rule is None:
             return self.plain(*args, **kwargs)
@@ -167,9 +201,8 @@ class Tap:
         if broadcast:  # The same input for every record: repeat it, so that the backprops stay apart.
             activations = [_repeated(activation, call.rows) for activation in activations]
             args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
-        if site.rule.autocasts and (rounded := _autocast(activations[0])) is not None:
-            # Autocast then has nothing left to do, and the rule need not round the input a second time.
-            args = activations = [rounded, *activations[1:]]
+        if site.rule.autocasts and not isinstance(activations[0], Shared):
+            args = activations = [_autocast(activations[0]), *activations[1:]]
             kwargs = {}
         detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
 
@@ -182,7 +215,7 @@ class Tap:
         places = [place for place, value in enumerate(activations) if isinstance(value, Tensor)]
         others = [None if isinstance(value, Tensor) else value for value in activations]
 
-        def receive(saved: list[Tensor], backprop: Tensor) -> None:
+        def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
             inputs: list[Any] = list(others)
             for place, tensor in zip(places, saved, strict=True):
                 inputs[place] = tensor
@@ -208,7 +241,7 @@ class Tap:
             ]
             backprop = layout.records_first(backprop, layout.outputs[0], call.rows)  # type: ignore[arg-type]
         forms = site.rule.forms(self.module, inputs, backprop)
-        rows_each = len(backprop) // call.rows
+        rows_each = backprop.shape[0] // call.rows
         for module, name, index in site.covered:
             form = forms.pop(torch_private.own_parameters(module)[name], None)
             if form is not None:
@@ -260,12 +293,11 @@ def _through(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target.run(args, kwargs) if isinstance(target, Tap) else target(*args, **kwargs)
 
 
-def _autocast(inputs: Tensor) -> Tensor | None:
-    """The input as autocast would round it, or None if it would not."""
-    kind = inputs.device.type
-    if type(inputs) is Shared or inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind):
-        return None
-    return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+def _autocast(inputs: Tensor) -> Tensor:
+    """The input as autocast would round it, so that the rule need not round it a second time."""
+    if inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind := inputs.device.type):
+        return inputs
+    return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
 
 
 def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:

@@ -112,7 +112,7 @@ def _run_twice(total: "ClippedSum", call: Call, backward: Any) -> None:
         if index not in emitted:
             emitted.add(index)
             # The same kind of form as was measured: another would round in another way.
-            total.add(index, batch.held.pop(index, []) or [form._cheapest()], weights[index])
+            total.add({index: batch.held.pop(index, []) or [form._cheapest()]}, weights)
 
     state = _random_state(topology.device)
     try:

@@ -98,6 +98,7 @@ class Verifier:
         rows, (args, kwargs) = len(records), self.pick(records)
         batch = Batch(self.topology, plan.indices, rows, 1)
         call = Call(self.structure, plan, batch, self.reduction)
+        call.verifying = True
         self.taps.activate(call)
         with restoring(self.structure.root, self.topology.device), Steady():
             leaves = trees.leaves(scalars_expanded(self.structure.root(*args, **kwargs)))

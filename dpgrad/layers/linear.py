@@ -12,8 +12,8 @@ from dpgrad.layers.registry import built_in, trainable
 @built_in("linear", nn.Linear, input_dims=lambda layer: 2, any_axis=True, autocasts=True)
 def linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     forms = bias_form(layer, backprops)
-    if trainable(layer, "weight"):
-        forms[layer.weight] = OuterForm(backprops, activations[0].to(backprops.dtype))
+    if (weight := layer.weight).requires_grad:
+        forms[weight] = OuterForm(backprops, _like(activations[0], backprops))
     return forms
 
 
@@ -23,8 +23,12 @@ def linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, F
 def transposed_linear(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
     forms = bias_form(layer, backprops)
     if trainable(layer, "weight"):
-        forms[layer.weight] = OuterForm(activations[0].to(backprops.dtype), backprops)
+        forms[layer.weight] = OuterForm(_like(activations[0], backprops), backprops)
     return forms
+
+
+def _like(inputs: Tensor, backprops: Tensor) -> Tensor:
+    return inputs if inputs.dtype == backprops.dtype else inputs.to(backprops.dtype)
 
 
 def bias_form(layer: Any, backprops: Tensor) -> dict[Any, Form]:

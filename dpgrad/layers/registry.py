@@ -60,7 +60,8 @@ def built_in(
 
 def one_tensor(activations: Sequence[Any], dims: int) -> bool:
     first, *rest = activations or [None]
-    return isinstance(first, Tensor) and first.ndim >= dims and all(other is None for other in rest)
+    alone = not rest or all(other is None for other in rest)
+    return alone and isinstance(first, Tensor) and first.ndim >= dims
 
 
 def trainable(layer: Any, name: str) -> bool:

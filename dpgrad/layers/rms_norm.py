@@ -17,9 +17,12 @@ def rms_norm(layer: Any, activations: list[Any], backprops: Tensor, eps_name: st
     eps = getattr(layer, eps_name)
     if eps is None:
         eps = torch.finfo(wide(activations[0].dtype)).eps
-    shape = (len(backprops), -1, layer.weight.numel())
-    (sums_BD,) = affine_gradients(activations[0].reshape(shape), backprops.reshape(shape), eps, centred=False)
-    return {layer.weight: DenseForm(sums_BD.view(-1, *layer.weight.shape))}
+    weight, inputs = layer.weight, activations[0]
+    usual = inputs.ndim == 3 and weight.ndim == 1
+    if not usual:
+        inputs, backprops = (t.reshape(len(t), -1, weight.numel()) for t in (inputs, backprops))
+    (sums_BD,) = affine_gradients(inputs, backprops, eps, centred=False)
+    return {weight: DenseForm(sums_BD if usual else sums_BD.view(-1, *weight.shape))}
 
 
 def recognise(layer: nn.Module) -> Rule | None:

@@ -3,6 +3,7 @@
 The CPU draws from AES (`host`), and an accelerator from Philox (`philox`, or the kernel in `fused`).
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -20,18 +21,24 @@ def noised(
 
     The totals are used up. Equal names give equal noise, so a name may be used once, or once on each replica.
     """
-    results, waiting = {}, []
+    groups = defaultdict(list)
     for name, total, dtype in named:
-        result = None
-        if std != 0 and _by_philox(total.like, randomness):
-            stream = philox.Stream.of(randomness, name)
-            result = philox.NOISE.attempt(total.like, total, stream, std, dtype)
-        if result is None:
-            result = total.summed()
-            waiting.append((name, result))
-        results[name] = result, dtype
-    add_noise(waiting, std, randomness)
-    return {name: result.to(dtype) for name, (result, dtype) in results.items()}
+        groups[total.kind, dtype].append((name, total))
+    results: dict[object, Tensor] = {}
+    rest: list[tuple[object, Tensor, torch.dtype]] = []
+    while groups:  # So that each group's totals are freed before the next one's results are made.
+        (_, dtype), members = groups.popitem()
+        names, totals = zip(*members, strict=True)
+        like, found = totals[0].like, None
+        if std != 0 and like.numel() and _by_philox(like, randomness):
+            streams = [philox.Stream.of(randomness, name) for name in names]
+            found = philox.NOISE.attempt(like, totals, streams, std, dtype)
+        if found is None:
+            rest += [(name, total.summed(), dtype) for name, total in members]
+        else:
+            results.update(zip(names, found, strict=True))
+    add_noise([(name, summed) for name, summed, _ in rest], std, randomness)
+    return results | {name: summed.to(dtype) for name, summed, dtype in rest}
 
 
 def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:

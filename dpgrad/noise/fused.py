@@ -1,42 +1,47 @@
 """The last of a total's terms, its noise and its rounding, in one pass. `philox` defines the noise."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dpgrad.forms import Total
 from dpgrad.forms.fused.dense_sums import plus_weighted
+from dpgrad.forms.fused.launching import Table, entry
+from dpgrad.forms.sums import Tensors
 from dpgrad.noise import host, philox
 
-_TILES = {"N": 256, "num_warps": 4}  # Counters, of four elements each.
+_TILES = {"N": 128, "num_warps": 1}  # Counters, of four elements each.
 _ROUNDS, _COARSE = tl.constexpr(philox.ROUNDS), tl.constexpr(host.COARSE)
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, philox.MULTIPLIERS)
 _STEP_0, _STEP_1 = map(tl.constexpr, philox.KEY_STEPS)
 _RADIANS, _FRACTION = tl.constexpr(math.pi / 2**31), tl.constexpr(2.0**-32)
 
 
-def noised(total: Total, stream: philox.Stream, std: float, dtype: torch.dtype) -> Tensor:
-    out = so_far = total.so_far
-    if out is None or out.dtype != dtype:
-        out = torch.empty_like(total.like, dtype=dtype)
-    rows, weights = (None, None) if total.waiting is None else total.waiting
-    if count := out.numel():
-        _noise[(-(-count // (4 * _TILES["N"])),)](
-            out,
-            so_far,
-            rows,
-            None if weights is None else weights.values_B.contiguous(),
-            0 if rows is None else len(rows),
-            count,
-            std,
-            *stream,
-            **_TILES,
-        )
-    return out
+def noised(
+    totals: Sequence[Total], streams: Sequence[philox.Stream], std: float, dtype: torch.dtype
+) -> Tensors:
+    """The totals are alike in their sizes, and in which of their two parts they have."""
+    like = totals[0].like
+    sums = [total.so_far for total in totals if total.so_far is not None]
+    waiting = [total.waiting for total in totals if total.waiting is not None]
+    rows, weights = [pair[0] for pair in waiting], [pair[1].values_B.contiguous() for pair in waiting]
+    outs = sums if sums and like.dtype == dtype else [torch.empty_like(like, dtype=dtype) for _ in totals]
+    table = Table(outs, sums or outs, rows or outs, weights or outs, numbers=list(zip(*streams, strict=True)))
+    _noise[(-(-like.numel() // (4 * _TILES["N"])), len(totals))](
+        outs[0],
+        *(part[0] if part else None for part in (sums, rows, weights)),
+        table.values,
+        len(rows[0]) if rows else 0,
+        like.numel(),
+        std,
+        STEP=min(table.steps[:3]),
+        **_TILES,
+    )
+    return outs
 
 
 @triton.jit
@@ -73,29 +78,29 @@ def _pair(radius: tl.tensor, fraction: tl.tensor, angle: tl.tensor) -> Any:
     return length * tl.where(odd, -sine, cosine), length * tl.where(odd, cosine, sine)
 
 
-@triton.jit(
-    do_not_specialize=["records", "key_0", "key_1", "two", "three"],
-    do_not_specialize_on_alignment=["weights"],
-)
+@triton.jit(do_not_specialize=["records"], do_not_specialize_on_alignment=["weights"])
 def _noise(
     out: tl.tensor,
     so_far: tl.tensor,
     rows: tl.tensor,
     weights: tl.tensor,
+    table: tl.tensor,
     records: tl.int32,
     count: tl.tensor,
     std: tl.float32,
-    key_0: tl.int32,
-    key_1: tl.int32,
-    two: tl.int32,
-    three: tl.int32,
+    STEP: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
     first = tl.program_id(0).to(tl.int64) * N
     at = 4 * first + tl.arange(0, 4 * N)
-    total = tl.zeros((4 * N,), tl.float32) if so_far is None else tl.load(so_far + at, at < count)
+    total = tl.zeros((4 * N,), tl.float32)
+    if so_far is not None:
+        total = tl.load(so_far + entry(table, 1, STEP) + at, at < count)
     if rows is not None:
-        total = plus_weighted(total, rows, weights, records, count, at)
+        total = plus_weighted(
+            total, rows + entry(table, 2, STEP), weights + entry(table, 3, 1), records, count, at
+        )
+    key_0, key_1, two, three = entry(table, 4, 1), entry(table, 5, 1), entry(table, 6, 1), entry(table, 7, 1)
     counters = (first + tl.arange(0, N)).to(tl.uint64)
     a, b, c, d = _words(counters, key_0, key_1, two, three)
     fraction_a, fraction_c = tl.full((N,), 0.5, tl.float32), tl.full((N,), 0.5, tl.float32)
@@ -105,4 +110,4 @@ def _noise(
     zeroth, first_normal = _pair(a, fraction_a, b)
     second, third = _pair(c, fraction_c, d)
     normals = tl.interleave(tl.interleave(zeroth, second), tl.interleave(first_normal, third))
-    tl.store(out + at, total + std * normals, at < count)
+    tl.store(out + entry(table, 0, STEP) + at, total + std * normals, at < count)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms import Total
-from dpgrad.forms.sums import example_weights
+from dpgrad.forms.sums import Tensors, example_weights
 from dpgrad.kernels import Kernel, Random, uploaded
 from dpgrad.noise.host import COARSE
 from dpgrad.randomness import Randomness
@@ -28,7 +28,7 @@ MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 # Counters worked on at a time. They need about 100 bytes each.
-_CHUNK = 1 << 21
+_CHUNK = 1 << 22
 _TOP = 1 << 31
 
 
@@ -117,33 +117,31 @@ def _constants(stream: Stream) -> list[int]:
     return [(value + _TOP) % (2 * _TOP) - _TOP for value in values]
 
 
-def _by_torch(total: Total, stream: Stream, std: float, dtype: torch.dtype) -> Tensor:
-    summed = total.summed()
-    add_noise([(stream, summed)], std)
-    return summed.to(dtype)
+def _by_torch(totals: Sequence[Total], streams: Sequence[Stream], std: float, dtype: torch.dtype) -> Tensors:
+    sums = [total.summed() for total in totals]
+    add_noise(list(zip(streams, sums, strict=True)), std)
+    return [summed.to(dtype) for summed in sums]
 
 
-# Word 2 of its counter 778 is 12, so a trial reaches the tails.
-_EXAMPLE = Stream(20765, -2, 3, -4)
+def _example(random: Random, count: int, started: bool, waiting: bool, dtype: torch.dtype) -> tuple[Any, ...]:
+    totals = []
+    for _ in range(2):
+        rows = random(3, count, dtype=torch.float32) if waiting else None
+        so_far = random(count, dtype=torch.float32) if started else None
+        totals.append(Total(so_far, None if rows is None else (rows, example_weights(random, rows))))
+    # Word 2 of the first stream's counter 778 is 12, so a trial reaches the tails.
+    return totals, [Stream(20765, -2, 3, -4), Stream(-5, 6, -7, 8)], 3.0, dtype
 
 
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:
-    for dtype in (torch.float32, torch.bfloat16):
-        rows = random(3, 5001, dtype=torch.float32)
-        waiting = rows, example_weights(random, rows)
-        yield (
-            Total(random(5001, dtype=torch.float32), waiting if dtype == torch.float32 else None),
-            _EXAMPLE,
-            3.0,
-            dtype,
-        )
-        yield Total(None, waiting), _EXAMPLE, 3.0, dtype
+    yield _example(random, 3201, True, True, torch.float32)
+    yield _example(random, 3200, False, True, torch.bfloat16)
 
 
 NOISE = Kernel(
     "noise",
     "dpgrad.noise.fused:noised",
     _by_torch,
-    lambda random: (Total(random(1 << 22, dtype=torch.float32)), _EXAMPLE, 3.0, torch.float32),
+    lambda random: _example(random, 1 << 21, True, False, torch.bfloat16),
     _awkward,
 )

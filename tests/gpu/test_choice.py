@@ -120,8 +120,8 @@ def test_check_shows_the_paths(capsys):
 
 def test_the_trial_finds_tensor_cores_that_lose_more_than_is_allowed_for():
     with gpu_path(truncating=True):
-        *_, (pairs,) = GHOST_NORMS.awkward(kernels.random_on(DEVICE))
-        found, expected = GHOST_NORMS.by_triton(pairs), GHOST_NORMS.by_torch(pairs)
-        assert GHOST_NORMS.agrees((pairs,), found, expected)
-        # The torch path's squares are what the kernel's would be if it let its runs grow long.
-        assert not GHOST_NORMS.agrees((pairs,), [(expected[0][0], found[0][1])], expected)
+        *_, arguments = GHOST_NORMS.awkward(kernels.random_on(DEVICE))
+        found, expected = GHOST_NORMS.by_triton(*arguments), GHOST_NORMS.by_torch(*arguments)
+        assert GHOST_NORMS.agrees(arguments, found, expected)
+        # What is lost if the compiler lets the tensor cores run on, past the end of a run.
+        assert not GHOST_NORMS.agrees(arguments, (found[0] * (1 - 1e-4), found[1]), expected)

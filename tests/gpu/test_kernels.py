@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dpgrad import kernels
 from dpgrad.forms import DenseForm, OuterForm, Weights, measure_together
-from dpgrad.forms.fused import card
+from dpgrad.forms.fused import launching
 from dpgrad.forms.ghost import GHOST_NORMS
 from dpgrad.forms.normalised import affine_gradients
 from tests.support.interpreter import gpu_path
@@ -98,7 +98,7 @@ def test_the_larger_tiles(multiprocessors):
         gpu_path() as device,
         mock.patch(
             "dpgrad.forms.fused.outer_sums.card_of",
-            lambda d: card.card_of(d)._replace(multiprocessors=multiprocessors),
+            lambda d: launching.card_of(d)._replace(multiprocessors=multiprocessors),
         ),
     ):
         left, right = factors(device, 2, 70, 330, 272)

@@ -21,10 +21,10 @@ from triton.backends.compiler import GPUTarget
 
 from dpgrad import kernels
 from dpgrad.forms import Total, Weights, ghost, normalised, sums
-from dpgrad.forms.fused import card
+from dpgrad.forms.fused import launching
 from dpgrad.noise import philox
 
-CARDS = {80: card.Card(108, 163 << 10), 90: card.H100}
+CARDS = {80: launching.Card(108, 163 << 10, 8), 90: launching.H100}
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -39,16 +39,16 @@ def launch_all():
     for rows, columns in [(8192, 2048), (1024, 2048), (512, 2048), (50257, 768), (768, 50257)]:
         left, right = empty(8, 512, rows), empty(8, 512, columns)
         for overwrite in (True, False):
-            sums.OUTER_SUM.by_triton(torch.empty(rows, columns), left, right, weights, overwrite)
+            sums.OUTER_SUM.by_triton([torch.empty(rows, columns)], [left], [right], [weights], overwrite)
         sums.BUILT.by_triton(left[:1], right[:1])
-        ghost.GHOST_NORMS.by_triton([(left, right)])
-    ghost.GHOST_NORMS.by_triton([(empty(8, 48, 2048), empty(8, 48, 2048))])
+        ghost.GHOST_NORMS.by_triton([left], [right])
+    ghost.GHOST_NORMS.by_triton([empty(8, 48, 2048)], [empty(8, 48, 2048)])
     for width in (64, 768, 8192):
         for centred in (True, False):
             normalised.AFFINE.by_triton(empty(2, 64, width), empty(2, 64, width), 1e-5, centred)
     rows = torch.empty(8, 4096), weights
     for total in (Total(torch.empty(4096)), Total(None, rows), Total(torch.empty(4096), rows)):
-        philox.NOISE.by_triton(total, philox.Stream(1, 2, 3, 4), 1.0, torch.bfloat16)
+        philox.NOISE.by_triton([total], [philox.Stream(1, 2, 3, 4)], 1.0, torch.bfloat16)
 
 
 def compiled(capability):
@@ -66,7 +66,7 @@ def compiled(capability):
     )
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
-        mock.patch.object(card, "H100", CARDS[capability]),
+        mock.patch.object(launching, "H100", CARDS[capability]),
     ):
         launch_all()
     return list(found.values())

@@ -1,20 +1,31 @@
 """The weighted sum of dense gradients, in one read of each."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from dpgrad.forms.sums import Weights
+from dpgrad.forms.fused.launching import Table, entry
+from dpgrad.forms.sums import Tensors, Weights
 
-_BLOCK = 2048
+_BLOCK = 1024
 
 
-def add_dense(out_N: Tensor, values_BN: Tensor, weights: Weights, overwrite: bool) -> Tensor:
-    records, count = values_BN.shape
-    _dense_sum[(-(-count // _BLOCK),)](
-        out_N, values_BN, weights.values_B.contiguous(), records, count, OVERWRITE=overwrite, N=_BLOCK
+def add_dense(outs: Tensors, values: Tensors, weights: Sequence[Weights], overwrite: bool) -> Tensors:
+    count, factors = outs[0].numel(), [own.values_B.contiguous() for own in weights]
+    table = Table(outs, values, factors)
+    _dense_sum[(-(-count // _BLOCK), len(outs))](
+        outs[0],
+        values[0],
+        factors[0],
+        table.values,
+        len(values[0]),
+        count,
+        STEP=min(table.steps[:2]),
+        OVERWRITE=overwrite,
+        N=_BLOCK,
     )
-    return out_N
+    return outs
 
 
 @triton.jit
@@ -39,11 +50,15 @@ def _dense_sum(
     out: tl.tensor,
     values: tl.tensor,
     weights: tl.tensor,
+    table: tl.tensor,
     records: tl.int32,
     count: tl.tensor,
+    STEP: tl.constexpr,
     OVERWRITE: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
+    out, values = out + entry(table, 0, STEP), values + entry(table, 1, STEP)
+    weights += entry(table, 2, 1)
     at = tl.program_id(0).to(tl.int64) * N + tl.arange(0, N)
     total = tl.zeros((N,), tl.float32) if OVERWRITE else tl.load(out + at, at < count)
     tl.store(out + at, plus_weighted(total, values, weights, records, count, at), at < count)

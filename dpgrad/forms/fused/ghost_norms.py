@@ -4,7 +4,6 @@ A program computes one tile of both Gram matrices, on or below the diagonal, and
 L layers, B records, K parts of the wider factor.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad import kernels
-from dpgrad.forms.fused.card import card_of
-from dpgrad.forms.ghost import Factors
+from dpgrad.forms.fused.launching import Table, card_of, entry
 from dpgrad.forms.products import ROUNDING, aligned, loss_per_term
+from dpgrad.forms.sums import Tensors
 
 # The tensor cores start from zero for each run of this many columns, and IEEE addition joins the runs.
 RUN = 128
@@ -25,25 +23,25 @@ _LARGE = {"T": 128, "num_warps": 8, "num_stages": 3}
 _SMALL = {"T": 64, "num_warps": 4, "num_stages": 3}
 
 
-def ghost_norms(pairs: Sequence[Factors]) -> list[tuple[Tensor, Tensor]]:
-    pairs = [(aligned(left), aligned(right)) for left, right in pairs]
-    if pairs[0][0].shape[2] < pairs[0][1].shape[2]:
-        pairs = [(right, left) for left, right in pairs]
-    wider, narrower = pairs[0]
-    (records, count, width), device = wider.shape, wider.device
+def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
+    narrowers, widers = sorted((aligned(lefts), aligned(rights)), key=lambda factors: factors[0].shape[2])
+    wider, narrower = widers[0], narrowers[0]
+    records, count, width = wider.shape
     parts = -(-width // _WIDEST)
     part = -(-width // (parts * RUN)) * RUN
-    fits = 4 * _LARGE["T"] * RUN * _LARGE["num_stages"] <= card_of(device).shared_bytes
+    fits = 4 * _LARGE["T"] * RUN * _LARGE["num_stages"] <= card_of(wider.device).shared_bytes
     tiles = _LARGE if fits and count > _SMALL["T"] else _SMALL
     side = -(-count // tiles["T"])
-    sums = wider.new_empty((len(pairs), records, parts, side * (side + 1) // 2, 4), dtype=torch.float32)
-    offsets = [[offset(factor, first) for factor, first in zip(p, pairs[0], strict=True)] for p in pairs]
-    _ghost[(sums.numel() // 4,)](
+    each = side * (side + 1) // 2
+    sums, table = (
+        wider.new_empty((len(widers), records, parts, each, 4), dtype=torch.float32),
+        Table(widers, narrowers),
+    )
+    _ghost[(records * parts * each, len(widers))](
         sums,
         wider,
         narrower,
-        kernels.uploaded(offsets, torch.int64, device),
-        records,
+        table.values,
         count,
         parts,
         part,
@@ -51,16 +49,11 @@ def ghost_norms(pairs: Sequence[Factors]) -> list[tuple[Tensor, Tensor]]:
         narrower.shape[2],
         *wider.stride()[:2],
         *narrower.stride()[:2],
+        STEP=min(table.steps),
         RUN=RUN,
         **tiles,
     )
-    squares_LB, magnitudes_LB = _joined(sums, count, loss_per_term(wider), (part, narrower.shape[2]))
-    return list(zip(squares_LB, magnitudes_LB, strict=True))
-
-
-def offset(tensor: Tensor, first: Tensor) -> int:
-    """How many elements after `first` the tensor starts."""
-    return (tensor.data_ptr() - first.data_ptr()) // tensor.element_size()
+    return _joined(sums, count, loss_per_term(wider), (part, narrower.shape[2]))
 
 
 def _joined(sums: Tensor, count: int, loss: float, widths: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -106,13 +99,12 @@ def _gram(
     return gram
 
 
-@triton.jit(do_not_specialize=["records", "count", "parts"])
+@triton.jit(do_not_specialize=["count", "parts"])
 def _ghost(
     sums: tl.tensor,
     wider: tl.tensor,
     narrower: tl.tensor,
-    offsets: tl.tensor,
-    records: tl.int32,
+    table: tl.tensor,
     count: tl.int32,
     parts: tl.int32,
     part: tl.tensor,
@@ -122,6 +114,7 @@ def _ghost(
     wider_position: tl.tensor,
     narrower_record: tl.tensor,
     narrower_position: tl.tensor,
+    STEP: tl.constexpr,
     T: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
@@ -132,14 +125,14 @@ def _ghost(
         down += 1
         across -= down
     start = number % parts * part
-    record, layer = (number // parts % records).to(tl.int64), number // parts // records
-    wider += tl.multiple_of(tl.load(offsets + 2 * layer), 16) + record * wider_record + start
-    narrower += tl.multiple_of(tl.load(offsets + 2 * layer + 1), 16) + record * narrower_record
+    record = (number // parts).to(tl.int64)
+    wider += entry(table, 0, STEP) + record * wider_record + start
+    narrower += entry(table, 1, STEP) + record * narrower_record
     width = tl.minimum(wider_width - start, part)
     first = _gram(wider, wider_position, width, count, down, across, T, RUN)
     second = _gram(narrower, narrower_position, narrower_width, count, down, across, T, RUN)
     copies = tl.where(down == across, 1.0, 2.0)  # The tiles above the diagonal mirror these.
-    sums += 4 * tl.program_id(0).to(tl.int64)
+    sums += 4 * (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
     terms = first * second
     diagonal = tl.sum(tl.where(tl.arange(0, T)[:, None] == tl.arange(0, T)[None, :], terms, 0.0), 1)
     tl.store(sums, copies * tl.sum(tl.sum(terms, 1)))

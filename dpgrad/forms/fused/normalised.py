@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.forms.fused.card import card_of
+from dpgrad.forms.fused.launching import card_of
+from dpgrad.forms.sums import Tensors
 
 
-def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> list[Tensor]:
+def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
     records, count, width = inputs_BTD.shape
     padded = 1 << (width - 1).bit_length()
     rows = min(max(4096 // padded, 1), 16)
@@ -16,9 +17,9 @@ def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, cent
     stretches = -(-4 * card_of(inputs_BTD.device).multiprocessors // records)
     span = -(-count // (stretches * rows)) * rows
     stretches = -(-count // span)
-    sums_KBSD = inputs_BTD.new_empty((1 + centred, records, stretches, width), dtype=torch.float32)
+    sums_BSD = inputs_BTD.new_empty(((1 + centred) * records, stretches, width), dtype=torch.float32)
     _affine[(records, stretches)](
-        sums_KBSD,
+        sums_BSD,
         inputs_BTD,
         backprops_BTD,
         eps,
@@ -32,7 +33,7 @@ def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, cent
         D=padded,
         num_warps=min(max(rows * padded // 512, 1), 16),
     )
-    return list(sums_KBSD.sum(2))
+    return sums_BSD.sum(1).chunk(2) if centred else [sums_BSD.sum(1)]
 
 
 @triton.jit(do_not_specialize=["count", "span"])

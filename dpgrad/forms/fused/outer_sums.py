@@ -1,5 +1,7 @@
 """Sums of outer products on tensor cores. Each program owns one tile of P rows and D columns."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,44 +9,52 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.forms.fused.card import card_of
+from dpgrad.forms.fused.launching import Card, Table, card_of, entry
 from dpgrad.forms.products import aligned
-from dpgrad.forms.sums import Weights
+from dpgrad.forms.sums import Tensors, Weights
 
 _LARGE = {"P": 128, "D": 256, "T": 64, "num_warps": 8, "num_stages": 3}
-_MEDIUM = {"P": 128, "D": 128, "T": 64, "num_warps": 4, "num_stages": 3}
-_SMALL = {"P": 64, "D": 128, "T": 64, "num_warps": 4, "num_stages": 4}
+_MEDIUM = {"P": 128, "D": 128, "T": 64, "num_warps": 8, "num_stages": 3}
+_SMALL = {"P": 64, "D": 64, "T": 64, "num_warps": 4, "num_stages": 4}
 
 
 def add_outer(
-    out_PD: Tensor, left_BTP: Tensor, right_BTD: Tensor, weights: Weights, overwrite: bool
-) -> Tensor:
-    left_BTP, right_BTD = aligned(left_BTP), aligned(right_BTD)
-    tiles, programs = _tiles(out_PD.device, 1, *out_PD.shape)
-    _weighted_sum[(programs,)](
-        out_PD,
-        left_BTP,
-        right_BTD,
-        weights.values_B.contiguous(),
-        *left_BTP.shape[:2],
-        *out_PD.shape,
-        *left_BTP.stride()[:2],
-        *right_BTD.stride()[:2],
+    outs: Tensors, lefts: Tensors, rights: Tensors, weights: Sequence[Weights], overwrite: bool
+) -> Tensors:
+    (records, count, rows), columns = lefts[0].shape, rights[0].shape[2]
+    lefts, rights, factors = aligned(lefts), aligned(rights), [own.values_B.contiguous() for own in weights]
+    table = Table(outs, lefts, rights, factors)
+    whole = columns % 16 == outs[0].storage_offset() % 4 == 0 and table.steps[0] > 1
+    tiles, programs = _tiles(card_of(outs[0].device), len(outs), rows, columns, whole)
+    _weighted_sum[(programs, len(outs))](
+        outs[0],
+        lefts[0],
+        rights[0],
+        factors[0],
+        table.values,
+        records,
+        count,
+        rows,
+        columns,
+        *lefts[0].stride()[:2],
+        *rights[0].stride()[:2],
+        OUT_STEP=table.steps[0],
+        STEP=min(table.steps[1:3]),
         OVERWRITE=overwrite,
         **tiles,
     )
-    return out_PD
+    return outs
 
 
 def built(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor]:
     (records, count, rows), columns = left_BTP.shape, right_BTD.shape[2]
-    left_BTP, right_BTD = aligned(left_BTP), aligned(right_BTD)
-    tiles, programs = _tiles(left_BTP.device, records, rows, columns)
+    (left_BTP,), (right_BTD,) = aligned([left_BTP]), aligned([right_BTD])
+    tiles, programs = _tiles(card_of(left_BTP.device), records, rows, columns, columns % 16 == 0)
     values_BPD = left_BTP.new_empty((records, rows, columns), dtype=torch.float32)
-    squares_BK = values_BPD.new_empty((records, programs))
+    lengths_BK = values_BPD.new_empty((records, programs))
     _dense[(records * programs,)](
         values_BPD,
-        squares_BK,
+        lengths_BK,
         left_BTP,
         right_BTD,
         count,
@@ -54,16 +64,20 @@ def built(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor]:
         *right_BTD.stride()[:2],
         **tiles,
     )
-    return values_BPD, squares_BK.sum(1)
+    return values_BPD, lengths_BK
 
 
-def _tiles(device: torch.device, copies: int, rows: int, columns: int) -> tuple[dict[str, Any], int]:
-    """The largest tiles that fit the card and keep it busy, and how many of them cover a matrix."""
-    card = card_of(device)
-    for tiles in (_LARGE, _MEDIUM, _SMALL):
+@functools.lru_cache(1024)
+def _tiles(card: Card, copies: int, rows: int, columns: int, whole: bool) -> tuple[dict[str, Any], int]:
+    """The largest tiles that fit the card and keep it busy, and how many of them cover a matrix.
+
+    The largest fit into the registers only from Hopper on, and only if they are stored in `whole` vectors.
+    """
+    for tiles in (_LARGE, _MEDIUM, _SMALL)[0 if whole and card.generation >= 9 else 1 :]:
         programs = -(-rows // tiles["P"]) * -(-columns // tiles["D"])
         fits = 2 * (tiles["P"] + tiles["D"]) * tiles["T"] * tiles["num_stages"] <= card.shared_bytes
-        if fits and copies * programs >= 0.75 * card.multiprocessors:
+        full = 2 * rows > tiles["P"] and 2 * columns > tiles["D"]
+        if fits and full and copies * programs >= 0.75 * card.multiprocessors:
             break
     return tiles, programs
 
@@ -97,6 +111,7 @@ def _weighted_sum(
     left: tl.tensor,
     right: tl.tensor,
     weights: tl.tensor,
+    table: tl.tensor,
     records: tl.int32,
     count: tl.int32,
     rows: tl.tensor,
@@ -105,6 +120,8 @@ def _weighted_sum(
     left_position: tl.tensor,
     right_record: tl.tensor,
     right_position: tl.tensor,
+    OUT_STEP: tl.constexpr,
+    STEP: tl.constexpr,
     OVERWRITE: tl.constexpr,
     P: tl.constexpr,
     D: tl.constexpr,
@@ -115,6 +132,8 @@ def _weighted_sum(
     The accumulator holds the sum so far in units of the current record's weight. One accumulator thus
     serves all records, and one loop, whose loads run ahead across the ends of the records.
     """
+    out, weights = out + entry(table, 0, OUT_STEP), weights + entry(table, 3, 1)
+    left, right = left + entry(table, 1, STEP), right + entry(table, 2, STEP)
     at_P, at_D = _tile(tl.program_id(0), rows, columns, P, D)
     total = tl.zeros((P, D), tl.float32)
     unit = tl.load(weights)
@@ -154,7 +173,7 @@ def _weighted_sum(
 @triton.jit(do_not_specialize=["count"])
 def _dense(
     out: tl.tensor,
-    squares: tl.tensor,
+    lengths: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     count: tl.int32,
@@ -168,17 +187,17 @@ def _dense(
     D: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """A tile of one record's gradient, and the sum of the very squares that are stored."""
+    """A tile of one record's gradient, and the norm of the very values that are stored."""
     each = tl.cdiv(rows, P) * tl.cdiv(columns, D)
     b = (tl.program_id(0) // each).to(tl.int64)
     at_P, at_D = _tile(tl.program_id(0) % each, rows, columns, P, D)
     left, right = left + b * left_record, right + b * right_record
     total = tl.zeros((P, D), tl.float32)
     for start in range(0, count, T):
-        left_TP = _read(left, left_position, count - start, at_P, rows, T)
-        right_TD = _read(right, right_position, count - start, at_D, columns, T)
+        t = tl.cast(start, tl.int64)
+        left_TP = _read(left + t * left_position, left_position, count - start, at_P, rows, T)
+        right_TD = _read(right + t * right_position, right_position, count - start, at_D, columns, T)
         total = tl.dot(left_TP.T, right_TD, total)
-        left, right = left + T * left_position, right + T * right_position
-    tl.store(squares + tl.program_id(0), tl.sum(tl.sum(total * total, 1)))
+    tl.store(lengths + tl.program_id(0), tl.sqrt_rn(tl.sum(tl.sum(total * total, 1))))
     places = out + (b * rows + at_P[:, None]) * columns + at_D[None, :]
     tl.store(places, total, (at_P[:, None] < rows) & (at_D[None, :] < columns))
