@@ -113,14 +113,25 @@ def packs_saved_tensors() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def node_that_filled(tensor: Tensor) -> Any:
+def node_that_filled(tensor: Tensor) -> tuple[Any, bool]:
     """The node whose first gradient is the tensor's, even if that is changed in place later. Or None.
 
     A change in place bypasses a view's own node. So that of its base serves, if the two hold the same values.
+    The second result says whether it is a base's, whose gradient has another shape.
     """
     base = tensor._base
-    if base is not None:
-        if not (base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()):
-            return None
-        tensor = base
-    return tensor.grad_fn if tensor.output_nr == 0 else None
+    if base is None:
+        return tensor.grad_fn if tensor.output_nr == 0 else None, False
+    same = base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+    return base.grad_fn if same and base.output_nr == 0 else None, True
+
+
+def stream_of(tensor: Tensor) -> tuple[int, int] | None:
+    """The tensor's CUDA device and that device's current stream. The public call takes 20 times as long."""
+    index = tensor.get_device() if tensor.is_cuda else -1
+    return None if index < 0 else (index, torch._C._cuda_getCurrentRawStream(index))
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of children."""
+    return module._modules

@@ -17,7 +17,7 @@ import dpgrad
 from benchmarks.gpu.llama import FULL, LAYERS, NARROW, ROWS, Row, llama
 from dpgrad import kernels
 
-ROUNDS = 21
+ROUNDS, STEPS = 7, 5
 
 
 class Contender:
@@ -31,7 +31,8 @@ class Contender:
         with device:
             self.model = llama(sizes, layers, row.precision)
         self.optimizer: Any = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self.loader = DataLoader(list(torch.randint(sizes["vocab_size"], (row.records, length))), row.records)
+        records = list(torch.randint(sizes["vocab_size"], (row.records, length)))
+        self.loader = DataLoader(records, row.records, pin_memory=self.on_gpu)
         if private:
             self.model, self.optimizer, self.loader = dpgrad.PrivacyEngine().make_private(
                 module=self.model,
@@ -40,23 +41,24 @@ class Contender:
                 noise_multiplier=1.0,
                 max_grad_norm=1.0,
             )
-        for _ in range(3):
-            self.step()
+        self.step(3)
         self.resident = self._allocated() - before
 
-    def step(self) -> tuple[float, float]:
-        """The seconds until the device is done, and until the host is."""
+    def step(self, count: int = 1) -> float:
+        """The seconds for each of `count` steps in a row. As in training, only the last is waited for."""
         start = time.perf_counter()
-        for batch in self.loader:
-            ids = batch.to(self.device)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.row.precision == "autocast"):
-                loss = self.model(input_ids=ids, labels=ids).loss
-            loss.backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        host = time.perf_counter() - start
+        for _ in range(count):
+            for batch in self.loader:
+                ids = batch.to(self.device, non_blocking=True)
+                with torch.autocast(
+                    self.device.type, torch.bfloat16, enabled=self.row.precision == "autocast"
+                ):
+                    loss = self.model(input_ids=ids, labels=ids).loss
+                loss.backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
         torch.get_device_module(self.device).synchronize()
-        return time.perf_counter() - start, host
+        return (time.perf_counter() - start) / count
 
     def peak_bytes(self) -> int:
         """Without what the other contender keeps on the device."""
@@ -95,40 +97,42 @@ def without_kernels(device: torch.device) -> Iterator[None]:
         yield
 
 
-def in_turns(plain: Contender, private: Contender, rounds: int) -> dict[str, Any]:
+def in_turns(plain: Contender, private: Contender, rounds: int, steps: int) -> dict[str, Any]:
     turns = []
     for number in range(rounds):
         order = (plain, private)[:: -1 if number % 2 else 1]
-        turns.append({contender: contender.step() for contender in order})
-    ratios = [turn[private][0] / turn[plain][0] for turn in turns]
+        turns.append({contender: contender.step(steps) for contender in order})
+    ratios = [turn[private] / turn[plain] for turn in turns]
     return {
-        "ratio": statistics.median(ratios),
-        "range": [min(ratios), max(ratios)],
-        **{
-            f"{name}{kind}_ms": 1e3 * statistics.median(turn[contender][place] for turn in turns)
-            for name, contender in (("plain", plain), ("private", private))
-            for place, kind in enumerate(("", "_host"))
-        },
+        "ratio": round(statistics.median(ratios), 3),
+        "range": [round(min(ratios), 3), round(max(ratios), 3)],
+        "plain_ms": round(1e3 * statistics.median(turn[plain] for turn in turns), 1),
+        "private_ms": round(1e3 * statistics.median(turn[private] for turn in turns), 1),
     }
 
 
-def measure(row: Row, device: torch.device, record: Callable[[str, Any], None]) -> None:
-    rounds = ROUNDS if device.type == "cuda" else 2
-    plain, private = (Contender(row, device, private=flag) for flag in (False, True))
-    record(f"{row}: time", {"goal": row.goal, **in_turns(plain, private, rounds)})
-    record(f"{row}: peak GB", {"plain": plain.peak_bytes() / 1e9, "private": private.peak_bytes() / 1e9})
-    (plain_launches, before), (launches, after) = plain.profiled(), private.profiled()
-    record(f"{row}: launches", {"plain": plain_launches, "private": launches})
-    record(f"{row}: device ms", {"plain": before.total(), "private": after.total()})
-    after.subtract(before)
-    changes = sorted(after.items(), key=lambda item: -abs(item[1]))
-    record(f"{row}: ms added, by kernel", [[name[:150], round(change, 2)] for name, change in changes[:20]])
-    with without_kernels(device):
-        private.step()
-        record(f"{row}: time on the torch path", in_turns(plain, private, rounds // 4 + 1))
-
-
 def run(device: torch.device, record: Callable[[str, Any], None]) -> None:
-    for row in ROWS:
-        measure(row, device, record)
+    """All times come first, because the profiler leaves every later launch slower."""
+    rounds, steps = (ROUNDS, STEPS) if device.type == "cuda" else (2, 1)
+    for row, plain, private in _contenders(device):
+        record(f"{row}: time", {"goal": row.goal, **in_turns(plain, private, rounds, steps)})
+        record(f"{row}: peak GB", {"plain": plain.peak_bytes() / 1e9, "private": private.peak_bytes() / 1e9})
+        with without_kernels(device):
+            private.step()
+            record(f"{row}: time on the torch path", in_turns(plain, private, 3, 1))
     record("paths in use", dict(kernels.paths(device)))
+    for row, plain, private in _contenders(device):
+        (plain_launches, before), (launches, after) = plain.profiled(), private.profiled()
+        record(f"{row}: launches", {"plain": plain_launches, "private": launches})
+        record(f"{row}: device ms", {"plain": round(before.total(), 1), "private": round(after.total(), 1)})
+        after.subtract(before)
+        changes = sorted(after.items(), key=lambda item: -abs(item[1]))[:16]
+        record(f"{row}: ms added, by kernel", [[name[:120], round(change, 2)] for name, change in changes])
+
+
+def _contenders(device: torch.device) -> Iterator[tuple[Row, Contender, Contender]]:
+    for row in ROWS:
+        pair = [Contender(row, device, private=flag) for flag in (False, True)]
+        yield row, pair[0], pair[1]
+        for contender in pair:  # The caller still holds them while the next two are built.
+            vars(contender).clear()

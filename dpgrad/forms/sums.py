@@ -64,11 +64,10 @@ class Total:
         )
 
     def summed(self) -> Tensor:
-        """The sum as one tensor. The total lets go of its own."""
         out = torch.empty_like(self.like) if self.so_far is None else self.so_far
         if self.waiting is not None:
             add_dense([out], [self.waiting[0]], [self.waiting[1]], self.so_far is None)
-        self.so_far = self.waiting = None
+        self.so_far, self.waiting = out, None
         return out
 
 

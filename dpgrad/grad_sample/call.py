@@ -14,6 +14,9 @@ from dpgrad.grad_sample.plan import Plan, Structure
 
 Receiver = Callable[["Call", list[Tensor], Tensor], None]
 
+# The most that waits for its rules.
+_WAITING_LAYERS, _WAITING_VALUES = 36, 1 << 29
+
 
 class Call:
     def __init__(self, structure: Structure, plan: Plan, batch: Batch, loss_reduction: str) -> None:
@@ -31,6 +34,9 @@ class Call:
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
+        self._waiting: list[tuple[Receiver, Tensor, Tensor, int]] = []
+        self._waiting_values = 0
+        self._stream = torch_private.stream_of(structure.topology.parameters[0])
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
         for index in indices:
@@ -53,28 +59,46 @@ class Call:
         keeper = _Keeper.apply(self.anchor, *(tensor.detach() for tensor in inputs))
         return _Tapped.apply(keeper, compute(), self, receiver)
 
-    def listened_to(self, output: Tensor, inputs: Tensor, receiver: Receiver) -> Tensor:
-        """As `tapped` for one input, at a fraction of its cost: a hook on the node that made `output`.
-
-        The input does not go through autograd, so this is only for where nothing would recompute it.
-        """
-        node = torch_private.node_that_filled(output)
-        if node is None:
-            return self.tapped(lambda: output, [inputs], receiver)
-        node.register_prehook(_Listener(self, inputs.detach(), tuple(output.shape), receiver))
-        return output
-
-    def deliver(self, receiver: Receiver, saved: Callable[[], list[Tensor]], backprop: Tensor | None) -> None:
+    def takes(self, backprop: Tensor | None) -> bool:
+        """Whether a gradient that has reached a tap is to become the records' forms."""
         if torch.is_grad_enabled():
             self.batch.refuse(
                 "A gradient was taken through the model with create_graph=True, and per-record gradients "
                 "of gradients are not supported. Remove the gradient penalty from the loss."
             )
-        elif backprop is not None and torch_private.accumulates():
-            inputs = saved()
+            return False
+        return backprop is not None and torch_private.accumulates()
+
+    def deliver(self, receiver: Receiver, inputs: list[Tensor], backprop: Tensor) -> None:
+        self.on_backward(self)
+        with full_precision(backprop.device):
+            receiver(self, inputs, backprop)
+
+    def deliver_soon(self, receiver: Receiver, inputs: Tensor, backprop: Tensor) -> None:
+        """`deliver`, which on the GPU stream of the forward pass may wait for a few more layers."""
+        waits = backprop.is_cuda and self.plan.rules_wait and self.batch.receiver is None
+        if not waits or torch_private.stream_of(backprop) != self._stream:
+            self.deliver(receiver, [inputs], backprop)
+            return
+        if not self._waiting:
             self.on_backward(self)
-            with full_precision(backprop.device):
-                receiver(self, inputs, backprop)
+            torch_private.after_backward(self.catch_up)
+        self._waiting.append((receiver, inputs, backprop, _versions(inputs, backprop)))
+        self._waiting_values += inputs.numel() + backprop.numel()
+        if len(self._waiting) >= _WAITING_LAYERS or self._waiting_values >= _WAITING_VALUES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        waiting, self._waiting, self._waiting_values = self._waiting, [], 0
+        with full_precision(self.structure.topology.device):
+            for receiver, inputs, backprop, versions in waiting:
+                if _versions(inputs, backprop) != versions:
+                    self.plan.rules_wait = False
+                    self.batch.refuse(
+                        "A layer's input or gradient was changed in place during backward, unlike in the "
+                        "batch on which the model was checked. Change a copy."
+                    )
+                receiver(self, [inputs], backprop)
 
     def copies(self, index: int, parameter: Tensor) -> Tensor:
         """`[B, *shape]`: one view of the parameter per record, whose gradient becomes a dense form."""
@@ -82,33 +106,8 @@ class Call:
         return self.tapped(lambda: views, [], lambda call, _, sums: call.add(index, DenseForm(sums)))
 
 
-class _Listener:
-    """Holds an input as autograd would: unchanged, and until the last backward pass."""
-
-    __slots__ = "call", "inputs", "receiver", "shape", "version"
-
-    def __init__(self, call: Call, inputs: Tensor, shape: tuple[int, ...], receiver: Receiver) -> None:
-        self.call, self.shape, self.receiver = call, shape, receiver
-        self.inputs: Tensor | None = inputs
-        self.version = torch_private.version(inputs)
-
-    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
-        backprop = gradients[0]
-        if backprop is not None and backprop.shape != self.shape:
-            backprop = backprop.reshape(self.shape)
-        self.call.deliver(self.receiver, self.saved, backprop)
-        if not torch_private.keeps_graph():
-            self.inputs = None
-
-    def saved(self) -> list[Tensor]:
-        if self.inputs is None:
-            raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True.")
-        if torch_private.version(self.inputs) != self.version:
-            raise RuntimeError(
-                "One of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: a layer's input of shape {list(self.inputs.shape)}. Change a copy."
-            )
-        return [self.inputs]
+def _versions(inputs: Tensor, backprop: Tensor) -> int:
+    return torch_private.version(inputs) + torch_private.version(backprop)
 
 
 class _Keeper(torch.autograd.Function):
@@ -134,5 +133,6 @@ class _Tapped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, backprop: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.deliver(ctx.receiver, lambda: list(ctx.keeper.saved_tensors), backprop)
+        if ctx.call.takes(backprop):
+            ctx.call.deliver(ctx.receiver, list(ctx.keeper.saved_tensors), backprop)
         return None, backprop, None, None

@@ -24,6 +24,14 @@ class Plans:
         self.probing = False
         self.unplanned: dict[int, nn.Module | None] = {}  # Where the plan has just failed on this batch.
         self._by_kind: dict[Any, Plan] = {}
+        # Each step looks for changes before its first operation, so a GPU waits for that.
+        self._children = [torch_private.own_modules(module).copy() for module in structure.names]
+        self._slots = [
+            (torch_private.own_parameters(module), name, self.topology.parameters[index])
+            for slots in structure.own.values()
+            for module, name, index in slots
+            if self.topology.places[index].unit is None
+        ]
 
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""
@@ -55,12 +63,11 @@ class Plans:
 
     def _kind(self, arguments: Any, indices: list[int]) -> tuple[Any, ...]:
         structure, device = self.structure, self.topology.device.type
-        modules = list(structure.root.modules())
-        self._refuse_changes(modules)
+        self._refuse_changes()
         return (
             inputs.signature(arguments),
             tuple(indices),
-            tuple(module.training for module in modules),
+            tuple([module.training for module in structure.names]),
             tuple(module.gradient_checkpointing for module in structure.checkpointable),
             torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device),
             tuple(rule.forms for rule in BY_USERS.values()),
@@ -76,13 +83,11 @@ class Plans:
 
         return trees.with_tensors(placed, theirs)
 
-    def _refuse_changes(self, modules: list[nn.Module]) -> None:
-        same = modules == list(self.structure.names) and all(
-            self.topology.places[index].unit is not None
-            or torch_private.own_parameters(module).get(name) is self.topology.parameters[index]
-            for slots in self.structure.own.values()
-            for module, name, index in slots
-        )
+    def _refuse_changes(self) -> None:
+        modules = self.structure.names
+        same = list(map(torch_private.own_modules, modules)) == self._children
+        same = same or list(self.structure.root.modules()) == list(modules)
+        same = same and all(table.get(name) is parameter for table, name, parameter in self._slots)
         if not same:
             raise PrivacyError(
                 "The model's modules or parameters were replaced after it was made private. Add adapters, "

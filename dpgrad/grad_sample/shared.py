@@ -186,7 +186,7 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
         return None
     index = weight.parameter
 
-    def receive(saved: list[Tensor], backprop: Tensor) -> None:
+    def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
         factors = (backprop, saved[0].to(backprop.dtype))
         left, right = (layout.stacked(factor, dim, call.rows) for factor in factors)
         call.add(index, OuterForm(left, right))
@@ -210,7 +210,7 @@ def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) ->
         return None
     count = len(weight)
 
-    def receive(saved: list[Tensor], backprop: Tensor) -> None:
+    def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
         if padding is not None:
             backprop = backprop.masked_fill((saved[0] == padding % count)[..., None], 0)
         ids, values = (layout.stacked(tensor, dim, call.rows) for tensor in (saved[0], backprop))

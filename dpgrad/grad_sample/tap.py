@@ -16,9 +16,10 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import full_precision
 from dpgrad.grad_sample import per_record, record_loss, traced, trees
 from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
-from dpgrad.grad_sample.call import Call, Receiver
+from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.shared import Shared, expanded
+from dpgrad.grad_sample.usual import Usual, autocast
 from dpgrad.layers.registry import patched_forward
 
 if TYPE_CHECKING:
@@ -39,14 +40,13 @@ class Tap:
     def follow(self, site: Site | None) -> None:
         self.site = site
         self.idle = site is None
-        self.traceable = self.simple = False
-        if site is not None and site.only_rule and site.rule is not None and site.rule.traceable:
-            self.simple = site.split is None and all(m is self.module for m, _, _ in site.covered)
-            layout = site.layout
-            self.in_front = (
-                layout is not None and layout.inputs == layout.outputs == (0,) and not layout.minor
+        self.traceable = False
+        self.usual: Usual | None = None
+        if site is not None and Usual.fits(self.module, site):
+            self.usual = Usual(
+                self.module, self.plain, site, lambda call, x, g: self.apply_rule(call, site, None, x, g)
             )
-            self.receiver: Receiver = lambda call, *tensors: self.apply_rule(call, site, None, *tensors)
+        if site is not None and site.only_rule and site.rule is not None and site.rule.traceable:
             self.traceable = site.layout is not None and site.layout.has_records
             self.names = tuple(name for _, name, _ in site.covered)
             self.split = None if site.split is None else tuple(site.split[:2])
@@ -69,8 +69,9 @@ class Tap:
         call, site = self.taps.call, self.site
         if call is None or site is None:
             return self.plain(*args, **kwargs)
-        if self.simple and len(args) == 1 and not kwargs and self._is_usual(call, site, args[0]):
-            return self._usual(call, site, args[0])
+        usual = self.usual is not None and len(args) == 1 and not kwargs
+        if usual and (output := self.usual.run(call, args[0])) is not None:  # type: ignore[union-attr]
+            return output
         if site.only_rule:
             return self._by_rule(call, site, args, kwargs)
         with torch_private.substituted(self._shared(call, site)):
@@ -162,32 +163,6 @@ class Tap:
         with torch_private.substituted(own), per_record.without_cudnn(self.module):
             return forward(*args, **kwargs)
 
-    def _is_usual(self, call: Call, site: Site, inputs: Any) -> bool:
-        """Whether a built-in rule's input has its records in front, and no checkpoint will recompute it."""
-        assert site.rule is not None
-        if not (
-            type(inputs) is Tensor and inputs.requires_grad and site.rule.accepts(self.module, (inputs,))
-        ):
-            return False
-        fits = call.rows == 1 or (self.in_front and inputs.shape[0] == call.rows)
-        return fits and torch.is_grad_enabled() and not torch_private.packs_saved_tensors()
-
-    def _usual(self, call: Call, site: Site, inputs: Tensor) -> Tensor:
-        """`_by_rule` for most calls of most models. A GPU would otherwise wait for Python."""
-        if site.rule.autocasts:  # type: ignore[union-attr]
-            inputs = _autocast(inputs)
-        table = torch_private.own_parameters(self.module)
-        parameters = table.copy()
-        try:
-            for _, name, index in site.covered:
-                table[name] = table[name].detach()
-                if call.verifying and call.running and call.rows > 1:
-                    call.touched[index].add((self.module, None))
-            output = self.plain(inputs)
-        finally:
-            table.update(parameters)
-        return call.listened_to(output, inputs, self.receiver)
-
     def _by_rule(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
         if site.rule is None:
             return self.plain(*args, **kwargs)
@@ -202,7 +177,7 @@ class Tap:
             activations = [_repeated(activation, call.rows) for activation in activations]
             args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
         if site.rule.autocasts and not isinstance(activations[0], Shared):
-            args = activations = [_autocast(activations[0]), *activations[1:]]
+            args = activations = [autocast(activations[0]), *activations[1:]]
             kwargs = {}
         detached = [(m, name, torch_private.own_parameters(m)[name].detach()) for m, name, _ in site.covered]
 
@@ -291,13 +266,6 @@ def _entry(tap: Tap) -> Any:
 
 def _through(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target.run(args, kwargs) if isinstance(target, Tap) else target(*args, **kwargs)
-
-
-def _autocast(inputs: Tensor) -> Tensor:
-    """The input as autocast would round it, so that the rule need not round it a second time."""
-    if inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind := inputs.device.type):
-        return inputs
-    return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
 
 
 def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:

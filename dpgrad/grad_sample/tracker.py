@@ -51,6 +51,7 @@ class Tracker:
         self.released: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The gradients of the last step.
         self._open: Batch | None = None
         self._finishing = False
+        self._in_backward: list[Call] = []  # The calls that the current backward pass has reached.
         self._hooks: list[Any] = []
         self.attach()
 
@@ -90,7 +91,7 @@ class Tracker:
         if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
             return
         self.taps.activate(None)
-        self._finishing = False
+        self._finishing, self._in_backward = False, []
         if not torch.is_grad_enabled() or not (indices := self.trainable()):
             return
         rows = self.inputs.rows((args, kwargs))
@@ -178,6 +179,8 @@ class Tracker:
                 "The loss comes from tensors that the model did not return, so their independence could not "
                 "be checked. Return them: by themselves, or in tuples, lists, dicts or dataclasses."
             )
+        if call not in self._in_backward:
+            self._in_backward.append(call)
         if not batch.reached:
             batch.reached, self.latest = True, batch
             self.reached = [*self.reached, batch] if self.consumer is not None else [batch]
@@ -190,6 +193,8 @@ class Tracker:
 
     def _finish(self) -> None:
         self._finishing = False
+        while self._in_backward:
+            self._in_backward.pop().catch_up()
         self.taps.activate(None)
         batch = self.latest
         if batch is None or not batch.reached or batch.stepped:

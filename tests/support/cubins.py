@@ -77,12 +77,15 @@ def needs(kernel):
         path = Path(folder, "kernel.cubin")
         path.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
     figures = {name: int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL")}
     return {
         "name": kernel.name,
         "registers": figures["REG"],
         "spilled": figures["STACK"] + figures["LOCAL"],
         "shared": kernel.metadata.shared,
+        # The assembler may, without a word, wait for each of Hopper's products before it starts the next.
+        "serialised": "HGMMA" in code and all("gsb0" in line for line in re.findall("HGMMA.*", code)),
         "tensor_cores": bool(re.search(r"mma\S*bf16", kernel.asm["ptx"])),
     }
 

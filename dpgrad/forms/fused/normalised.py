@@ -12,7 +12,7 @@ from dpgrad.forms.sums import Tensors
 def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
     records, count, width = inputs_BTD.shape
     padded = 1 << (width - 1).bit_length()
-    rows = min(max(4096 // padded, 1), 16)
+    rows = min(max(4096 // padded, 1), 8)
     # Long records are cut into stretches, so that there are enough programs to keep the memory busy.
     stretches = -(-4 * card_of(inputs_BTD.device).multiprocessors // records)
     span = -(-count // (stretches * rows)) * rows

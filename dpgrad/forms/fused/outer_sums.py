@@ -193,11 +193,12 @@ def _dense(
     at_P, at_D = _tile(tl.program_id(0) % each, rows, columns, P, D)
     left, right = left + b * left_record, right + b * right_record
     total = tl.zeros((P, D), tl.float32)
+    tl.assume(count > 0)
     for start in range(0, count, T):
         t = tl.cast(start, tl.int64)
         left_TP = _read(left + t * left_position, left_position, count - start, at_P, rows, T)
         right_TD = _read(right + t * right_position, right_position, count - start, at_D, columns, T)
         total = tl.dot(left_TP.T, right_TD, total)
-    tl.store(lengths + tl.program_id(0), tl.sqrt_rn(tl.sum(tl.sum(total * total, 1))))
     places = out + (b * rows + at_P[:, None]) * columns + at_D[None, :]
     tl.store(places, total, (at_P[:, None] < rows) & (at_D[None, :] < columns))
+    tl.store(lengths + tl.program_id(0), tl.sqrt(tl.sum(tl.sum(total * total, 1))))

@@ -1,0 +1,101 @@
+"""The tap for most calls of most models: a built-in rule, one input with its records in front, no checkpoint.
+
+It does what `Tap._by_rule` does, in a fraction of the time. That matters on a GPU, which runs a layer in
+about the time that Python needs to start it, and would wait for anything more. So backward is met by a hook
+and not by an autograd function, and on a GPU the hook only takes note: rules run many in a row, which keeps
+the interpreter's caches warm.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad import torch_private
+from dpgrad.grad_sample.call import Call, Receiver
+from dpgrad.grad_sample.plan import Site
+
+
+class Usual:
+    def __init__(self, module: nn.Module, plain: Any, site: Site, receiver: Receiver) -> None:
+        assert site.rule is not None
+        self.module, self.plain, self.receiver, self.rule = module, plain, receiver, site.rule
+        self.table = torch_private.own_parameters(module)
+        self.names = [name for _, name, _ in site.covered]
+        self.indices = [index for _, _, index in site.covered]
+        layout = site.layout
+        self.in_front = layout is not None and layout.inputs == layout.outputs == (0,) and not layout.minor
+        self.accepted = -1  # The number of dimensions that the rule last accepted.
+
+    @staticmethod
+    def fits(module: nn.Module, site: Site) -> bool:
+        built_in = site.only_rule and site.rule is not None and site.rule.traceable
+        return built_in and site.split is None and all(owner is module for owner, _, _ in site.covered)
+
+    def run(self, call: Call, inputs: Any) -> Tensor | None:
+        """The module's output, or None if this call is not a usual one."""
+        if type(inputs) is not Tensor or not (inputs.requires_grad and torch.is_grad_enabled()):
+            return None
+        shape = inputs.shape
+        if len(shape) != self.accepted and not self.rule.accepts(self.module, [inputs]):
+            return None
+        self.accepted = len(shape)
+        if not (call.rows == 1 or (self.in_front and shape[0] == call.rows)):
+            return None
+        if torch_private.packs_saved_tensors():
+            return None
+        if call.verifying and call.running and call.rows > 1:
+            for index in self.indices:
+                call.touched[index].add((self.module, None))
+        if self.rule.autocasts and inputs.dtype is torch.float32:
+            inputs = autocast(inputs)
+        table = self.table
+        parameters = table.copy()
+        try:
+            for name in self.names:
+                table[name] = table[name].detach()
+            output = self.plain(inputs)
+        finally:
+            table.update(parameters)
+        node, base = torch_private.node_that_filled(output)
+        if node is None:
+            return call.tapped(lambda: output, [inputs], self.receiver)
+        node.register_prehook(_Listener(call, self.receiver, inputs, output.shape if base else None))
+        return output
+
+
+def autocast(inputs: Tensor) -> Tensor:
+    """The input as autocast would round it, so that the rule need not round it a second time."""
+    if inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind := inputs.device.type):
+        return inputs
+    return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
+
+
+class _Listener:
+    """Holds an input as autograd would: unchanged, and until the last backward pass."""
+
+    __slots__ = "call", "inputs", "receiver", "shape", "version"
+
+    def __init__(self, call: Call, receiver: Receiver, inputs: Tensor, shape: torch.Size | None) -> None:
+        self.call, self.receiver, self.shape = call, receiver, shape
+        self.inputs: Tensor | None = inputs
+        self.version = torch_private.version(inputs)
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+        call, inputs, backprop = self.call, self.inputs, gradients[0]
+        if not torch_private.keeps_graph():
+            self.inputs = None
+        if not call.takes(backprop):
+            return
+        assert backprop is not None
+        if inputs is None:
+            raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True.")
+        if torch_private.version(inputs) != self.version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a layer's input of shape {list(inputs.shape)}. Change a copy."
+            )
+        inputs = inputs.detach()  # Or the graph would hold itself, through the call.
+        call.deliver_soon(
+            self.receiver, inputs, backprop if self.shape is None else backprop.reshape(self.shape)
+        )
