@@ -60,8 +60,9 @@ def llama(sizes: dict[str, int], layers: int, *, checkpointed: bool) -> Any:
     return model.train()
 
 
-def borrow_plan(private: Any, layers: int, *, checkpointed: bool) -> None:
-    twin = dpgrad.GradSampleModule(llama(NARROW, layers, checkpointed=checkpointed), grad_sample_mode="ghost")
+def borrow_plan(private: Any, narrow: Any) -> None:
+    """The first-batch checks need values, so the plan comes from a narrow twin of the model."""
+    twin = dpgrad.GradSampleModule(narrow, grad_sample_mode="ghost")
     ids = torch.randint(64, (2, 4))
     twin(input_ids=ids, labels=ids)
     plan = twin._tracker.plans.newest
@@ -80,7 +81,7 @@ def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, chec
     optimizer: Any = torch.optim.AdamW(model.parameters())
     if strategy is not None:
         model = dpgrad.GradSampleModule(model, grad_sample_mode="ghost")
-        borrow_plan(model, layers, checkpointed=checkpointed)
+        borrow_plan(model, llama(NARROW, layers, checkpointed=checkpointed))
         optimizer = dpgrad.DPOptimizer(
             optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=ranks, strategy=strategy
         )

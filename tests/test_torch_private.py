@@ -1,8 +1,10 @@
 """What dpgrad relies on in torch's private interfaces. tests/distributed covers FSDP2 and meshes."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
 
@@ -73,3 +75,53 @@ def test_every_batch_norm_has_one_base():
 def test_real_tensors_inside_a_simulation():
     with torch._subclasses.FakeTensorMode(), torch_private.real_tensors():
         assert torch.ones(2).sum().item() == 2
+
+
+def test_checkpointing_packs_saved_tensors():
+    seen = [torch_private.packs_saved_tensors()]
+
+    def block(x):
+        seen.append(torch_private.packs_saved_tensors())
+        return x.sin()
+
+    checkpoint(block, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
+    assert seen == [False, True, True]
+
+
+@pytest.mark.parametrize("viewed", [False, True])
+def test_a_hook_on_the_filling_node_survives_a_change_in_place(viewed):
+    y, seen = torch.ones(4, requires_grad=True) * 2, []
+    y = y.view(2, 2) if viewed else y
+    node, is_base = torch_private.node_that_filled(y)
+    node.register_prehook(lambda gradients: seen.append(gradients[0].tolist()))
+    y.mul_(3).sum().backward()
+    assert (seen, is_base) == ([[3, 3, 3, 3]], viewed)
+
+
+def test_no_node_stands_for_a_part_or_a_reordering():
+    y = torch.ones(2, 2, requires_grad=True) * 2
+    assert [torch_private.node_that_filled(view)[0] for view in (y[0], y.T)] == [None, None]
+
+
+def test_the_table_of_children_is_live():
+    model = nn.Sequential()
+    table = torch_private.own_modules(model)
+    model.append(nn.ReLU())
+    assert list(table) == ["0"]
+
+
+def test_a_precision_that_is_only_inherited_is_not_a_backends_own():
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        assert torch_private.own_matmul_precision("cuda") == "none"
+        assert torch.backends.fp32_precision == "tf32"
+
+
+def test_a_cpu_tensor_has_no_stream():
+    assert torch_private.stream_of(torch.ones(1)) is None
+
+
+@pytest.mark.cuda
+def test_the_current_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert torch_private.stream_of(torch.ones(1, device="cuda")) == (0, stream.cuda_stream)

@@ -19,6 +19,7 @@ from typing import Any
 
 # The most seconds for each step. Together they stay under 8 minutes.
 STEPS = {"paths": 75, "table": 120, "job": 130, "tests": 150}
+TESTS = ["tests/gpu", "tests/test_devices.py", "tests/test_torch_private.py"]
 
 
 def record(folder: Path, name: str, value: Any) -> None:
@@ -43,7 +44,7 @@ def run_here(step: str, options: argparse.Namespace) -> None:
 
     # In a rehearsal, a few of the tests that also run without a GPU stand for all.
     chosen = ["-k", "llama"] if options.rehearse else ["--numprocesses", "auto", "--maxprocesses", "8"]
-    sys.exit(pytest.main(["--quiet", "tests/gpu", "tests/test_devices.py", *chosen]))
+    sys.exit(pytest.main(["--quiet", *TESTS, *chosen]))
 
 
 def run_apart(step: str, options: argparse.Namespace) -> bool:

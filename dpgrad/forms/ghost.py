@@ -92,6 +92,7 @@ def _side_by_side(sources: Iterable[Iterable[_Block]]) -> Iterator[_Block]:
 
 
 def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float) -> Tensor:
+    """`_sums` for one part. Its `shares` would make each position equally long in both factors."""
     terms, sizes, diagonals, shares = [], [], [], []
     for (left_BTS, start, end), (right_BTS, _, _) in zip(lefts, rights, strict=True):
         _, height, width = left_BTS.shape
@@ -101,20 +102,19 @@ def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float) -
             roots_2BT = own_2BT.clamp_(min=torch.finfo(own_2BT.dtype).tiny ** 0.5).sqrt_()
             shares.append(roots_2BT[1] / roots_2BT[0])
             shares_BT = torch.cat(shares, 1) if start else shares[0]
-        scales_BTS = shares[-1][:, :, None] * shares_BT[:, None, end - width : end]
-        pair_2BTS = left_BTS.new_empty((2, *left_BTS.shape), dtype=scales_BTS.dtype)
-        torch.mul(left_BTS, scales_BTS, out=pair_2BTS[0])
-        torch.div(right_BTS, scales_BTS, out=pair_2BTS[1])
         # The blocks above the diagonal mirror these.
         copies = 1 if on_diagonal and width == height else 2
-        sizes.append(copies * lengths(pair_2BTS).square_().sum(2))
-        terms_BTS = torch.mul(left_BTS, right_BTS, out=scales_BTS)
+        shares_B1S = shares_BT[:, None, end - width : end]
+        left_BTS, right_BTS = left_BTS * shares_B1S, right_BTS / shares_B1S
+        rows_2BT = torch.stack([lengths(left_BTS) * shares[-1], lengths(right_BTS) / shares[-1]])
+        sizes.append(copies * rows_2BT.square_().sum(2))
+        terms_BTS = left_BTS.mul_(right_BTS)
         terms.append(copies * terms_BTS.sum((1, 2)))
         if on_diagonal and copies == 2:
             terms.append(-terms_BTS[:, :, -height:].sum((1, 2)))
     plain_B = torch.cat(diagonals, 1).sum(1).square()
     frobenius_B = torch.stack(sizes).sum(0).sqrt().prod(0)
-    return torch.stack([torch.stack(terms).sum(0), plain_B, loss * torch.minimum(plain_B, frobenius_B)])
+    return torch.stack([torch.stack(terms).sum(0), plain_B, loss * torch.fmin(plain_B, frobenius_B)])
 
 
 def _remembered_blocks(factor_BTD: Tensor, cache: list[Any]) -> Iterable[_Block]:

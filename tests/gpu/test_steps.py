@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+import dpgrad
+from dpgrad.cli.models import checkpoint_activations
 from tests.support import models, reference
 from tests.support.interpreter import DEVICE, gpu_path
-from tests.support.tiny import Net
+from tests.support.tiny import Net, sequences, squares
 
 STRATEGIES = ["one_pass", "two_pass"]
 
@@ -114,3 +116,63 @@ def test_a_steady_step_never_waits_for_the_device(device, strategy, count):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+class _Spoiling(torch.autograd.Function):
+    """Changes its gradient in place, as some fused operations do, once `active` says so."""
+
+    @staticmethod
+    def forward(ctx, values, active):
+        ctx.active = active
+        return values * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2) if ctx.active() else gradient * 2, None
+
+
+def spoiled(active):
+    """The sum hands one gradient to both branches: first to the norm, and then to `_Spoiling`."""
+
+    def forward(s, x):
+        hidden = s.first(x.to(s.first.weight.device))
+        return (_Spoiling.apply(hidden, active) + s.norm(hidden)).sin()
+
+    return Net(forward, first=nn.Linear(4, 4), norm=nn.LayerNorm(4)).double()
+
+
+def test_a_backward_pass_that_works_in_place(device):
+    reference.assert_exact(spoiled(lambda: True), squares, sequences(), parallelise=lambda m: m.to(device))
+
+
+def test_one_that_begins_to_do_so_later_is_refused_once(device):
+    active = []
+    made = reference.made_private(spoiled(lambda: active).to(device), sequences())
+    reference.run_epoch(*made, squares)
+    expected = reference.gradients_of(made[0])
+    active.append(True)
+    with pytest.raises(dpgrad.PrivacyError, match="changed in place during backward"):
+        reference.run_epoch(*made, squares)
+    reference.run_epoch(*made, squares)
+    reference.assert_close(reference.gradients_of(made[0]), expected)
+
+
+def test_hooks_mode_has_every_layers_gradient_when_backward_returns(device):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(40))).double()
+    expected = reference.record_gradients(model, squares, sequences())
+    squares(dpgrad.GradSampleModule(model.to(device)), {"x": sequences()["x"].to(device)}).backward()
+    reference.assert_close({name: p.grad_sample for name, p in model.named_parameters()}, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_checkpointed_blocks(device, strategy, reentrant):
+    model = models.llama()
+    checkpoint_activations(model, {"use_reentrant": reentrant})
+
+    def loss(model, batch):
+        return models.own_loss(model, {name: values.to(model.device) for name, values in batch.items()})
+
+    reference.assert_exact(
+        model, loss, models.tokens(), parallelise=lambda m: m.to(device), strategy=strategy
+    )
