@@ -115,13 +115,11 @@ class Kernel(Generic[_P, _R]):
         pairs = zip(cases(random_on(device)), cases(random_on(device)), strict=True)
         return all(self.agrees(ours, by_triton(*ours), by_torch(*theirs)) for ours, theirs in pairs)
 
-    def seconds(
-        self, arguments: tuple[Any, ...], device: torch.device, turns: int = 3
-    ) -> tuple[float, float]:
+    def seconds(self, arguments: Any, device: torch.device, calls: int = 5) -> tuple[float, float]:
         """The time of one call of the kernel and of the torch path: the best of a few turns."""
-        paths: list[Callable[..., _R]] = [self.by_triton, self.by_torch]
-        times = [[_seconds(path, arguments, device) for path in paths] for _ in range(turns)]
-        ours, theirs = map(min, zip(*times, strict=True))
+        both: list[Callable[..., _R]] = [self.by_triton, self.by_torch]
+        turns = [[_seconds(path, arguments, device, calls) for path in both] for _ in range(min(calls, 3))]
+        ours, theirs = map(min, zip(*turns, strict=True))
         return ours, theirs
 
 
@@ -186,8 +184,8 @@ def _failed(name: str, error: Exception) -> Verdict:
     return Verdict(False, reason)
 
 
-def _seconds(function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device) -> float:
-    calls, synchronize = 5, torch.get_device_module(device).synchronize
+def _seconds(function: Callable[..., Any], arguments: Any, device: torch.device, calls: int) -> float:
+    synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()
     for _ in range(calls):

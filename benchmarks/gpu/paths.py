@@ -18,7 +18,7 @@ def run(device: torch.device, record: Callable[[str, Any], None]) -> None:
             agrees = kernel.agrees_on(kernel.awkward, device)
             arguments = kernel.typical(random) if on_gpu else next(iter(kernel.awkward(random)))
             verdict = kernel.verdict(device)
-            ours, theirs = kernel.seconds(arguments, device, turns=3 if on_gpu else 1)
+            ours, theirs = kernel.seconds(arguments, device, calls=5 if on_gpu else 1)
             figures = {"kernel_ms": 1e3 * ours, "torch_ms": 1e3 * theirs}
             record(kernel.name, {"agrees": agrees, "path": str(verdict), **figures})
             disagreeing += [] if agrees else [kernel.name]
