@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -49,9 +50,8 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def version(tensor: Tensor) -> int:
-    """How often the tensor was changed in place."""
-    return tensor._version
+# How often the tensor was changed in place. No function of ours, because it is asked for every layer.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:

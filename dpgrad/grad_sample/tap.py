@@ -61,6 +61,11 @@ class Tap:
             if self.traceable and len(args) == 1 and not kwargs:
                 return traced.call(self.module, self.names, self.number, args[0], self.split)
             return self._untraced(args, kwargs)
+        usual, call = self.usual, self.taps.call
+        if usual is not None and call is not None and self.taps.observer is None and len(args) == 1:
+            output = None if kwargs else usual.run(call, args[0])
+            if output is not None:
+                return output
         return self._eager(args, kwargs)
 
     def _eager(self, args: Any, kwargs: Any) -> Any:
@@ -69,9 +74,6 @@ class Tap:
         call, site = self.taps.call, self.site
         if call is None or site is None:
             return self.plain(*args, **kwargs)
-        usual = self.usual is not None and len(args) == 1 and not kwargs
-        if usual and (output := self.usual.run(call, args[0])) is not None:  # type: ignore[union-attr]
-            return output
         if site.only_rule:
             return self._by_rule(call, site, args, kwargs)
         with torch_private.substituted(self._shared(call, site)):

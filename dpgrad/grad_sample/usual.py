@@ -9,11 +9,15 @@ the interpreter's caches warm.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpgrad import torch_private
 from dpgrad.grad_sample.call import Call, Receiver
 from dpgrad.grad_sample.plan import Site
+
+# Torch's own, unless someone has replaced it with what may compute something else.
+_LINEAR = nn.Linear.forward if nn.Linear.forward.__globals__ is vars(nn.modules.linear) else object()
 
 
 class Usual:
@@ -25,6 +29,10 @@ class Usual:
         self.indices = [index for _, _, index in site.covered]
         layout = site.layout
         self.in_front = layout is not None and layout.inputs == layout.outputs == (0,) and not layout.minor
+        is_linear = (
+            getattr(plain, "__func__", None) is _LINEAR and "weight" in self.names and "bias" in self.table
+        )
+        self.detached_forward = self._linear if is_linear else self._any
         self.accepted = -1  # The number of dimensions that the rule last accepted.
 
     @staticmethod
@@ -37,9 +45,10 @@ class Usual:
         if type(inputs) is not Tensor or not (inputs.requires_grad and torch.is_grad_enabled()):
             return None
         shape = inputs.shape
-        if len(shape) != self.accepted and not self.rule.accepts(self.module, [inputs]):
-            return None
-        self.accepted = len(shape)
+        if len(shape) != self.accepted:
+            if not self.rule.accepts(self.module, [inputs]):
+                return None
+            self.accepted = len(shape)
         if not (call.rows == 1 or (self.in_front and shape[0] == call.rows)):
             return None
         if torch_private.packs_saved_tensors():
@@ -49,19 +58,28 @@ class Usual:
                 call.touched[index].add((self.module, None))
         if self.rule.autocasts and inputs.dtype is torch.float32:
             inputs = autocast(inputs)
-        table = self.table
-        parameters = table.copy()
-        try:
-            for name in self.names:
-                table[name] = table[name].detach()
-            output = self.plain(inputs)
-        finally:
-            table.update(parameters)
+        output = self.detached_forward(inputs)
         node, base = torch_private.node_that_filled(output)
         if node is None:
             return call.tapped(lambda: output, [inputs], self.receiver)
         node.register_prehook(_Listener(call, self.receiver, inputs, output.shape if base else None))
         return output
+
+    def _any(self, inputs: Tensor) -> Tensor:
+        table = self.table
+        parameters = table.copy()
+        try:
+            for name in self.names:
+                table[name] = table[name].detach()
+            return self.plain(inputs)
+        finally:
+            table.update(parameters)
+
+    def _linear(self, inputs: Tensor) -> Tensor:
+        bias = self.table["bias"]
+        return F.linear(
+            inputs, self.table["weight"].detach(), bias.detach() if "bias" in self.names else bias
+        )
 
 
 def autocast(inputs: Tensor) -> Tensor:

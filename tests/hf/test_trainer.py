@@ -118,10 +118,9 @@ def test_empty_draws_are_steps(tmp_path):
 @pytest.mark.parametrize("build", [models.llama, lora])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_peft_and_checkpointing(tmp_path, build, reentrant):
-    options = {
-        "activation_checkpointing": True,
-        "activation_checkpointing_kwargs": {"use_reentrant": reentrant},
-    }
+    known = hasattr(TrainingArguments, "activation_checkpointing")  # Renamed after 5.17.
+    name = "activation_checkpointing" if known else "gradient_checkpointing"
+    options = {name: True, f"{name}_kwargs": {"use_reentrant": reentrant}}
     trainer, _ = assert_exact(
         tmp_path,
         build(),
@@ -129,7 +128,7 @@ def test_peft_and_checkpointing(tmp_path, build, reentrant):
         max_steps=2,
         **({} if reentrant is None else options),
     )
-    assert trainer.model.is_activation_checkpointing == (reentrant is not None)
+    assert getattr(trainer.model, f"is_{name}") == (reentrant is not None)
 
 
 def test_bfloat16(tmp_path):
