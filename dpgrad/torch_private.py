@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNorm = _BatchNorm
@@ -36,8 +37,13 @@ def substituted(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterat
                 table[name] = original
 
 
+def backward_number() -> int:
+    """Another for each backward pass, and -1 outside them."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def accumulates() -> bool:
@@ -108,9 +114,10 @@ def own_matmul_precision(backend: str) -> str:
         return get(backend, "matmul")
 
 
-def packs_saved_tensors() -> bool:
-    """Whether hooks see what autograd saves, as under activation checkpointing and offloading."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def is_plain_autograd() -> bool:
+    """False under checkpointing, offloading, forward-mode differentiation and `torch.func`."""
+    packs = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return not (packs or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
 def node_that_filled(tensor: Tensor) -> tuple[Any, bool]:

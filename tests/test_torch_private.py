@@ -19,6 +19,7 @@ def seen_in_backward(question, start):
 
 def test_the_state_of_backward():
     assert not torch_private.in_backward()
+    assert len({seen_in_backward(torch_private.backward_number, torch.autograd.grad) for _ in range(2)}) == 2
     assert seen_in_backward(torch_private.in_backward, lambda y, x: y.backward())
     assert seen_in_backward(torch_private.accumulates, lambda y, x: y.backward())
     assert not seen_in_backward(torch_private.accumulates, torch.autograd.grad)
@@ -77,15 +78,18 @@ def test_real_tensors_inside_a_simulation():
         assert torch.ones(2).sum().item() == 2
 
 
-def test_checkpointing_packs_saved_tensors():
-    seen = [torch_private.packs_saved_tensors()]
+def test_what_is_not_plain_autograd():
+    seen = [torch_private.is_plain_autograd()]
 
     def block(x):
-        seen.append(torch_private.packs_saved_tensors())
+        seen.append(torch_private.is_plain_autograd())
         return x.sin()
 
     checkpoint(block, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
-    assert seen == [False, True, True]
+    torch.vmap(block)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        block(torch.ones(2))
+    assert seen == [True, False, False, False, False]
 
 
 @pytest.mark.parametrize("viewed", [False, True])

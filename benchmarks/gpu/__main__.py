@@ -17,8 +17,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-# The most seconds for each step. Together they stay under 8 minutes.
-STEPS = {"paths": 75, "table": 120, "job": 130, "tests": 150}
+STEPS = ["paths", "table", "job", "tests"]
+# The seconds for all steps, the most for one, and the least that is kept for each later one.
+TOTAL, MOST, LEAST = 470, 200, 60
 TESTS = ["tests/gpu", "tests/test_devices.py", "tests/test_torch_private.py"]
 
 
@@ -47,7 +48,7 @@ def run_here(step: str, options: argparse.Namespace) -> None:
     sys.exit(pytest.main(["--quiet", *TESTS, *chosen]))
 
 
-def run_apart(step: str, options: argparse.Namespace) -> bool:
+def run_apart(step: str, options: argparse.Namespace, seconds: float) -> bool:
     command = [sys.executable, "-m", "benchmarks.gpu", "--here", step, "--output", str(options.output)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     if options.rehearse:
@@ -57,7 +58,7 @@ def run_apart(step: str, options: argparse.Namespace) -> bool:
     with log.open("w") as file:
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
     try:
-        outcome = "failed" if process.wait(STEPS[step] * (4 if options.rehearse else 1)) else "passed"
+        outcome = "failed" if process.wait(seconds) else "passed"
     except subprocess.TimeoutExpired:
         outcome = "ran out of time"
     finally:
@@ -70,19 +71,23 @@ def run_apart(step: str, options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu", description=__doc__)
-    parser.add_argument("steps", nargs="*", default=list(STEPS), help=f"default: {' '.join(STEPS)}")
+    parser.add_argument("steps", nargs="*", default=STEPS, help=f"default: {' '.join(STEPS)}")
     parser.add_argument("--rehearse", action="store_true", help="run the same steps small, on the CPU")
     parser.add_argument("--output", type=Path, default=Path("out/gpu"), help="default: %(default)s")
     parser.add_argument("--here", action="store_true", help="run one step in this process, with no limit")
     options = parser.parse_args()
-    if unknown := set(options.steps) - STEPS.keys():
+    if unknown := set(options.steps) - set(STEPS):
         parser.error(f"unknown steps: {', '.join(unknown)}. Choose from {', '.join(STEPS)}")
     options.output.mkdir(parents=True, exist_ok=True)
     if options.here:
         run_here(options.steps[0], options)
         return
     record(options.output, "versions", {n: metadata.version(n) for n in ("torch", "triton", "transformers")})
-    if failed := [step for step in options.steps if not run_apart(step, options)]:
+    failed, end = [], time.monotonic() + TOTAL
+    for later, step in zip(reversed(range(len(options.steps))), options.steps, strict=True):
+        if not run_apart(step, options, min(end - time.monotonic() - later * LEAST, MOST)):
+            failed.append(step)
+    if failed:
         sys.exit(f"Failed: {', '.join(failed)}. The logs are in {options.output}.")
 
 

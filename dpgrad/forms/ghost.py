@@ -24,7 +24,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.forms.products import ROUNDING, lengths, loss_per_term, on_tensor_cores, product, widen
+from dpgrad.forms.products import (
+    ROUNDING,
+    lengths,
+    loss_per_term,
+    on_tensor_cores,
+    product,
+    underflow_losses,
+    widen,
+)
 from dpgrad.forms.sums import Tensors, suits_kernels
 from dpgrad.kernels import Kernel, Random
 
@@ -58,7 +66,7 @@ def _by_torch(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
     squares_LB, plain_LB, losses_LB = _sums(lefts, rights)
     if type(squares_LB) is Tensor and squares_LB.is_cpu and squares_LB.dtype == torch.float32:
         # On a CPU it costs nothing to ask whether the allowance would clip a record more.
-        doubtful_LB = losses_LB * torch.finfo(torch.float32).eps > 0.005 * squares_LB
+        doubtful_LB = losses_LB * torch.finfo(torch.float32).eps > 0.005 * squares_LB + 1e-20
         for layer, record in doubtful_LB.nonzero().tolist():
             pair = ([factors[layer][record, None].double()] for factors in (lefts, rights))
             squares_LB[layer, record], losses_LB[layer, record] = _sums(*pair)[0].squeeze(), 0
@@ -72,6 +80,7 @@ def _sums(lefts: Tensors, rights: Tensors) -> Tensor:
     records, count, width = lefts[0].shape
     part = min(-(-width // (64 * -(-width // _WIDEST))) * 64, width) if width else 1
     loss = loss_per_term(lefts[0]) * part + loss_per_term(rights[0]) * rights[0].shape[2]
+    widest = max(part, rights[0].shape[2])
     pairs = [(own, right) for left, right in zip(lefts, rights, strict=True) for own in left.split(part, 2)]
     # An accelerator takes many parts side by side, to save launches. A CPU keeps one in its cache.
     size = 1 if lefts[0].is_cpu else max(_TOGETHER // max(records * min(count, _TILE) ** 2, 1), 1)
@@ -81,7 +90,7 @@ def _sums(lefts: Tensors, rights: Tensors) -> Tensor:
     for start in range(0, len(pairs), size):
         left_blocks = [_gram_blocks(left) for left, _ in pairs[start : start + size]]
         right_blocks = [_remembered_blocks(right, cache) for _, right in pairs[start : start + size]]
-        results.append(_part_sums(_side_by_side(left_blocks), _side_by_side(right_blocks), loss))
+        results.append(_part_sums(_side_by_side(left_blocks), _side_by_side(right_blocks), loss, widest))
     return torch.cat(results, 1).view(3, len(lefts), len(pairs) // len(lefts), records).sum(2)
 
 
@@ -91,15 +100,15 @@ def _side_by_side(sources: Iterable[Iterable[_Block]]) -> Iterator[_Block]:
         yield torch.cat([block, *(other[0] for other in others)]) if others else block, start, end
 
 
-def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float) -> Tensor:
+def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float, widest: int) -> Tensor:
     """`_sums` for one part. Its `shares` would make each position equally long in both factors."""
     terms, sizes, diagonals, shares = [], [], [], []
     for (left_BTS, start, end), (right_BTS, _, _) in zip(lefts, rights, strict=True):
         _, height, width = left_BTS.shape
         if on_diagonal := end == start + height:
             own_2BT = torch.stack([b.diagonal(width - height, 1, 2) for b in (left_BTS, right_BTS)]).sqrt()
-            diagonals.append(own_2BT.prod(0))
-            roots_2BT = own_2BT.clamp_(min=torch.finfo(own_2BT.dtype).tiny ** 0.5).sqrt_()
+            diagonals.append(own_2BT)
+            roots_2BT = own_2BT.clamp(min=torch.finfo(own_2BT.dtype).tiny ** 0.5).sqrt_()
             shares.append(roots_2BT[1] / roots_2BT[0])
             shares_BT = torch.cat(shares, 1) if start else shares[0]
         # The blocks above the diagonal mirror these.
@@ -112,9 +121,12 @@ def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float) -
         terms.append(copies * terms_BTS.sum((1, 2)))
         if on_diagonal and copies == 2:
             terms.append(-terms_BTS[:, :, -height:].sum((1, 2)))
-    plain_B = torch.cat(diagonals, 1).sum(1).square()
+    lengths_2BT = torch.cat(diagonals, 2)
+    plain_B = lengths_2BT.prod(0).sum(1).square()
     frobenius_B = torch.stack(sizes).sum(0).sqrt().prod(0)
-    return torch.stack([torch.stack(terms).sum(0), plain_B, loss * torch.fmin(plain_B, frobenius_B)])
+    losses_B = underflow_losses(lengths_2BT.sum((0, 2)), widest, plain_B.dtype)
+    losses_B.add_(torch.fmin(plain_B, frobenius_B), alpha=loss)
+    return torch.stack([torch.stack(terms).sum(0), plain_B, losses_B])
 
 
 def _remembered_blocks(factor_BTD: Tensor, cache: list[Any]) -> Iterable[_Block]:

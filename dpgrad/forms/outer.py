@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpgrad.forms import ghost
 from dpgrad.forms.base import BuiltForm, DenseForm, Form, Term
-from dpgrad.forms.products import is_aligned, lengths, on_tensor_cores
+from dpgrad.forms.products import ROUNDING, is_aligned, lengths, on_tensor_cores, underflow_losses
 from dpgrad.forms.sums import Weights, add_outer, built
 from dpgrad.kernels import on_gpu
 
@@ -55,8 +55,10 @@ class OuterForm(Form):
     def _measure_all(self, forms: Sequence["OuterForm"]) -> tuple[Tensor, Tensor]:
         if self._left.shape[1] > 1:
             return ghost.ghost_norms([form._left for form in forms], [form._right for form in forms])
-        norms_LB = torch.stack([lengths(form._left) * lengths(form._right) for form in forms]).sum(2)
-        return norms_LB.square(), norms_LB
+        own_2LBT = torch.stack([torch.stack([lengths(f) for f in form._held()]) for form in forms], 1)
+        norms_LB, widest = own_2LBT.prod(0).sum(2), max(self._left.shape[2], self._right.shape[2])
+        losses_LB = underflow_losses(own_2LBT.sum((0, 3)), widest, norms_LB.dtype)
+        return norms_LB.square(), (norms_LB.square() + losses_LB / ROUNDING).sqrt()
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         self._add_all([Term(self, out, weights, overwrite)])

@@ -40,9 +40,8 @@ def lengths(tensor: Tensor) -> Tensor:
 def is_aligned(factor_BTD: Tensor) -> bool:
     """Whether each row is whole blocks of 16 values, which is all that a kernel can fetch ahead."""
     records, positions, last = factor_BTD.stride()
-    return (
-        last == 1 and math.gcd(records, positions, factor_BTD.shape[2], factor_BTD.storage_offset()) % 16 == 0
-    )
+    common = math.gcd(records, positions, factor_BTD.shape[2], factor_BTD.storage_offset())
+    return last == 1 and common % 16 == 0 and positions < 1 << 23  # Offsets within a tile have 32 bits.
 
 
 def aligned(factors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -55,6 +54,15 @@ def aligned(factors: Sequence[Tensor]) -> Sequence[Tensor]:
     for copy, factor in zip(copies, factors, strict=True):
         copy[..., :width] = factor
     return copies.unbind()
+
+
+def underflow_losses(partner_lengths: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """The epsilons that a square can lose where the products of one factor are too small for `dtype`.
+
+    That matters only if the other factor is huge. `partner_lengths` is the sum of its positions' lengths.
+    """
+    limits = torch.finfo(dtype)
+    return (partner_lengths * (width * limits.tiny / limits.eps) ** 0.5).square()
 
 
 def loss_per_term(factor: Tensor) -> float:

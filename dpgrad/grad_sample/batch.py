@@ -11,6 +11,7 @@ from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, full_precision, measure, measure_together, merge, shared_grams, wide
+from dpgrad.grad_sample.backlog import Backlog
 from dpgrad.grad_sample.tickets import Ticket
 
 
@@ -25,9 +26,11 @@ class Batch:
         self.stepped = False
         # Takes the forms in the place of `hold`, during two passes.
         self.receiver: Callable[[int, Form], None] | None = None
+        self.backlog = Backlog(topology.parameters[0])
         self.clear()
 
     def clear(self) -> None:
+        self.backlog.clear()
         self.held: dict[int, list[Form]] = {}
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
         self.reached = self.summed = False

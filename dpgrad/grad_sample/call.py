@@ -1,6 +1,7 @@
 """One private forward pass, and the autograd nodes through which its backward pass hands over forms."""
 
-from collections import defaultdict
+import functools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private
-from dpgrad.forms import DenseForm, Form, full_precision
+from dpgrad.forms import DenseForm, Form, full_precision, wide
+from dpgrad.forms.products import lengths
+from dpgrad.grad_sample.backlog import MOST_LAYERS
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan, Structure
 
 Receiver = Callable[["Call", list[Tensor], Tensor], None]
-
-# The most that waits for its rules.
-_WAITING_LAYERS, _WAITING_VALUES = 36, 1 << 29
 
 
 class Call:
@@ -30,13 +30,11 @@ class Call:
         self.failures: dict[int, nn.Module | None] = {}
         # The calls through which each parameter was used: their module, and their key in the plan.
         self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
-        self.verifying = False  # Only then is `touched` filled.
+        self.verifying = False  # Whether this is a trial run of the plan. Only then is `touched` filled.
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
-        self._waiting: list[tuple[Receiver, Tensor, Tensor, int]] = []
-        self._waiting_values = 0
-        self._stream = torch_private.stream_of(structure.topology.parameters[0])
+        self._watched: deque[tuple[Tensor, list[float]]] = deque()
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
         for index in indices:
@@ -75,30 +73,40 @@ class Call:
             receiver(self, inputs, backprop)
 
     def deliver_soon(self, receiver: Receiver, inputs: Tensor, backprop: Tensor) -> None:
-        """`deliver`, which on the GPU stream of the forward pass may wait for a few more layers."""
-        waits = backprop.is_cuda and self.plan.rules_wait and self.batch.receiver is None
-        if not waits or torch_private.stream_of(backprop) != self._stream:
+        """`deliver`, which on a GPU may wait for a few more layers."""
+        on_gpu, backlog = backprop.is_cuda, self.batch.backlog
+        if on_gpu and self.verifying:
+            self._watch(backprop)
+        elif self.plan.overwrites_gradients:
+            backprop = backprop.clone()
+        if self.verifying or not (on_gpu and self.batch.receiver is None and backlog.takes(backprop)):
             self.deliver(receiver, [inputs], backprop)
             return
-        if not self._waiting:
-            self.on_backward(self)
-            torch_private.after_backward(self.catch_up)
-        self._waiting.append((receiver, inputs, backprop, _versions(inputs, backprop)))
-        self._waiting_values += inputs.numel() + backprop.numel()
-        if len(self._waiting) >= _WAITING_LAYERS or self._waiting_values >= _WAITING_VALUES:
-            self.catch_up()
+        self.on_backward(self)
+        versions = torch_private.version(inputs) + torch_private.version(backprop)
+        rule = functools.partial(self._deliver_late, receiver, inputs, backprop, versions)
+        backlog.add(rule, inputs.numel() + backprop.numel())
 
-    def catch_up(self) -> None:
-        waiting, self._waiting, self._waiting_values = self._waiting, [], 0
-        with full_precision(self.structure.topology.device):
-            for receiver, inputs, backprop, versions in waiting:
-                if _versions(inputs, backprop) != versions:
-                    self.plan.rules_wait = False
-                    self.batch.refuse(
-                        "A layer's input or gradient was changed in place during backward, unlike in the "
-                        "batch on which the model was checked. Change a copy."
-                    )
-                receiver(self, [inputs], backprop)
+    def _deliver_late(self, receiver: Receiver, inputs: Tensor, backprop: Tensor, versions: int) -> None:
+        if torch_private.version(inputs) + torch_private.version(backprop) != versions:
+            self.plan.overwrites_gradients = True
+            self.batch.refuse(
+                "A layer's input or gradient was changed in place during backward, unlike in the batch on "
+                "which the model was checked. Change a copy."
+            )
+        receiver(self, [inputs], backprop)
+
+    def _watch(self, backprop: Tensor) -> None:
+        """Find out whether backward writes to a backprop in the time for which it could wait."""
+        if not self._watched:
+            torch_private.after_backward(lambda: self._compare(0))
+        self._watched.append((backprop, _fingerprint(backprop)))
+        self._compare(MOST_LAYERS)
+
+    def _compare(self, kept: int) -> None:
+        while len(self._watched) > kept:
+            backprop, before = self._watched.popleft()
+            self.plan.overwrites_gradients |= _fingerprint(backprop) != before
 
     def copies(self, index: int, parameter: Tensor) -> Tensor:
         """`[B, *shape]`: one view of the parameter per record, whose gradient becomes a dense form."""
@@ -106,8 +114,12 @@ class Call:
         return self.tapped(lambda: views, [], lambda call, _, sums: call.add(index, DenseForm(sums)))
 
 
-def _versions(inputs: Tensor, backprop: Tensor) -> int:
-    return torch_private.version(inputs) + torch_private.version(backprop)
+def _fingerprint(tensor: Tensor) -> list[float]:
+    """It goes by the values, because a fused operation's writes do not count as changes in place."""
+    finite = tensor.nan_to_num(0.0, 0.0, 0.0)
+    return (
+        torch.stack([finite.sum(dtype=wide(tensor.dtype)), lengths(finite.flatten())]).nan_to_num().tolist()
+    )
 
 
 class _Keeper(torch.autograd.Function):

@@ -62,6 +62,7 @@ class ClippedSum:
     def take(self, batch: Batch, *, last: bool) -> None:
         """Clip the batch's records and add them to the sum, unless two passes have done that."""
         self.tracker.reached.remove(batch)
+        batch.backlog.catch_up()
         batch.stepped = True
         self.tracker.refuse_faults(batch)
         if batch.summed:

@@ -89,7 +89,7 @@ class Plan:
     held_bytes: float = 0
     saved_bytes: float = 0
     two_passes: bool | None = None  # What strategy="auto" chose, once it has.
-    rules_wait: bool = True  # False if backward changes a layer's tensors in place, so that no rule can wait.
+    overwrites_gradients: bool = False  # Whether backward changes a layer's backprop, which is then copied.
 
     def keep_branches_of(self, earlier: "Plan") -> None:
         """Keep what an earlier plan proved about layers that this one's trial runs did not reach."""

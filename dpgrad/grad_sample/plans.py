@@ -67,6 +67,7 @@ class Plans:
         return (
             inputs.signature(arguments),
             tuple(indices),
+            device == "cuda",
             tuple([module.training for module in structure.names]),
             tuple(module.gradient_checkpointing for module in structure.checkpointable),
             torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device),

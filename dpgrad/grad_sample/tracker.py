@@ -51,7 +51,6 @@ class Tracker:
         self.released: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The gradients of the last step.
         self._open: Batch | None = None
         self._finishing = False
-        self._in_backward: list[Call] = []  # The calls that the current backward pass has reached.
         self._hooks: list[Any] = []
         self.attach()
 
@@ -91,7 +90,7 @@ class Tracker:
         if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
             return
         self.taps.activate(None)
-        self._finishing, self._in_backward = False, []
+        self._finishing = False
         if not torch.is_grad_enabled() or not (indices := self.trainable()):
             return
         rows = self.inputs.rows((args, kwargs))
@@ -179,8 +178,6 @@ class Tracker:
                 "The loss comes from tensors that the model did not return, so their independence could not "
                 "be checked. Return them: by themselves, or in tuples, lists, dicts or dataclasses."
             )
-        if call not in self._in_backward:
-            self._in_backward.append(call)
         if not batch.reached:
             batch.reached, self.latest = True, batch
             self.reached = [*self.reached, batch] if self.consumer is not None else [batch]
@@ -193,12 +190,11 @@ class Tracker:
 
     def _finish(self) -> None:
         self._finishing = False
-        while self._in_backward:
-            self._in_backward.pop().catch_up()
         self.taps.activate(None)
         batch = self.latest
         if batch is None or not batch.reached or batch.stepped:
             return
+        batch.backlog.catch_up()
         if self.consumer is None:
             self.refuse_faults(batch)
         batch.measure_groups()
@@ -232,7 +228,7 @@ class Tracker:
             if batch.summed and self.consumer is not None:
                 self.consumer.reset()
             batch.clear()
-        self.reached = []
+        self.reached, self._finishing = [], False  # A backward pass that raised has dropped its callbacks.
         if self.dense:
             for parameter in self.topology.parameters:
                 vars(parameter)["grad_sample"] = None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from dpgrad import torch_private
 from dpgrad.grad_sample.call import Call, Receiver
@@ -51,7 +52,7 @@ class Usual:
             self.accepted = len(shape)
         if not (call.rows == 1 or (self.in_front and shape[0] == call.rows)):
             return None
-        if torch_private.packs_saved_tensors():
+        if not torch_private.is_plain_autograd():
             return None
         if call.verifying and call.running and call.rows > 1:
             for index in self.indices:
@@ -60,9 +61,10 @@ class Usual:
             inputs = autocast(inputs)
         output = self.detached_forward(inputs)
         node, base = torch_private.node_that_filled(output)
-        if node is None:
+        if node is None or isinstance(node, BackwardCFunction):  # That one might write to the gradient.
             return call.tapped(lambda: output, [inputs], self.receiver)
-        node.register_prehook(_Listener(call, self.receiver, inputs, output.shape if base else None))
+        # The input is detached, or one that is later updated from the output would hold itself.
+        node.register_hook(_Listener(call, self.receiver, inputs.detach(), output.shape if base else None))
         return output
 
     def _any(self, inputs: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ class _Listener:
         self.inputs: Tensor | None = inputs
         self.version = torch_private.version(inputs)
 
-    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+    def __call__(self, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
         call, inputs, backprop = self.call, self.inputs, gradients[0]
         if not torch_private.keeps_graph():
             self.inputs = None
@@ -113,7 +115,6 @@ class _Listener:
                 "One of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a layer's input of shape {list(inputs.shape)}. Change a copy."
             )
-        inputs = inputs.detach()  # Or the graph would hold itself, through the call.
         call.deliver_soon(
             self.receiver, inputs, backprop if self.shape is None else backprop.reshape(self.shape)
         )

@@ -120,3 +120,14 @@ def test_the_form_that_was_measured_is_the_one_released(device, strategy):
 
     found = reference.private_sum(nn.Linear(8, 8, bias=False).to(device), loss, batch, 1.0, strategy=strategy)
     assert found["weight"].norm().item() == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("count", [1, 33])
+def test_a_factor_whose_squares_underflow_beside_a_huge_one(path, count):
+    with on(path) as placed:
+        pair = placed(torch.full((1, count, 256), 1e-23)), placed(torch.full((1, count, 16), 1e18))
+        true = (pair[0].double().mT @ pair[1].double()).norm()
+        assert all(
+            true <= 1.005 * clipping_norm([OuterForm(*pair[::order])]) < torch.inf for order in (1, -1)
+        )

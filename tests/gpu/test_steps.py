@@ -122,27 +122,75 @@ class _Spoiling(torch.autograd.Function):
     """Changes its gradient in place, as some fused operations do, once `active` says so."""
 
     @staticmethod
-    def forward(ctx, values, active):
-        ctx.active = active
+    def forward(ctx, values, active, unseen):
+        ctx.active, ctx.unseen = active, unseen
         return values * 2
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient.mul_(2) if ctx.active() else gradient * 2, None
+        gradient = gradient.data if ctx.unseen else gradient
+        return gradient.mul_(2) if ctx.active() else gradient * 2, None, None
 
 
-def spoiled(active):
+def spoiled(active, unseen=False):
     """The sum hands one gradient to both branches: first to the norm, and then to `_Spoiling`."""
 
     def forward(s, x):
         hidden = s.first(x.to(s.first.weight.device))
-        return (_Spoiling.apply(hidden, active) + s.norm(hidden)).sin()
+        return (_Spoiling.apply(hidden, active, unseen) + s.norm(hidden)).sin()
 
     return Net(forward, first=nn.Linear(4, 4), norm=nn.LayerNorm(4)).double()
 
 
-def test_a_backward_pass_that_works_in_place(device):
-    reference.assert_exact(spoiled(lambda: True), squares, sequences(), parallelise=lambda m: m.to(device))
+@pytest.mark.parametrize("unseen", [False, True])
+def test_a_backward_pass_that_works_in_place(device, unseen):
+    model = spoiled(lambda: True, unseen)
+    reference.assert_exact(model, squares, sequences(), parallelise=lambda m: m.to(device))
+
+
+def test_backward_is_tried_again_after_it_raised(device):
+    failures = []
+
+    def hook(gradient):
+        if failures:
+            raise failures.pop()
+
+    def forward(s, x):
+        hidden = s.first(x.to(s.first.weight.device))
+        hidden.register_hook(hook)
+        return s.layers(hidden)
+
+    model = Net(
+        forward, first=nn.Linear(4, 4), layers=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    ).double()
+    expected = reference.clipped_sum(reference.record_gradients(model, squares, sequences()), 1.0)
+    private, optimizer, loader = reference.made_private(model.to(device), sequences())
+    loss = squares(private, next(iter(loader)))
+    failures.append(MemoryError())
+    with pytest.raises(MemoryError):
+        loss.backward(retain_graph=True)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    reference.assert_close({name: 5 * g for name, g in reference.gradients_of(private).items()}, expected)
+
+
+@pytest.mark.cuda
+def test_a_forward_pass_on_another_stream(device):
+    side = torch.cuda.Stream()
+
+    def loss(model, batch):
+        if not model.wide.weight.is_cuda:
+            return linear_loss(model, batch)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            value = linear_loss(model, batch)
+            value.register_hook(lambda _: torch.cuda._sleep(200_000_000))  # Backward lags behind the host.
+        torch.cuda.current_stream().wait_stream(side)
+        return value
+
+    model, batch = exactly_representable(4, 40)
+    reference.assert_exact(model, loss, batch, 2e-5, parallelise=nn.Module.cuda, loss_reduction="sum")
 
 
 def test_one_that_begins_to_do_so_later_is_refused_once(device):

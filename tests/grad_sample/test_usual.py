@@ -4,7 +4,9 @@ import gc
 import weakref
 
 import pytest
+import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import dpgrad
 from tests.support import reference
@@ -67,3 +69,37 @@ def test_an_input_is_freed_with_its_form_though_the_loss_lives_on():
         gc.enable()
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
+
+
+def test_a_users_hook_on_the_layers_node_comes_before_the_rule():
+    def forward(s, x):
+        output = s.second(s.first(x).sum(1))
+        if output.requires_grad:
+            output.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))
+        return output
+
+    reference.assert_exact(two_layers(forward), squares, sequences())
+
+
+def test_forward_mode_differentiation_gives_no_wrong_gradient():
+    model, x = after_one_step(lambda s, x: s.second(x * 2)), sequences()["x"].requires_grad_()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        model(forward_ad.make_dual(x, torch.ones_like(x)))
+
+
+def test_an_input_that_is_updated_from_its_output_is_freed():
+    seen = []
+
+    def forward(s, x):
+        hidden = s.first(x).sin() * 2
+        hidden[..., :3] += s.second(hidden)
+        seen.append(weakref.ref(hidden.untyped_storage()))
+        return hidden
+
+    model = dpgrad.GradSampleModule(two_layers(lambda s, x: s.second(s.first(x))), grad_sample_mode="ghost")
+    model(sequences()["x"]).sum().backward()
+    model._module.function = forward
+    model(sequences()["x"])
+    model(sequences()["x"])
+    gc.collect()
+    assert seen[-2]() is None

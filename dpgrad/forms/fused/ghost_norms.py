@@ -1,6 +1,6 @@
 """Ghost norms of many layers in one launch. `dpgrad.forms.ghost` derives the bound on their rounding.
 
-A program computes one tile of both Gram matrices, on or below the diagonal, and stores four sums of them.
+A program computes one tile of both Gram matrices, on or below the diagonal, and stores five sums of them.
 L layers, B records, K parts of the wider factor.
 """
 
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dpgrad.forms.fused.launching import Table, card_of, entry
-from dpgrad.forms.products import ROUNDING, aligned, loss_per_term
+from dpgrad.forms.products import ROUNDING, aligned, loss_per_term, underflow_losses
 from dpgrad.forms.sums import Tensors
 
 # The tensor cores start from zero for each run of this many columns, and IEEE addition joins the runs.
@@ -34,7 +34,7 @@ def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
     side = -(-count // tiles["T"])
     each = side * (side + 1) // 2
     sums, table = (
-        wider.new_empty((len(widers), records, parts, each, 4), dtype=torch.float32),
+        wider.new_empty((len(widers), records, parts, each, 5), dtype=torch.float32),
         Table(widers, narrowers),
     )
     _ghost[(records * parts * each, len(widers))](
@@ -58,18 +58,19 @@ def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
 
 def _joined(sums: Tensor, count: int, loss: float, widths: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The squared norms and the magnitudes, from the tiles' sums."""
-    sums_LBK4 = sums.sum(3, dtype=torch.float64)
+    sums_LBK5 = sums.sum(3, dtype=torch.float64)
     runs = [-(-width // RUN) for width in widths]
-    plain_LBK = sums_LBK4[..., 1].square()
+    plain_LBK = sums_LBK5[..., 1].square()
     # Squares of Gram entries may have underflowed. The runs' Frobenius norms add up to at most the root of
     # their number times the whole matrix's.
-    frobenius_LBK = (sums_LBK4[..., 2:] + count**2 * torch.finfo(torch.float32).tiny).prod(3).sqrt()
+    frobenius_LBK = (sums_LBK5[..., 2:4] + count**2 * torch.finfo(torch.float32).tiny).prod(3).sqrt()
     losses_LBK = torch.fmin(
         plain_LBK * sum(loss * RUN + number / 2 for number in runs),
         frobenius_LBK * sum(loss * RUN * number**0.5 + number / 2 for number in runs),
     )
+    losses_LBK += underflow_losses(sums_LBK5[..., 4], max(widths), torch.float32)
     magnitudes_LB = plain_LBK.add(losses_LBK, alpha=1 / ROUNDING).sum(2).sqrt()
-    return sums_LBK4[..., 0].sum(2).float(), magnitudes_LB.float()
+    return sums_LBK5[..., 0].sum(2).float(), magnitudes_LB.float()
 
 
 @triton.jit
@@ -132,10 +133,12 @@ def _ghost(
     first = _gram(wider, wider_position, width, count, down, across, T, RUN)
     second = _gram(narrower, narrower_position, narrower_width, count, down, across, T, RUN)
     copies = tl.where(down == across, 1.0, 2.0)  # The tiles above the diagonal mirror these.
-    sums += 4 * (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
-    terms = first * second
-    diagonal = tl.sum(tl.where(tl.arange(0, T)[:, None] == tl.arange(0, T)[None, :], terms, 0.0), 1)
-    tl.store(sums, copies * tl.sum(tl.sum(terms, 1)))
-    tl.store(sums + 1, tl.sum(tl.sqrt(tl.where(down == across, diagonal, 0.0))))
+    sums += 5 * (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
+    tl.store(sums, copies * tl.sum(tl.sum(first * second, 1)))
     tl.store(sums + 2, copies * tl.sum(tl.sum(first * first, 1)))
     tl.store(sums + 3, copies * tl.sum(tl.sum(second * second, 1)))
+    diagonal = down * T + tl.arange(0, T)[:, None] == across * T + tl.arange(0, T)[None, :]
+    first_T = tl.sqrt(tl.sum(tl.where(diagonal, first, 0.0), 1))
+    second_T = tl.sqrt(tl.sum(tl.where(diagonal, second, 0.0), 1))
+    tl.store(sums + 1, tl.sum(first_T * second_T))
+    tl.store(sums + 4, tl.sum(first_T + second_T))
