@@ -26,13 +26,14 @@ def on(path):
 
 
 def cancelling(kind, width):
-    """Backprops g, h and -g-h, which add up exactly in bfloat16."""
+    """Three backprops whose sum is nothing or little, exactly so in bfloat16."""
     if kind == "even":
         g, h = torch.randint(-127, 128, (2, width)) / 128
-    else:  # After one large term, each of the others is too small to be added.
-        g, h = torch.zeros(2, width)
-        g[2:], h[2:], g[0], h[1] = 1.25 * 2**-14, 1.25 * 2**-14, 1, 1
-    return torch.stack([g, h, -g - h])
+        return torch.stack([g, h, -g - h])
+    # What is left is the first one's small values, and each of their squares is too small to be added to 1.
+    backprops = torch.zeros(3, width)
+    backprops[0], backprops[:2, 0] = 1.375 * 2**-13, torch.tensor([1, -1])
+    return backprops
 
 
 def nearly_equal(count, gap):
@@ -75,12 +76,17 @@ def test_the_released_sum_of_such_a_record_stays_within_the_bound(path):
     assert 0.01 < out.norm() <= 1.01
 
 
+def one_by_one(first, second):
+    """A float32 product that adds its terms in order, as a GPU's does. A CPU's keeps several sums."""
+    terms = (first.float()[..., None] * second.float()[:, None]).cpu().numpy()
+    return torch.from_numpy(terms.cumsum(2)[:, :, -1]).to(first.device)
+
+
 @pytest.mark.parametrize("path", PATHS)
-def test_tied_weights_that_cancel_stay_within_the_bound(path):
-    inputs = torch.full((1, 8192), 1.25 * 2**-13)
-    inputs[0, 0] = 1
-    values = -inputs.clone()
-    values[0, 1] = 2**-9
+def test_tied_weights_that_cancel_stay_within_the_bound(path, monkeypatch):
+    monkeypatch.setattr("dpgrad.forms.rows.product", one_by_one)
+    inputs, values = torch.full((2, 1, 8192), 1.25 * 2**-13)
+    inputs[0, 0], values[0, 0] = 1, -1
     with on(path) as placed:
         left, right = placed(padded(torch.eye(16)[:1])), placed(padded(inputs))
         rows = RowsForm(torch.zeros(1, 1, dtype=torch.long, device=left.device), placed(values[None]), 16)
