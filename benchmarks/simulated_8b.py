@@ -8,6 +8,7 @@ import argparse
 import copy
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -88,7 +89,8 @@ def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, chec
     with fake:
         ids = torch.zeros(max(4096 // length, 1), length, dtype=torch.long)
         shards = [parameter.to_local() for parameter in model.parameters()]
-        with Meter(ranks) as meter:
+        # A GPU's kernel adds the noise in place, and so changes none of these figures.
+        with Meter(ranks) as meter, mock.patch("dpgrad.noise.philox.add_noise"):
             meter.watch(shards)
             moments = [torch.empty_like(shard) for shard in 2 * shards]  # AdamW's, as in a steady step.
             model(input_ids=ids, labels=ids).loss.backward()
