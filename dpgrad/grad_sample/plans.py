@@ -27,7 +27,7 @@ class Plans:
         # Each step looks for changes before its first operation, so a GPU waits for that.
         self._children = [torch_private.own_modules(module).copy() for module in structure.names]
         self._slots = [
-            (torch_private.own_parameters(module), name, self.topology.parameters[index])
+            (module, name, self.topology.parameters[index])
             for slots in structure.own.values()
             for module, name, index in slots
             if self.topology.places[index].unit is None
@@ -88,7 +88,7 @@ class Plans:
         modules = self.structure.names
         same = list(map(torch_private.own_modules, modules)) == self._children
         same = same or list(self.structure.root.modules()) == list(modules)
-        same = same and all(table.get(name) is parameter for table, name, parameter in self._slots)
+        same = same and all(torch_private.own_parameters(m).get(name) is p for m, name, p in self._slots)
         if not same:
             raise PrivacyError(
                 "The model's modules or parameters were replaced after it was made private. Add adapters, "

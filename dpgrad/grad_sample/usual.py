@@ -18,21 +18,23 @@ from dpgrad.grad_sample.call import Call, Receiver
 from dpgrad.grad_sample.plan import Site
 
 # Torch's own, unless someone has replaced it with what may compute something else.
-_LINEAR = nn.Linear.forward if nn.Linear.forward.__globals__ is vars(nn.modules.linear) else object()
+_LINEAR = (
+    nn.Linear.forward
+    if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    else object()
+)
 
 
 class Usual:
     def __init__(self, module: nn.Module, plain: Any, site: Site, receiver: Receiver) -> None:
         assert site.rule is not None
         self.module, self.plain, self.receiver, self.rule = module, plain, receiver, site.rule
-        self.table = torch_private.own_parameters(module)
         self.names = [name for _, name, _ in site.covered]
         self.indices = [index for _, _, index in site.covered]
         layout = site.layout
         self.in_front = layout is not None and layout.inputs == layout.outputs == (0,) and not layout.minor
-        is_linear = (
-            getattr(plain, "__func__", None) is _LINEAR and "weight" in self.names and "bias" in self.table
-        )
+        table = torch_private.own_parameters(module)
+        is_linear = getattr(plain, "__func__", None) is _LINEAR and "weight" in self.names and "bias" in table
         self.detached_forward = self._linear if is_linear else self._any
         self.accepted = -1  # The number of dimensions that the rule last accepted.
 
@@ -68,7 +70,7 @@ class Usual:
         return output
 
     def _any(self, inputs: Tensor) -> Tensor:
-        table = self.table
+        table = torch_private.own_parameters(self.module)
         parameters = table.copy()
         try:
             for name in self.names:
@@ -78,10 +80,9 @@ class Usual:
             table.update(parameters)
 
     def _linear(self, inputs: Tensor) -> Tensor:
-        bias = self.table["bias"]
-        return F.linear(
-            inputs, self.table["weight"].detach(), bias.detach() if "bias" in self.names else bias
-        )
+        table = torch_private.own_parameters(self.module)
+        bias = table["bias"]
+        return F.linear(inputs, table["weight"].detach(), bias.detach() if "bias" in self.names else bias)
 
 
 def autocast(inputs: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import dpgrad
 from dpgrad import kernels
@@ -42,6 +44,27 @@ def replicas_stay_equal():
 
 def test_a_kernel_that_one_rank_drops_is_dropped_by_all():
     run_on_ranks(replicas_stay_equal, 2)
+
+
+def shards_equal_the_loop():
+    """Each layer is a unit, so it is sharded again by the time that its rule runs."""
+
+    def sharded(model):
+        for layer in (model.wide, model.narrow, model.rms, model.ln):
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    mesh = init_device_mesh("cpu", (2,))
+    for count in (40, 130):  # Factored and dense.
+        model, batch = exactly_representable(4, count)
+        options = {"loss_reduction": "sum", "max_physical_batch_size": 2 if count == 40 else 1}
+        with gpu_path():
+            reference.assert_exact(model, linear_loss, batch, 2e-5, parallelise=sharded, **options)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="two FSDP2 ranks cannot share one GPU")
+def test_two_fsdp_ranks_on_the_gpu_path():
+    run_on_ranks(shards_equal_the_loop, 2)
 
 
 @pytest.mark.parametrize(

@@ -103,3 +103,10 @@ def test_an_input_that_is_updated_from_its_output_is_freed():
     model(sequences()["x"])
     gc.collect()
     assert seen[-2]() is None
+
+
+def test_a_layer_whose_whole_table_of_parameters_is_replaced_is_refused():
+    model = after_one_step(lambda s, x: s.second(s.first(x)))
+    model.second._parameters = dict(nn.Linear(4, 3).double()._parameters)
+    with pytest.raises(dpgrad.PrivacyError, match="were replaced"):
+        model(sequences()["x"])
