@@ -21,8 +21,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dpgrad
 from benchmarks.flops import Flops
-from dpgrad.cli.models import checkpoint_activations
-from dpgrad.grad_sample import trees
+from dpgrad import trees
+from dpgrad.cli.finetune.models import checkpoint_activations
 
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
@@ -90,7 +90,7 @@ def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, chec
         ids = torch.zeros(max(4096 // length, 1), length, dtype=torch.long)
         shards = [parameter.to_local() for parameter in model.parameters()]
         # A GPU's kernel adds the noise in place, and so changes none of these figures.
-        with Meter(ranks) as meter, mock.patch("dpgrad.noise.philox.add_noise"):
+        with Meter(ranks) as meter, mock.patch("dpgrad.mechanism.noise.philox.add_noise"):
             meter.watch(shards)
             moments = [torch.empty_like(shard) for shard in 2 * shards]  # AdamW's, as in a steady step.
             model(input_ids=ids, labels=ids).loss.backward()

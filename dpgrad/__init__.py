@@ -22,6 +22,7 @@ from dpgrad.compat import (
     FSDP2Wrapper,
     wrap_data_loader,
 )
+from dpgrad.compat import released as _released
 from dpgrad.distributed import clip_grad_norm_, shard
 from dpgrad.engine import PrivacyEngine
 from dpgrad.errors import PrivacyError
@@ -33,8 +34,8 @@ from dpgrad.layers import (
     register_grad_sampler,
     register_norm_sampler,
 )
-from dpgrad.optimizer import DPOptimizer
-from dpgrad.schedulers import (
+from dpgrad.training.optimizer import DPOptimizer
+from dpgrad.training.schedulers import (
     ExponentialGradClip,
     ExponentialNoise,
     LambdaGradClip,
@@ -83,3 +84,5 @@ __all__ = [
     "shard",
     "wrap_data_loader",
 ]
+
+_released.keep_old_names()

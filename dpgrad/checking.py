@@ -11,12 +11,17 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dpgrad import kernels
+from dpgrad import kernels, marks, trees
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import GradSampleModule, ModuleValidator, trees
+from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.inputs import Inputs
-from dpgrad.grad_sample.steady import Steady, restoring
-from dpgrad.optimizer import DPOptimizer
+from dpgrad.grad_sample.module import tracker_in
+from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
+from dpgrad.mechanism.clipping import Clipping
+from dpgrad.mechanism.ledger import Ledger
+from dpgrad.mechanism.randomness import Randomness, new_secret
+from dpgrad.training.run import Run
+from dpgrad.training.settings import Settings
 
 _MOST_REMOVALS = 32
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
@@ -76,7 +81,9 @@ def check(
     done on a copy of the model, in float64 if it allows that, and with dropout off. `batch_first` and
     `loss_reduction` default to those of a `GradSampleModule`, and otherwise to True and "mean".
     """
-    first, reduction = model._settings[:2] if isinstance(model, GradSampleModule) else (True, "mean")
+    first, reduction, batch = True, "mean", marks.unmarked(batch)
+    if isinstance(model, GradSampleModule):
+        first, reduction = tracker_in(model).inputs.dim == 0, tracker_in(model).loss_reduction
     while isinstance(model, (GradSampleModule, DistributedDataParallel)):
         model = model._module if isinstance(model, GradSampleModule) else model.module
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
@@ -132,7 +139,7 @@ class _Trial:
 
     def _backward(self, records: list[int]) -> None:
         self.model.zero_grad()
-        with restoring(self.model, self.parameters[0].device), Steady():
+        with restoring(self.model, self.parameters[0].device), WithoutChance():
             loss = self.loss_fn(self.model, self.pick(records))
             torch.autograd.backward([get_gradient_edge(loss)], [loss.new_ones(())])
 
@@ -153,23 +160,18 @@ class _Trial:
         for record in usable.nonzero().flatten().tolist():
             expected += self._plain_gradient([record]) * min(1.0, bound / float(norms[record]))
         private = GradSampleModule(self.model, self.batch_first, reduction, grad_sample_mode="ghost")
-        private._tracker.same_records = True
-        optimizer = DPOptimizer(
-            torch.optim.SGD(self.parameters, lr=0.0),
-            noise_multiplier=0.0,
-            max_grad_norm=bound,
-            expected_batch_size=1,
-            loss_reduction=reduction,
-            strategy="one_pass",
-        )
+        tracker = tracker_in(private)
+        settings = Settings(0.0, Clipping("flat", bound), 1, reduction == "mean")
+        randomness = Randomness(*new_secret(), secure=False)
+        run = Run(tracker, settings, randomness, Ledger(), None, strategy="one_pass", same_records=True)
 
         def private_sum(members: list[int]) -> Tensor:
             self._backward(members)
-            optimizer.pre_step()
+            run.step()
             return self._gradient()
 
         found = private_sum(records)
-        methods = private._tracker.plans.methods()
+        methods = tracker.plans.methods()
         removed = records[:: -(-self.rows // _MOST_REMOVALS)]
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound

@@ -1,6 +1,6 @@
-"""Joins the model, the optimizer, the loader and the accountant."""
+"""Builds a run from the user's model, optimizer and loader, and answers for what it has spent."""
 
-import math
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +10,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpgrad import checkpoint, compat
+from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.budget import Budget
+from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
-from dpgrad.checkpoint_files import Source
-from dpgrad.errors import require_choice, require_count, require_number
+from dpgrad.checkpoint import Source
+from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
-from dpgrad.grad_sample.tickets import Tickets
-from dpgrad.ledger import Ledger, Setup
-from dpgrad.optimizer import DPOptimizer, plain_optimizer
-from dpgrad.randomness import KEY_BYTES, Randomness
-from dpgrad.sampling import Sampler
-from dpgrad.sampling.loader import Microbatches, PrivateLoader, sampler_for
+from dpgrad.grad_sample.module import Hooks
+from dpgrad.mechanism.ledger import Ledger
+from dpgrad.training import spending
+from dpgrad.training.criterion import GhostCriterion, checked_criterion
+from dpgrad.training.loader import Cut, Microbatches, PrivateLoader
+from dpgrad.training.optimizer import DPOptimizer, FromEngine, plain_optimizer, run_behind
+from dpgrad.training.records import sampling_for
 
 _DENSE_MODES = ("hooks", "functorch", "ew")
 _CRITERION_MODES = ("ghost", "ghost_fsdp")
@@ -75,13 +77,11 @@ class PrivacyEngine:
         a logical batch over all ranks. Apply DDP, `fully_shard` or tensor parallelism first.
         """
         require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
-        extra = (
-            [compat.ghost_criterion(criterion, loss_reduction)]
-            if grad_sample_mode in _CRITERION_MODES
-            else []
+        criteria = (
+            [checked_criterion(criterion, loss_reduction)] if grad_sample_mode in _CRITERION_MODES else []
         )
-        planned = _planned(data_loader, poisson_sampling)
-        Microbatches(planned, 0, 1, max_physical_batch_size, pad=pad_batches)
+        sampling = sampling_for(data_loader, poisson=poisson_sampling)
+        cut = Cut(limit=max_physical_batch_size, pad=pad_batches)
         if not poisson_sampling:
             warnings.warn(
                 "With poisson_sampling=False no amplification by sampling is claimed: every step is "
@@ -99,31 +99,25 @@ class PrivacyEngine:
                 optimizer,
                 noise_multiplier=noise_multiplier,
                 max_grad_norm=max_grad_norm,
-                expected_batch_size=planned.batch_size,
+                expected_batch_size=sampling.batch_size,
                 loss_reduction=loss_reduction,
                 generator=noise_generator,
                 secure_mode=self.secure_mode,
                 clipping=clipping,
                 strategy=strategy,
                 defer_reduction=defer_reduction,
-                _ledger=self._ledger,
+                _engine=FromEngine(self._ledger, sampling, cut.limit),
                 **adaptive,
             )
         except Exception:
             model.to_standard_module()
             raise
-        for ghost_criterion in extra:
-            ghost_criterion.watch(model)
-        tracker, topology = model._tracker, model._tracker.topology
-        sampler = sampler_for(data_loader, private._randomness, poisson=poisson_sampling)
-        microbatches = Microbatches(
-            sampler, topology.rank, topology.size, max_physical_batch_size, pad=pad_batches
-        )
-        tracker.tickets = Tickets()
-        tracker.largest_batch = max_physical_batch_size
-        self._account_for(private, sampler)
-        loader = PrivateLoader(data_loader, microbatches, tracker.tickets)
-        return model if wrap_model else compat.hooks_of(model), private, *extra, loader
+        run = run_behind(private)
+        assert run.supply is not None
+        cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
+        loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), run.tracker.topology)
+        ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
+        return model if wrap_model else Hooks(model), private, *ghosts, loader
 
     def make_private_with_epsilon(
         self,
@@ -138,28 +132,36 @@ class PrivacyEngine:
     ) -> tuple[Any, ...]:
         """`make_private`, with the noise that spends `target_epsilon` in so many `epochs` or `steps`.
 
-        The target covers what this engine has spent already. It is enforced: the step that would go past
+        The target covers what this engine and the model have spent already. The step that would go past
         it raises `PrivacyError`. To resume, call this as the first run did, and then `load_checkpoint`.
         """
         if "noise_multiplier" in options:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier. Drop it, or use make_private."
             )
-        planned = _planned(data_loader, poisson_sampling)
-        if (steps is None) == (epochs is None):
-            raise ValueError("Give exactly one of steps and epochs.")
-        if steps is None:
-            steps = math.ceil(require_number("epochs", epochs) * planned.steps_per_epoch - 1e-9) or 1
-        noise_multiplier = get_noise_multiplier(
-            target_epsilon=target_epsilon,
-            target_delta=target_delta,
-            sample_rate=planned.rate,
-            steps=require_count("steps", steps),
-            accountant=self._mechanism,
-            history=list(self.accountant.history),
-        )
+        sampling = sampling_for(data_loader, poisson=poisson_sampling)
+        count, own = planned_steps(sampling.steps_per_epoch, steps, epochs), len(self.accountant)
+        if isinstance(module := options.get("module"), nn.Module):
+            spending.inherit(self._ledger, module)
+        try:
+            noise_multiplier = get_noise_multiplier(
+                target_epsilon=target_epsilon,
+                target_delta=target_delta,
+                sample_rate=sampling.rate,
+                steps=count,
+                accountant=self._mechanism,
+                history=list(self.accountant.history),
+            )
+        except ValueError as error:
+            if inherited := len(self.accountant) - own:
+                raise PrivacyError(
+                    f"{error} The model brings {inherited} private steps from an earlier engine, and the "
+                    "target covers them. To start afresh, or on other people's records, use a new engine and "
+                    "a newly built model, into which you may load the weights."
+                ) from None
+            raise
         budget = Budget(float(target_epsilon), float(target_delta))
-        _check_delta(budget.delta, len(planned.population))
+        _check_delta(budget.delta, sampling.population.size)
         made = self.make_private(
             data_loader=data_loader,
             noise_multiplier=noise_multiplier,
@@ -257,7 +259,7 @@ class PrivacyEngine:
         if optimizer is not None:
             plain_optimizer(optimizer)
         if data_loader is not None:
-            _planned(data_loader, True)
+            sampling_for(data_loader, poisson=True)
 
     def is_compatible(
         self,
@@ -278,21 +280,9 @@ class PrivacyEngine:
         """The model with the layers that cannot be private replaced, as `ModuleValidator.fix` does."""
         return ModuleValidator.fix_and_validate(module)
 
-    def _account_for(self, optimizer: DPOptimizer, sampler: Sampler) -> None:
-        ledger = self._ledger
-        optimizer._sampler, sampler.start, sampler.next_number = (
-            sampler,
-            optimizer._position,
-            ledger.next_draw,
-        )
-        setup = Setup(
-            "poisson" if sampler.order == "poisson" else "fixed",
-            len(sampler.population),
-            optimizer.max_grad_norm,
-            optimizer._sum.style,
-            bool(self.secure_mode),
-        )
-        ledger.setup = setup.after(ledger.setup) if self.accountant.history else setup
+
+def ledger_of(engine: PrivacyEngine) -> Ledger:
+    return engine._ledger
 
 
 def _parts(optimizer: Any, noise: Any, bound: Any, lr: Any) -> dict[str, Any]:
@@ -311,9 +301,3 @@ def _check_delta(delta: float, records: int) -> None:
             f"record whole meets such a delta. Use at most {0.1 / records:.1g}.",
             stacklevel=3,
         )
-
-
-def _planned(loader: DataLoader[Any], poisson: bool) -> Sampler:
-    """A sampler that is only asked for its sizes and its rate."""
-    require_choice("poisson_sampling", poisson, (True, False))
-    return sampler_for(loader, Randomness(bytes(KEY_BYTES), secure=False), poisson=poisson)

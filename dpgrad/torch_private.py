@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
@@ -64,7 +65,7 @@ def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-@functools.cache
+@functools.lru_cache(16)
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of `torch.nn.functional` that skips its own override check, so its inner calls show."""
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
@@ -142,3 +143,31 @@ def stream_of(tensor: Tensor) -> tuple[int, int] | None:
 def own_modules(module: nn.Module) -> dict[str, Any]:
     """The module's live table of children."""
     return module._modules
+
+
+def gloo_beside(group: Any, device: torch.device, name: str) -> Any:
+    """New gloo connections between the ranks of `group`, with its timeout. No other rank takes part."""
+    options = getattr(group._get_backend(device), "options", None)
+    timeout = getattr(options, "_timeout", dist.default_pg_timeout)
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_process_group_store(group))
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+
+@contextlib.contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """`torch.vmap` does not warn of an operation that it has to loop over."""
+    set_warning = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+    set_warning(False)
+    try:
+        yield
+    finally:
+        set_warning(True)
+
+
+def leave_out_of_pickles(tensor: Tensor, name: str) -> Callable[[], object]:
+    """Keep the tensor's attribute `name` from being saved with it. Calling the result undoes that."""
+    attributes = vars(tensor)
+    attributes["__getstate__"] = lambda: {
+        k: v for k, v in attributes.items() if k not in (name, "__getstate__")
+    }
+    return lambda: attributes.pop("__getstate__", None)

@@ -134,7 +134,7 @@ def test_a_plain_optimizer_state_loads_and_lowers_nothing():
 
 def test_the_key_is_never_saved(tmp_path):
     run = Run().train(1)
-    data, key = run.save(tmp_path / "c.pt").read_bytes(), run.optimizer._randomness._key
+    data, key = run.save(tmp_path / "c.pt").read_bytes(), run.optimizer._run.supply.randomness._key
     with pytest.raises(TypeError, match="state_dict"):
         torch.save(run.optimizer, io.BytesIO())
     assert key not in data and key.hex().encode() not in data

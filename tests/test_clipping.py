@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpgrad.clipping import STYLES, clip_factors
+from dpgrad.mechanism.clipping import STYLES, clip_factors
 
 norms = st.one_of(st.floats(0, 1e12), st.sampled_from([torch.nan, torch.inf]))
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy import stats
 
-from dpgrad.noise import add_noise
-from dpgrad.randomness import Randomness
+from dpgrad.mechanism.noise import add_noise
+from dpgrad.mechanism.randomness import Randomness
 
 
 def drawn(count, name="a", *, dtype=torch.float32, secure=False, key=bytes(32)):

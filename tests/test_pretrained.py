@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from dpgrad.clipping import safe_norms
 from dpgrad.forms import OuterForm
+from dpgrad.mechanism.clipping import safe_norms
 from tests.support.interpreter import gpu_path
 from tests.support.ranks import ROOT
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 
 FULL = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpgrad.grad_sample.trees import tensors
+from dpgrad.trees import tensors
 
 BF16_FLOPS, FLOAT32_FLOPS, BYTES_PER_SECOND = 800e12, 50e12, 3e12
 HOST_PER_LAUNCH, HOST_PER_VIEW, SHORTEST_KERNEL = 10e-6, 2e-6, 2e-6

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import Run, checked, planned_steps, require_delta
+from dpgrad.accounting.history import Run, checked, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.registry import create_accountant
 from dpgrad.errors import require_number
 
@@ -31,7 +31,7 @@ def get_noise_multiplier(
     """
     target = require_number("target_epsilon", target_epsilon)
     delta = require_delta("target_delta", target_delta)
-    count = planned_steps(sample_rate, steps, epochs)
+    count = planned_steps(steps_per_epoch(sample_rate), steps, epochs)
     before, meter = checked(history), create_accountant(accountant)
     # Leave less unused than one more step would cost, so that a budget ends where the plan does.
     unused = min(max(0.02 / (count + sum(run[2] for run in before)), 2e-7), 1e-4)

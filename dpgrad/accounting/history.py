@@ -56,15 +56,17 @@ def checked(history: Any) -> list[Run]:
     return runs
 
 
-def planned_steps(sample_rate: float, steps: int | None, epochs: float | None) -> int:
-    """`steps`, or those of `epochs`. An epoch is `ceil(1 / sample_rate)` steps, as in the loader."""
+def steps_per_epoch(sample_rate: float) -> int:
+    return math.ceil(round(min(1 / require_number("sample_rate", sample_rate, at_most=1), 1e300), 9))
+
+
+def planned_steps(epoch: int, steps: int | None, epochs: float | None) -> int:
+    """`steps`, or those of `epochs` if one has `epoch` steps. A part of a step counts as one."""
     if (steps is None) == (epochs is None):
         raise ValueError("Give exactly one of steps and epochs.")
     if steps is None:
-        batches = min(1 / require_number("sample_rate", sample_rate, at_most=1), 1e300)
-        total = require_number("epochs", epochs) * math.ceil(round(batches, 9))
-        steps = math.ceil(min(total, 2 * MOST_STEPS))
-    return checked_run(0, sample_rate, require_count("steps", steps))[2]
+        steps = math.ceil(round(min(require_number("epochs", epochs) * epoch, 2 * MOST_STEPS), 9)) or 1
+    return checked_run(0, 1, require_count("steps", steps))[2]
 
 
 def grouped(history: Sequence[Run], most: int = 2048) -> list[Run]:

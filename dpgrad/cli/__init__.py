@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from dpgrad import __version__
-from dpgrad.cli import budget, finetune
+from dpgrad.cli import budget
+from dpgrad.cli.finetune import command
 from dpgrad.cli.problems import Problem
 
 
@@ -15,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    finetune.add_command(commands)
+    command.add_command(commands)
     budget.add_commands(commands)
     options = parser.parse_args(argv)
     try:

@@ -14,7 +14,7 @@ import numpy as np
 
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import Run, planned_steps, require_delta
+from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
 from dpgrad.cli.problems import Problem
 from dpgrad.errors import require_count, require_number
@@ -144,7 +144,7 @@ def _plan(options: argparse.Namespace) -> tuple[float, int, float]:
         require_number("--epochs", options.epochs)
     else:
         raise Problem("Give --steps or --epochs.")
-    steps = planned_steps(rate, options.steps, options.epochs)
+    steps = planned_steps(steps_per_epoch(rate), options.steps, options.epochs)
     delta = min(1e-5, 0.1 / (size or 1)) if options.delta is None else require_delta("--delta", options.delta)
     if size is not None and delta >= 1 / size:
         print(

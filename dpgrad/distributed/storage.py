@@ -33,10 +33,10 @@ class Storage:
         self.first = not any(map(rank, self._groups))
 
     def from_first(self, value: _T) -> _T:
-        return value if self._topology is None else self._topology.best(0, value)[1]
+        return value if self._topology is None else self._topology.from_first(value)
 
     def everywhere(self, condition: bool) -> bool:
-        return condition if self._topology is None else not self._topology.best(not condition, None)[0]
+        return condition if self._topology is None else self._topology.on_all_ranks(condition)
 
     def together(self, work: Callable[[], _T]) -> _T:
         """Run `work` on every rank, and raise on all of them if it fails on any."""
@@ -46,7 +46,7 @@ class Storage:
         except Exception as error:
             failure = error
         if self._topology is not None:
-            failed, message = self._topology.best(failure is not None, str(failure))
+            failed, message = self._topology.highest(failure is not None, str(failure))
             if failed and failure is None:
                 raise ValueError(f"On another rank: {message}")
         if failure is not None:

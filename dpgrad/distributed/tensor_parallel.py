@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dpgrad.distributed.topology import Topology, part, size
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import DenseForm, Form, RowsForm, measure, merge
+from dpgrad.forms import DenseForm, Form, RowsForm, measure, merge, tensors_of
 
 
 class Summand(DenseForm):
@@ -70,7 +70,7 @@ def local_form(topology: Topology, index: int, form: Form, split: Split) -> Form
         return Summand(form.dense())
     if isinstance(form, RowsForm) and topology.places[index].tensor_dim == 0:
         rows = part(len(topology.parameters[index]), topology.tensor)
-        ids, values = form._held()
+        ids, values = tensors_of(form)
         foreign = (ids < rows.start) | (ids >= rows.stop)
         ids = (ids - rows.start).masked_fill(foreign, 0)
         return RowsForm(ids, values.masked_fill(foreign[..., None], 0), len(rows))

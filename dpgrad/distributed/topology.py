@@ -1,7 +1,7 @@
 """Reads the parallel layout that the user applied: who shares records, and where each weight lies."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from dpgrad import torch_private
 from dpgrad.distributed import unsupported
 from dpgrad.errors import PrivacyError
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Topology:
         if self.wrapper is not None:
             self.wrapper.require_backward_grad_sync = not silent
 
-    def best(self, score: float, value: Any) -> tuple[float, Any]:
+    def highest(self, score: float, value: Any) -> tuple[float, Any]:
         """On every rank, the highest score of any rank and its value. A tie goes to the lowest rank."""
         for group in self.groups:
             if dist.get_backend(group) == "fake":
@@ -122,8 +124,12 @@ class Topology:
             value = box[0]
         return score, value
 
+    def from_first(self, value: _T) -> _T:
+        """On every rank, the first rank's value."""
+        return self.highest(0, value)[1]
+
     def on_all_ranks(self, holds: bool) -> bool:
-        return not self.best(not holds, None)[0]
+        return not self.highest(not holds, None)[0]
 
     def total(self, value: Tensor) -> Tensor:
         """The sum, in place, over the ranks that see different records."""

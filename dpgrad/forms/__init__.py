@@ -4,13 +4,24 @@ Tensor names carry their shape: B records, T (or S) positions in a record, P row
 the parameter.
 """
 
-from dpgrad.forms.base import DenseForm, Form, Term
+from dpgrad.forms.base import (
+    DenseForm,
+    Form,
+    Term,
+    add_together,
+    cheapest,
+    grouped,
+    has_group,
+    measure_together,
+    measures_of,
+    sketch_of,
+    tensors_of,
+)
 from dpgrad.forms.ghost import shared_grams
 from dpgrad.forms.outer import OuterForm
 from dpgrad.forms.products import wide
 from dpgrad.forms.rows import RowsForm
 from dpgrad.forms.sums import Total, Weights
-from dpgrad.forms.together import add_together, measure_together
 from dpgrad.forms.total import measure, merge
 from dpgrad.precision import full_precision
 
@@ -23,10 +34,16 @@ __all__ = [
     "Total",
     "Weights",
     "add_together",
+    "cheapest",
     "full_precision",
+    "grouped",
+    "has_group",
     "measure",
     "measure_together",
+    "measures_of",
     "merge",
     "shared_grams",
+    "sketch_of",
+    "tensors_of",
     "wide",
 ]

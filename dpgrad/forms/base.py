@@ -1,13 +1,18 @@
-"""What every form can do, and the form that is not factored at all."""
+"""What every form can do, and the form that is not factored at all.
+
+Users build forms, so a form has only two public methods. The library reaches the others through the
+functions at the end of this file.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dpgrad.forms.products import widen
+from dpgrad.forms.products import signs, widen
 from dpgrad.forms.sums import Weights, add_dense, partial_lengths
 from dpgrad.kernels import on_gpu
 
@@ -82,6 +87,12 @@ class Form(ABC):
         """An equal form that costs least to measure, hold and sum."""
         return self
 
+    def _sketch(self) -> Tensor:
+        """`[B, K]`: the gradients' projections on fixed directions. Their norm is about the gradient's."""
+        values = self.dense()
+        values_BPD = values.flatten(2) if values.ndim > 2 else flat(values)[:, None]
+        return sketched(signs(values_BPD.shape[1], values, 0), values_BPD)
+
     @abstractmethod
     def _held(self) -> tuple[Tensor, ...]:
         """The tensors that the form keeps alive."""
@@ -134,3 +145,62 @@ class BuiltForm(DenseForm):
 
 def flat(values: torch.Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]
+
+
+def sketched(left_BTK: Tensor, right_BTD: Tensor) -> Tensor:
+    """`Form._sketch` of a sum of outer products whose left factors are projected already."""
+    right_BTK = widen(right_BTD @ signs(right_BTD.shape[2], right_BTD, 1))
+    return (left_BTK.to(right_BTK.dtype).mT @ right_BTK).flatten(1)
+
+
+def measures_of(form: Form) -> tuple[Tensor, Tensor]:
+    return form._measures()
+
+
+def inner_products(form: Form, other: Form) -> tuple[Tensor, Tensor | float]:
+    return form._inner(other)
+
+
+def grouped(form: Form, size: int) -> Form:
+    return form._grouped(size)
+
+
+def cheapest(form: Form) -> Form:
+    return form._cheapest()
+
+
+def sketch_of(form: Form) -> Tensor:
+    return form._sketch()
+
+
+def tensors_of(form: Form) -> tuple[Tensor, ...]:
+    return form._held()
+
+
+def has_group(form: Form) -> bool:
+    """Whether it is best measured with others: on a GPU, the forms of equal layers share their launches."""
+    return form._group is not None
+
+
+def measure_together(forms: Iterable[Form]) -> None:
+    """Measure the forms that have a group. The others are measured when they are asked."""
+    groups = defaultdict(list)
+    for form in forms:
+        if form._measured is None and (key := form._group) is not None:
+            groups[key].append(form)
+    for members in groups.values():
+        squares_LB, magnitudes_LB = members[0]._measure_all(members)
+        for form, *pair in zip(members, squares_LB.unbind(), magnitudes_LB.unbind(), strict=True):
+            form._measured = pair[0], pair[1]
+
+
+def add_together(terms: Iterable[Term]) -> None:
+    """Add each form's weighted sum to its own output. No two terms may have the same one."""
+    groups = defaultdict(list)
+    for term in terms:
+        if (key := term.form._group) is None:
+            term.form._add_to(term.out, term.weights, overwrite=term.overwrite)
+        else:
+            groups[key, term.overwrite, term.out.dtype].append(term)
+    for members in groups.values():
+        members[0].form._add_all(members)

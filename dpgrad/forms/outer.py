@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms import ghost
-from dpgrad.forms.base import BuiltForm, DenseForm, Form, Term
-from dpgrad.forms.products import ROUNDING, is_aligned, lengths, on_tensor_cores, underflow_losses
+from dpgrad.forms.base import BuiltForm, DenseForm, Form, Term, sketched
+from dpgrad.forms.products import ROUNDING, is_aligned, lengths, on_tensor_cores, signs, underflow_losses
 from dpgrad.forms.sums import Weights, add_outer, built
 from dpgrad.kernels import on_gpu
 
@@ -29,7 +29,7 @@ class OuterForm(Form):
                 f"{list(right.shape)}."
             )
         self._left, self._right = positions(left), positions(right)
-        self._shape = tuple(shape or (left_shape[-1], right_shape[-1]))
+        self.shape = tuple(shape or (left_shape[-1], right_shape[-1]))
 
     @functools.cached_property
     def _group(self) -> Any:  # type: ignore[override]
@@ -44,8 +44,8 @@ class OuterForm(Form):
 
     def _built(self) -> DenseForm:
         values, lengths_BK = built(self._left, self._right)
-        if values.shape[1:] != self._shape:
-            values = values.view(len(values), *self._shape)
+        if values.shape[1:] != self.shape:
+            values = values.view(len(values), *self.shape)
         return DenseForm(values) if lengths_BK is None else BuiltForm(values, lengths_BK)
 
     def _measure(self) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ class OuterForm(Form):
 
     def _grouped(self, size: int) -> Form:
         left, right = (factor.unflatten(0, (-1, size)) for factor in self._held())
-        return OuterForm(left, right, self._shape)
+        return OuterForm(left, right, self.shape)
 
     def _cheapest(self) -> Form:
         _, count, rows = self._left.shape
@@ -78,6 +78,9 @@ class OuterForm(Form):
             count, rows, columns, tensor_cores=on_tensor_cores(self._left, self._right)
         )
         return self._built() if cheaper else self
+
+    def _sketch(self) -> Tensor:
+        return sketched(self._left @ signs(self._left.shape[2], self._left, 0), self._right)
 
     def _held(self) -> tuple[Tensor, Tensor]:
         return self._left, self._right

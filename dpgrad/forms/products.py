@@ -87,3 +87,15 @@ def _tensor_core(device: torch.device) -> tuple[int, int]:
         return 16, 2
     generation = None if torch.version.hip else torch.cuda.get_device_capability(device)[0]
     return {8: (8, 1), 9: (16, 2), 10: (16, 2)}.get(generation or 0, (4, 0))
+
+
+def signs(count: int, like: Tensor, side: int) -> Tensor:
+    """`[count, 4]` of ±1/2, fixed but patternless. A product with them keeps a vector's length on average."""
+    make = _signs if type(like) is Tensor else _signs.__wrapped__  # A simulated result must not be kept.
+    return make(count, like.dtype, like.device, side)
+
+
+@functools.lru_cache(64)
+def _signs(count: int, dtype: torch.dtype, device: torch.device, side: int) -> Tensor:
+    bits = torch.randint(2, (count, 4), generator=torch.Generator().manual_seed(side), device="cpu")
+    return (bits - 0.5).to(device, dtype, non_blocking=True)

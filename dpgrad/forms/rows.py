@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import DenseForm, Form
+from dpgrad.forms.base import DenseForm, Form, sketched, tensors_of
 from dpgrad.forms.outer import OuterForm, positions
-from dpgrad.forms.products import lengths, loss_per_term, product, widen
+from dpgrad.forms.products import lengths, loss_per_term, product, signs, widen
 from dpgrad.forms.sums import Weights
 
 
@@ -28,10 +28,10 @@ class RowsForm(Form):
         slots_BT = torch.empty_like(ids_BT).scatter_(1, order_BT, slots_BT[:, : ids_BT.shape[1]])
         self._ids = torch.zeros_like(ids_BT).scatter_(1, slots_BT, ids_BT)
         self._values = _scattered(slots_BT, values_BTD, ids_BT.shape[1])
-        self._num_rows = num_rows
+        self.num_rows = num_rows
 
     def dense(self) -> Tensor:
-        return _scattered(self._ids, self._values, self._num_rows)
+        return _scattered(self._ids, self._values, self.num_rows)
 
     def _squares(self) -> Tensor:
         return lengths(self._values).square().sum(1)
@@ -41,9 +41,9 @@ class RowsForm(Form):
         if isinstance(other, DenseForm):
             rows_BSD = other.dense().gather(1, ids_BS[..., None].expand_as(values_BSD))
             return rows_BSD.mul_(values_BSD).sum((1, 2)), 0.0
-        if not isinstance(other, OuterForm) or other._shape != (self._num_rows, other._right.shape[2]):
+        if not isinstance(other, OuterForm) or other.shape != (self.num_rows, tensors_of(other)[1].shape[2]):
             return super()._inner(other)
-        left_BTP, right_BTD = other._held()
+        left_BTP, right_BTD = tensors_of(other)
         picked_BTS = left_BTP.gather(2, ids_BS[:, None].expand(-1, left_BTP.shape[1], -1))
         inner_B = product(right_BTD, values_BSD.mT).mul_(picked_BTS).sum((1, 2))
         largest_B = (product(lengths(right_BTD)[:, None], picked_BTS.abs())[:, 0] * lengths(values_BSD)).sum(
@@ -58,10 +58,13 @@ class RowsForm(Form):
 
     def _grouped(self, size: int) -> Form:
         ids, values = (part.unflatten(0, (-1, size)) for part in self._held())
-        return RowsForm(ids, values, self._num_rows)
+        return RowsForm(ids, values, self.num_rows)
 
     def _cheapest(self) -> Form:
-        return DenseForm(self.dense()) if self._num_rows < self._ids.shape[1] else self
+        return DenseForm(self.dense()) if self.num_rows < self._ids.shape[1] else self
+
+    def _sketch(self) -> Tensor:
+        return sketched(signs(self.num_rows, self._values, 0)[self._ids], self._values)
 
     def _held(self) -> tuple[Tensor, ...]:
         return self._ids, self._values

@@ -1,4 +1,4 @@
-"""Taps a model's layers, runs one or two passes, and guards the invariants."""
+"""Each record's gradient, from a model's ordinary forward and backward passes. Nothing here is private."""
 
 from dpgrad.grad_sample.module import GradSampleModule
 from dpgrad.grad_sample.validator import ModuleValidator

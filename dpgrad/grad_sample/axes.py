@@ -1,6 +1,7 @@
 """Where the records lie in a call's arguments and results, and how to take them apart there."""
 
 import enum
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,13 +31,13 @@ Role = int | Kind
 class Layout(NamedTuple):
     """The role of each leaf of a call. `flat` says that some record spans several rows of its dimension.
 
-    Those rows are adjacent, as in `[B*T, D]`, unless `minor` is set, as in `[T*B, D]`.
+    Those rows are adjacent, as in `[B*T, D]`, unless `time_first` is set, as in `[T*B, D]`.
     """
 
     inputs: tuple[Role, ...]
     outputs: tuple[Role, ...]
     flat: bool = False
-    minor: bool = False
+    time_first: bool = False
     untracked: bool = False  # The module's own code made the call under no_grad.
 
     @property
@@ -45,17 +46,17 @@ class Layout(NamedTuple):
 
     def stacked(self, tensor: Tensor, dim: int, rows: int) -> Tensor:
         """`[B, ...]`: for each record, the tensor as it would be in a batch of that record alone."""
-        if self.minor:
+        if self.time_first:
             return tensor.unflatten(dim, (-1, rows)).movedim(dim + 1, 0)
         return tensor.unflatten(dim, (rows, -1)).movedim(dim, 0)
 
     def joined(self, stacked: Tensor, dim: int) -> Tensor:
         """The inverse of `stacked`."""
-        return stacked.movedim(0, dim + self.minor).flatten(dim, dim + 1)
+        return stacked.movedim(0, dim + self.time_first).flatten(dim, dim + 1)
 
     def records_first(self, tensor: Tensor, dim: int, rows: int) -> Tensor:
         """The tensor with its dimension of records in front, and each record's rows adjacent."""
-        if self.minor:
+        if self.time_first:
             return self.stacked(tensor, dim, rows).movedim(dim + 1, 1).flatten(0, 1)
         return tensor.movedim(dim, 0) if dim else tensor
 
@@ -108,12 +109,12 @@ def _instruction(frame: Any) -> Any:
     """The columns of the running expression. Python 3.11 moves its offset as the code warms up."""
     if not hasattr(frame.f_code, "co_positions"):
         return frame.f_lasti
-    if frame.f_code not in _positions:
-        _positions[frame.f_code] = list(frame.f_code.co_positions())
-    return _positions[frame.f_code][frame.f_lasti // 2]
+    return _positions(frame.f_code)[frame.f_lasti // 2]
 
 
-_positions: dict[Any, list[Any]] = {}
+@functools.lru_cache(1024)
+def _positions(code: Any) -> list[Any]:
+    return list(code.co_positions())
 
 
 def ranks_of(leaves: Sequence[Any]) -> tuple[int, ...]:

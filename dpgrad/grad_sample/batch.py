@@ -1,7 +1,9 @@
 """The forms that backward leaves for one batch of records. L parameters, B records."""
 
+import contextlib
+import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,65 +12,103 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import Form, full_precision, measure, measure_together, merge, shared_grams, wide
+from dpgrad.forms import (
+    Form,
+    cheapest,
+    full_precision,
+    has_group,
+    measure,
+    measure_together,
+    measures_of,
+    merge,
+    shared_grams,
+    tensors_of,
+    wide,
+)
 from dpgrad.grad_sample.backlog import Backlog
-from dpgrad.grad_sample.tickets import Ticket
+
+
+class Phase(enum.Enum):
+    OPEN = enum.auto()  # No gradient has come yet.
+    REACHED = enum.auto()  # It holds forms, and more may come.
+    SUMMED = enum.auto()  # Two passes have used its forms up, ahead of the step.
+    TAKEN = enum.auto()  # A step has it.
 
 
 class Batch:
-    """`scale` turns a row's share of the loss's gradient into that record's own gradient."""
+    """`real` picks the rows that are records, and not padding.
 
-    def __init__(self, topology: Topology, indices: list[int], rows: int, scale: int) -> None:
+    `scale` turns a row's share of the loss's gradient into that record's own gradient.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        indices: list[int],
+        rows: int,
+        scale: int,
+        real: slice | list[int] | None = None,
+    ) -> None:
         self.topology, self.indices, self.rows, self.scale = topology, indices, rows, scale
-        self.ticket: Ticket | None = None
-        self.unmatched: str | None = None  # Why it has no ticket, though there is a loader.
+        self.real = slice(rows) if real is None else real
         self.calls = 0
-        self.stepped = False
-        # Takes the forms in the place of `hold`, during two passes.
-        self.receiver: Callable[[int, Form], None] | None = None
         self.backlog = Backlog(topology.parameters[0])
+        self._receiver: Callable[[int, Form], None] | None = None
         self.clear()
 
     def clear(self) -> None:
         self.backlog.clear()
+        self.phase = Phase.OPEN
         self.held: dict[int, list[Form]] = {}
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
-        self.reached = self.summed = False
         self.refusal: str | None = None
         self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
         self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
 
     @property
-    def real(self) -> int:
-        """The number of rows that are records, and not padding."""
-        return self.rows if self.ticket is None else self.ticket.real
+    def summed(self) -> bool:
+        """Whether it is too late for another gradient."""
+        return self.phase is Phase.SUMMED or self.phase is Phase.TAKEN
+
+    @property
+    def is_diverted(self) -> bool:
+        return self._receiver is not None
+
+    @contextlib.contextmanager
+    def diverted(self, receiver: Callable[[int, Form], None]) -> Iterator[None]:
+        """Meanwhile each form goes to `receiver`, and is not held."""
+        self._receiver = receiver
+        try:
+            yield
+        finally:
+            self._receiver = None
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
     def add(self, index: int, form: Form, *, only_use: bool) -> None:
-        if self.receiver is not None:
-            self.receiver(index, form)
-        elif self.summed or self.stepped:
+        if self._receiver is not None:
+            self._receiver(index, cheapest(form))
+        elif self.summed:
             self.refuse(
                 f"A gradient reached `{self.topology.names[index]}` after its batch was clipped: from a "
                 "second backward(), or from a loss on activations that the model does not return. Add the "
                 'losses up and call backward() once before step(), with strategy="one_pass".'
             )
         else:
-            form = form._cheapest()
+            form = cheapest(form)
             self.hold(index, form)
             # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU
             # takes all equal layers at once instead.
-            if only_use and form._group is None:
+            if only_use and not has_group(form):
                 self.measure_now(form)
 
     def hold(self, index: int, form: Form) -> None:
         self.held.setdefault(index, []).append(form)
         self._measures_2LB = None
         self._versions += [
-            (index, weakref.ref(tensor), torch_private.version(tensor)) for tensor in form._held()
+            (index, weakref.ref(tensor), torch_private.version(tensor)) for tensor in tensors_of(form)
         ]
 
     def refuse_changed_factors(self) -> None:
@@ -82,7 +122,7 @@ class Batch:
 
     def measure_now(self, form: Form) -> tuple[Tensor, Tensor]:
         with shared_grams(self.grams):
-            return form._measures()
+            return measures_of(form)
 
     def measure_groups(self) -> None:
         """Measure what `add` left for later."""
@@ -110,14 +150,14 @@ class Batch:
     def _measure(self, index: int) -> tuple[Tensor, Tensor] | None:
         forms = self.held.get(index)
         if forms and len(forms) == 1 and type(forms[0]) is not tensor_parallel.Summand:
-            return forms[0]._measures()
+            return measures_of(forms[0])
         if not forms or any(isinstance(form, tensor_parallel.Summand) for form in forms):
             return self.measured.get(index)
         self.held[index] = merge(forms)
         return measure(self.held[index])
 
     def held_bytes(self) -> int:
-        tensors = (tensor for forms in self.held.values() for form in forms for tensor in form._held())
+        tensors = (tensor for forms in self.held.values() for form in forms for tensor in tensors_of(form))
         storages = {id(storage := tensor.untyped_storage()): storage for tensor in tensors}
         return sum(storage.nbytes() for storage in storages.values())
 
@@ -125,11 +165,16 @@ class Batch:
         return self.measures()[0].sum(0).clamp(min=0).sqrt()
 
     def dense(self, index: int) -> Tensor:
-        """The records' own gradients for one parameter, `[B, *shape]`."""
+        """The records' own gradients for one parameter, `[B, *shape]`, with zeros for padding."""
         parameter = self.topology.parameters[index]
         forms = self.held.get(index)
         if not forms:
             shape = (self.rows, *self.topology.places[index].shape)
             return torch.zeros(shape, dtype=wide(parameter.dtype), device=parameter.device)
         with full_precision(parameter.device):
-            return sum((form.dense() for form in forms[1:]), forms[0].dense()) * self.scale
+            values = sum((form.dense() for form in forms[1:]), forms[0].dense()) * self.scale
+        if isinstance(self.real, slice):
+            values[self.real.stop :] = 0
+        else:
+            values[sorted(set(range(self.rows)).difference(self.real))] = 0
+        return values

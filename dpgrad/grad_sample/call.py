@@ -19,18 +19,27 @@ Receiver = Callable[["Call", list[Tensor], Tensor], None]
 
 
 class Call:
-    def __init__(self, structure: Structure, plan: Plan, batch: Batch, loss_reduction: str) -> None:
+    """`on_backward` is told of each gradient that reaches a tap. Without it, this is a trial run."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        plan: Plan,
+        batch: Batch,
+        loss_reduction: str,
+        on_backward: Callable[["Call"], None] | None,
+    ) -> None:
         self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
         self.rows = batch.rows
         self.rows_in_view = batch.rows  # 1 inside a module that runs once per record.
         # Stands in for the parameters, so that backward reaches every tap.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self.on_backward: Callable[[Call], None] = lambda call: None
+        self.on_backward = on_backward or (lambda call: None)
         # Parameters for which the plan did not hold, with the module at fault, if known.
         self.failures: dict[int, nn.Module | None] = {}
         # The calls through which each parameter was used: their module, and their key in the plan.
         self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
-        self.verifying = False  # Whether this is a trial run of the plan. Only then is `touched` filled.
+        self.verifying = on_backward is None  # Only then is `touched` filled.
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
@@ -79,7 +88,7 @@ class Call:
             self._watch(backprop)
         elif self.plan.overwrites_gradients:
             backprop = backprop.clone()
-        if self.verifying or not (on_gpu and self.batch.receiver is None and backlog.takes(backprop)):
+        if self.verifying or not (on_gpu and not self.batch.is_diverted and backlog.takes(backprop)):
             self.deliver(receiver, [inputs], backprop)
             return
         self.on_backward(self)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
+from dpgrad import trees
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import trees
 from dpgrad.grad_sample.axes import unpacked
 
 # Gives the arguments of a batch that holds only the listed records.

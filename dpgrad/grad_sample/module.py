@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpgrad.errors import PrivacyError, require_choice
-from dpgrad.grad_sample.stock_keys import stock_keys
+from dpgrad.grad_sample import idle_steps
+from dpgrad.grad_sample.batch import Phase
+from dpgrad.grad_sample.opacus_keys import torch_keys
 from dpgrad.grad_sample.tracker import Tracker
 
 
@@ -43,17 +45,22 @@ class GradSampleModule(nn.Module):
             loss_reduction=loss_reduction,
             dense=grad_sample_mode == "hooks",
         )
+        self.register_load_state_dict_pre_hook(_before_loading_as_part)
+        self.register_load_state_dict_post_hook(_after_loading_as_part)
+        self._prefix = ""  # Of its keys, in the state that a module around it is loading.
+        idle_steps.watch()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._tracker.restore_taps()  # In time for the model's own, unlike in its hook.
         return self._module(*args, **kwargs)
 
     @property
     def per_sample_gradient_norms(self) -> Tensor:
         """Each record's gradient norm before clipping, `[B]`, from the last backward pass. Not private."""
         batch = self._tracker.latest
-        if batch is None or not batch.reached:
+        if batch is None or batch.phase is Phase.OPEN:
             raise PrivacyError("There are no per-sample gradient norms yet. Call backward() first.")
-        return batch.norms()[: batch.real]
+        return batch.norms()[batch.real]
 
     def to_standard_module(self) -> nn.Module:
         """The model itself, with nothing of the wrapper left on it."""
@@ -96,8 +103,48 @@ class GradSampleModule(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Also takes weights whose keys begin with `_module.`, as Opacus saves them."""
-        return self._module.load_state_dict(stock_keys(state_dict, self._module), strict, assign)
+        return self._module.load_state_dict(torch_keys(state_dict, self._module), strict, assign)
+
+
+def _before_loading_as_part(wrapper: GradSampleModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A module around the wrapper saves through its `state_dict`, but loads past its `load_state_dict`."""
+    own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}_module.{key}": value for key, value in torch_keys(own, wrapper._module).items()})
+    wrapper._prefix = prefix
+
+
+def _after_loading_as_part(wrapper: GradSampleModule, incompatible: Any) -> None:
+    inner = f"{wrapper._prefix}_module."
+    for keys in (incompatible.missing_keys, incompatible.unexpected_keys):
+        keys[:] = [
+            wrapper._prefix + key.removeprefix(inner) if key.startswith(inner) else key for key in keys
+        ]
+
+
+class Hooks:
+    """A handle on a model that is private without a wrapper. Go on calling the model itself."""
+
+    def __init__(self, wrapper: GradSampleModule) -> None:
+        self._wrapper, self._module = wrapper, wrapper._module
+
+    @property
+    def per_sample_gradient_norms(self) -> Tensor:
+        return self._wrapper.per_sample_gradient_norms
+
+    def set_grad_sample_to_none(self) -> None:
+        self._wrapper._tracker.discard()
+
+    def cleanup(self) -> None:
+        """Leave the model as it was before `make_private`."""
+        self._wrapper.to_standard_module()
+
+    remove_hooks = cleanup
+
+
+def tracker_in(wrapper: GradSampleModule) -> Tracker:
+    return wrapper._tracker
 
 
 def _wrapped(model: nn.Module, batch_first: bool, loss_reduction: str, mode: str) -> GradSampleModule:
+    """Pickled models name this function."""
     return GradSampleModule(model, batch_first, loss_reduction, grad_sample_mode=mode)

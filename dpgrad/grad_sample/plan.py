@@ -60,11 +60,11 @@ class Site:
     split: Split | None = None
     # The module runs once per record, each time with its own copy of these parameters.
     per_record: list[Slot] | None = None
-    # While the module runs, these parameters are `Shared` tensors.
-    shared: list[Slot] = field(default_factory=list)
+    # While the module runs, these parameters are `RecordCopies` tensors.
+    copied: list[Slot] = field(default_factory=list)
     # Its own forward starts a checkpoint, so the recomputation does not come through the tap.
     recomputes: bool = False
-    # `Shared` outputs would be lost on leaving the module, so they are expanded to the batch.
+    # `RecordCopies` outputs would be lost on leaving the module, so they are expanded to the batch.
     expands: bool = False
     # The module is a transformers model, whose loss is to be taken per record.
     has_loss: bool = False
@@ -74,20 +74,23 @@ class Site:
 
     @property
     def only_rule(self) -> bool:
-        return self.per_record is None and not (self.shared or self.expands or self.has_loss)
+        return self.per_record is None and not (self.copied or self.expands or self.has_loss)
 
 
 @dataclass
 class Plan:
     indices: list[int]  # The trainable parameters.
     sites: dict[nn.Module, Site] = field(default_factory=dict)
-    operations: dict[Any, Layout] = field(default_factory=dict)  # Of the operations on `Shared` tensors.
+    operations: dict[Any, Layout] = field(
+        default_factory=dict
+    )  # Of the operations on `RecordCopies` tensors.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
     held_bytes: float = 0
     saved_bytes: float = 0
+    half_precision: bool = False  # Whether any of its arithmetic is in 16 bits.
     two_passes: bool | None = None  # What strategy="auto" chose, once it has.
     overwrites_gradients: bool = False  # Whether backward changes a layer's backprop, which is then copied.
 
@@ -106,7 +109,7 @@ class Plan:
         for site in self.sites.values():
             for slots, method in [
                 (site.covered, site.rule.name if site.rule else ""),
-                (site.shared, "fallback: a copy per record"),
+                (site.copied, "fallback: a copy per record"),
                 (site.per_record or [], "fallback: a call per record"),
             ]:
                 for module, _, _ in slots:

@@ -1,32 +1,64 @@
 """Follows a model's forward and backward passes, and collects each batch's forms."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dpgrad import torch_private
+from dpgrad import marks, torch_private, trees
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import inputs, trees
-from dpgrad.grad_sample.batch import Batch
+from dpgrad.grad_sample import inputs
+from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Structure
-from dpgrad.grad_sample.plans import Plans
-from dpgrad.grad_sample.shared import Shared, scalars_expanded
-from dpgrad.grad_sample.taps import Taps
-from dpgrad.grad_sample.tickets import Ticket, Tickets
+from dpgrad.grad_sample.probe.plan_cache import PlanCache
+from dpgrad.grad_sample.taps.copies import RecordCopies, scalars_expanded
+from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.grad_sample.validator import ModuleValidator
 
 # By the parameter's id, which holds while its tracker does. A weak reference to it would stop `model.to`.
 _trackers: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
+_attached: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
 
 
 def tracker_of(parameter: Tensor) -> "Tracker | None":
     return _trackers.get(id(parameter))
+
+
+def first_tracker(parameters: Iterable[Tensor]) -> "Tracker | None":
+    return next(filter(None, map(tracker_of, parameters)), None)
+
+
+def waiting_trackers() -> "list[Tracker]":
+    """Those with per-record gradients that no step has taken."""
+    return [t for t in _attached if t.latest is not None and t.latest.phase in (Phase.REACHED, Phase.SUMMED)]
+
+
+class Owner(Protocol):
+    """Whoever uses a tracker's batches up, and so decides which forward passes belong to one."""
+
+    @property
+    def largest_batch(self) -> int | None:
+        """The most rows that can be expected, if that is known."""
+
+    def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
+        """A forward pass begins. Its arguments still have their marks."""
+
+    def output_for(self, call: Call, arguments: Any, output: Any) -> Any:
+        """What the forward pass is to return."""
+
+    def reached(self, batch: Batch) -> None:
+        """The first gradient has come."""
+
+    def discard(self) -> None:
+        """`zero_grad` was called."""
+
+    def close(self) -> None:
+        """The tracker is detached, or serves another."""
 
 
 class Tracker:
@@ -39,87 +71,112 @@ class Tracker:
         self.structure = Structure(self.topology)
         self.root, self.loss_reduction, self.dense = self.topology.root, loss_reduction, dense
         self.inputs = inputs.Inputs(self.root, 0 if batch_first else 1)
-        self.taps = Taps()
-        self.plans = Plans(self.structure, self.taps, self.inputs, loss_reduction)
-        self.tickets: Tickets | None = None
-        self.same_records = False  # Whether forward passes before one backward are known to share records.
-        self.largest_batch: int | None = None  # The most rows that the loader can be expected to yield.
-        # The optimizer's clipped sum: told of each call as it starts, and given its output.
-        self.consumer: Any = None
+        self.taps = Taps(list(self.structure.names))
+        self.plans = PlanCache(self.structure, self.taps, self.inputs, loss_reduction)
         self.latest: Batch | None = None  # The last batch that backward reached.
-        self.reached: list[Batch] = []  # Those that the optimizer has yet to take.
-        self.released: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The gradients of the last step.
-        self._open: Batch | None = None
+        self._owner: Owner | None = None
+        self._open: Batch | None = None  # That of the last forward pass, while there is no owner.
+        self._arguments: Any = None  # Of the running forward pass, as they were given.
+        self._again = False  # Whether that pass has to be repeated.
         self._finishing = False
-        self._hooks: list[Any] = []
-        self.attach()
+        self._undo = self._attach()
 
-    def attach(self) -> None:
-        _trackers.update((id(parameter), self) for parameter in self.topology.parameters)
-        self._hooks = [
+    def _attach(self) -> list[Callable[[], object]]:
+        parameters = self.topology.parameters
+        _trackers.update((id(parameter), self) for parameter in parameters)
+        _attached.add(self)
+        hooks = [
             self.root.register_forward_pre_hook(_Hook(self._before), with_kwargs=True, prepend=True),
             self.root.register_forward_hook(_Hook(self._after), with_kwargs=True, always_call=True),
         ]
         if self.topology.tensor is not None:
-            self._hooks += tensor_parallel.await_embeddings(self.root)
+            hooks += tensor_parallel.await_embeddings(self.root)
         self.taps.install(self.root)  # Now, because a module looks `forward` up before its hooks run.
         self.topology.silence_wrapper()
-        for parameter in self.topology.parameters:  # From earlier training; the escape guard would object.
+        for parameter in parameters:  # From earlier training; the escape guard would object.
             parameter.grad = None
+        unsaved = [torch_private.leave_out_of_pickles(p, "grad_sample") for p in parameters if self.dense]
+        return [*(hook.remove for hook in hooks), *unsaved]
 
     def detach(self) -> None:
         """Leave the model as it was before."""
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = []
+        if not self._undo:
+            return
+        while self._undo:
+            self._undo.pop()()
+        _attached.discard(self)
         self.taps.clear()
-        self.discard()
+        self.serve(None)
         for parameter in self.topology.parameters:
             _trackers.pop(id(parameter), None)
             vars(parameter).pop("grad_sample", None)
         self.topology.silence_wrapper(False)
 
     @property
-    def attached(self) -> bool:
-        return bool(self._hooks)
+    def owner(self) -> Owner | None:
+        return self._owner
+
+    def serve(self, owner: Owner | None) -> None:
+        """From now on the batches are `owner`'s. Those of the last one are dropped."""
+        self.discard()
+        earlier, self._owner = self._owner, owner
+        if earlier is not None:
+            earlier.close()
 
     def trainable(self) -> list[int]:
         return [index for index, parameter in enumerate(self.topology.parameters) if parameter.requires_grad]
 
-    def _before(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
-            return
+    def new_batch(self, rows: int, indices: list[int], real: slice | list[int] | None = None) -> Batch:
+        return Batch(self.topology, indices, rows, max(rows, 1) if self.loss_reduction == "mean" else 1, real)
+
+    @torch.compiler.disable
+    def restore_taps(self) -> None:
+        if self._undo and self.taps.restore():
+            self.plans.forget()
+
+    def _before(self, _: nn.Module, *given: Any) -> Any:
+        if self.plans.probing:
+            return None
+        arguments = marks.unmarked(given)
+        if self.taps.call is not None and torch_private.in_backward():
+            return arguments
         self.taps.activate(None)
-        self._finishing = False
+        self._finishing = self._again = False
         if not torch.is_grad_enabled() or not (indices := self.trainable()):
-            return
-        rows = self.inputs.rows((args, kwargs))
-        plan = self.plans.get((args, kwargs), rows, indices, always_one_row=self.largest_batch == rows == 1)
-        self._drop_released()
-        batch = self._batch(trees.tensors((args, kwargs)), rows, indices)
-        call = Call(self.structure, plan, batch, self.loss_reduction)
-        call.on_backward = self._on_backward
-        if self.consumer is not None:
-            self.consumer.starting(call)
-        self.taps.activate(call)
+            return arguments
+        self._arguments, self._again = given, not self.taps.is_in_place(self.root)
+        self.restore_taps()
+        if self._again:  # The root's `forward` was looked up before this hook could put its tap back.
+            return arguments
+        rows, owner = self.inputs.rows(arguments), self._owner
+        always_one_row = owner is not None and owner.largest_batch == rows == 1
+        plan = self.plans.get(arguments, rows, indices, always_one_row=always_one_row)
+        batch = self._own_batch(rows, indices) if owner is None else owner.batch_for(given, rows, indices)
+        self.taps.activate(Call(self.structure, plan, batch, self.loss_reduction, self._on_backward))
+        return arguments
 
     def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        call = self.taps.call
-        if self.plans.probing or call is None or not call.running:
+        if self.plans.probing:
+            return None
+        call, given, again = self.taps.call, self._arguments, self._again
+        self._arguments, self._again = None, False
+        if again and output is not None:
+            return self.root(*given[0], **given[1])
+        if call is None or not call.running:
             return None
         call.running = False
         self.taps.activate(None)
         if output is None:  # The forward pass raised.
             return None
         if call.failures:
-            return self._retried(call, args, kwargs)
+            return self._retried(call, *given)
         call.batch.calls += 1
         output = scalars_expanded(output)
         for tensor in trees.tensors(output):
-            if not isinstance(tensor, Shared) and tensor.grad_fn is not None:
+            if not isinstance(tensor, RecordCopies) and tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._at_output(call))
                 call.returned = True
-        return output if self.consumer is None else self.consumer.gated(call, (args, kwargs), output)
+        return output if self._owner is None else self._owner.output_for(call, (args, kwargs), output)
 
     def _retried(self, call: Call, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""
@@ -135,37 +192,16 @@ class Tracker:
         finally:
             self.plans.unplanned = {}
 
-    def _batch(self, tensors: list[Tensor], rows: int, indices: list[int]) -> Batch:
-        """A second forward pass on the same records adds to the first one's gradients."""
-        found = None if self.tickets is None else self.tickets.match(tensors, rows)
+    def _own_batch(self, rows: int, indices: list[int]) -> Batch:
+        """Forward passes of one size before one backward pass are taken to be on the same records."""
         batch = self._open
-        if batch is not None and (batch.rows, batch.indices) == (rows, indices) and not batch.stepped:
-            if self.tickets is not None:
-                if found is batch.ticket or (isinstance(found, str) and self.tickets.exhausted):
-                    return batch
-            elif (self.consumer is None or self.same_records) and not batch.reached:
-                return batch
-        batch = Batch(self.topology, indices, rows, max(rows, 1) if self.loss_reduction == "mean" else 1)
-        if isinstance(found, str):
-            batch.unmatched = found
-            return batch
-        if isinstance(found, Ticket) and self.tickets is not None:
-            self.tickets.use(found)
-        batch.ticket, self._open = found, batch
+        if batch is None or (batch.rows, batch.indices, batch.phase) != (rows, indices, Phase.OPEN):
+            batch = self._open = self.new_batch(rows, indices)
         return batch
-
-    def _drop_released(self) -> None:
-        """Clear the last step's gradients, so that any gradient from now on is one that no rule saw."""
-        for index, (reference, version) in self.released.items():
-            parameter = self.topology.parameters[index]
-            if (gradient := reference()) is not None and parameter.grad is gradient:
-                untouched = torch_private.version(gradient) == version
-                if untouched or not local_part(gradient).any():
-                    parameter.grad = None
-        self.released = {}
 
     def _at_output(self, call: Call) -> None:
         call.wanted = torch_private.accumulates()
+        self.restore_taps()  # A checkpoint will call the modules again.
         self.taps.activate(call)
         self._finish_later()
         if call.wanted:
@@ -178,9 +214,10 @@ class Tracker:
                 "The loss comes from tensors that the model did not return, so their independence could not "
                 "be checked. Return them: by themselves, or in tuples, lists, dicts or dataclasses."
             )
-        if not batch.reached:
-            batch.reached, self.latest = True, batch
-            self.reached = [*self.reached, batch] if self.consumer is not None else [batch]
+        if batch.phase is Phase.OPEN:
+            batch.phase, self.latest = Phase.REACHED, batch
+            if self._owner is not None:
+                self._owner.reached(batch)
         self._finish_later()
 
     def _finish_later(self) -> None:
@@ -192,19 +229,17 @@ class Tracker:
         self._finishing = False
         self.taps.activate(None)
         batch = self.latest
-        if batch is None or not batch.reached or batch.stepped:
+        if batch is None or batch.phase is not Phase.REACHED:
             return
         batch.backlog.catch_up()
-        if self.consumer is None:
+        if self._owner is None:
             self.refuse_faults(batch)
         batch.measure_groups()
         if self.dense:
             if self.topology.tensor is not None:
                 batch.measures()
             for index in batch.indices:
-                values = batch.dense(index)
-                values[batch.real :] = 0
-                vars(self.topology.parameters[index])["grad_sample"] = values
+                vars(self.topology.parameters[index])["grad_sample"] = batch.dense(index)
 
     def refuse_faults(self, batch: Batch) -> None:
         """The escape guard: taps give parameters no gradient, so one that has any was used past them."""
@@ -212,30 +247,33 @@ class Tracker:
             for parameter in self.topology.parameters:
                 parameter.grad = None
         for name, parameter in zip(self.topology.names, self.topology.parameters, strict=True):
-            if parameter.grad is not None and (self.consumer is not None or local_part(parameter.grad).any()):
+            if parameter.grad is not None and (self._owner is not None or local_part(parameter.grad).any()):
                 raise PrivacyError(
                     f"`{name}` received a gradient that belongs to no record: it is used outside the model's "
                     "forward(), such as in a penalty in the loss, or its .grad was set by hand or left over. "
                     "Move the use into the model, use the optimizer's weight_decay for a penalty, and call "
                     "optimizer.zero_grad() before each batch."
                 )
-        if reason := batch.refusal or batch.unmatched:
-            raise PrivacyError(reason)
+        if batch.refusal:
+            raise PrivacyError(batch.refusal)
 
     def discard(self) -> None:
         """Forget the gradients that no step has taken, as `zero_grad` should."""
-        for batch in self.reached:
-            if batch.summed and self.consumer is not None:
-                self.consumer.reset()
-            batch.clear()
-        self.reached, self._finishing = [], False  # A backward pass that raised has dropped its callbacks.
+        self._finishing = False  # A backward pass that raised has dropped its callbacks.
+        if self._owner is not None:
+            self._owner.discard()
+        elif self.latest is not None:
+            self.latest.clear()
         if self.dense:
             for parameter in self.topology.parameters:
                 vars(parameter)["grad_sample"] = None
 
 
 class _Hook:
-    """A hook that stays out of compiled graphs, and does nothing in a copy or a pickle of the model."""
+    """A hook that stays out of compiled graphs, and does nothing in a copy or a pickle of the model.
+
+    Pickled models name this class.
+    """
 
     def __init__(self, method: Callable[..., Any] | None = None) -> None:
         self._method = method

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from dpgrad.sampling import PrivateLoader
+from dpgrad.mechanism.sampling import Microbatch
+from dpgrad.training.loader import PrivateLoader, with_microbatches
 
 # Microbatches, each with its number of real records.
 Slot = Iterator[tuple[Any, int]]
@@ -15,7 +16,7 @@ class Slots:
     """Yields `per_step` slots for each logical batch. The last holds its microbatches, and the rest none.
 
     The Trainer fetches a step's slots ahead, but a microbatch is only taken from the loader when its turn
-    comes. So it is still recognised after it was copied to a device.
+    comes.
     """
 
     def __init__(self, loader: DataLoader[Any], per_step: int) -> None:
@@ -30,15 +31,14 @@ class Slots:
             yield iter(()) if place % self._per_step else self._logical_batch()
 
     def _logical_batch(self) -> Slot:
-        assert isinstance(self.loader, PrivateLoader)
-        for inputs in self._stream:
-            ticket = self.loader._tickets._open[-1]
-            yield inputs, ticket.real
-            if ticket.last:
+        for inputs, microbatch in self._stream:
+            yield inputs, microbatch.real
+            if microbatch.last:
                 return
 
 
-def _endless(loader: DataLoader[Any]) -> Iterator[Any]:
+def _endless(loader: DataLoader[Any]) -> Iterator[tuple[Any, Microbatch]]:
     """Poisson draws are independent, so the Trainer's epochs need not line up with the loader's."""
+    assert isinstance(loader, PrivateLoader)
     while True:
-        yield from loader
+        yield from with_microbatches(loader)

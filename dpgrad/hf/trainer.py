@@ -17,17 +17,17 @@ from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
-from dpgrad import privacy_state
 from dpgrad.accounting.base import supposing
 from dpgrad.distributed import clip_grad_norm_
-from dpgrad.engine import PrivacyEngine
+from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
 from dpgrad.files import replacing
 from dpgrad.grad_sample import GradSampleModule
 from dpgrad.hf import refusals
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.slots import Slot, Slots
-from dpgrad.optimizer import DPOptimizer
+from dpgrad.training import privacy_state
+from dpgrad.training.optimizer import DPOptimizer, run_behind
 
 REPORT_NAME, STATE_NAME = "privacy.json", "privacy_state.json"
 _LOSSES = ("loss", "train_loss")
@@ -133,7 +133,7 @@ class PrivateTrainer(Trainer):
                     "is unknown. Resume from a checkpoint that a PrivateTrainer wrote."
                 )
             spent, _ = privacy_state.decoded(path.read_text(encoding="utf-8"))
-            self.privacy_engine._ledger.join(spent)
+            ledger_of(self.privacy_engine).join(spent)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _prepare_for_training(
@@ -146,7 +146,7 @@ class PrivateTrainer(Trainer):
         self._private, optimizer, loader = self._made_private(
             model, train_dataloader, max_steps - self.state.global_step
         )
-        if self._private._tracker.topology.size != self.args.world_size:
+        if run_behind(optimizer).tracker.topology.size != self.args.world_size:
             raise PrivacyError(
                 f"There are {self.args.world_size} ranks, but the model is not parallel over all of them. "
                 "Pass the plain model, and let the Trainer wrap it in DDP."
@@ -251,7 +251,7 @@ class PrivateTrainer(Trainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-        self._write(folder / STATE_NAME, privacy_state.encoded(self.privacy_engine._ledger, None))
+        self._write(folder / STATE_NAME, privacy_state.encoded(ledger_of(self.privacy_engine), None))
         with self._storable_history():
             super()._save_checkpoint(model, trial)
 

@@ -26,7 +26,7 @@ class Rule:
     accepts: Callable[[Any, Sequence[Any]], bool] = lambda layer, activations: True
     by_user: bool = False
     any_axis: bool = False  # Whether the layer treats all leading dimensions alike.
-    traceable: bool = False  # Whether it can be used inside a compiled graph.
+    compilable: bool = False  # Whether it can be used inside a compiled graph.
     autocasts: bool = False  # Whether autocast rounds the input before the layer does anything with it.
 
 
@@ -51,7 +51,7 @@ def built_in(
         return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
     def register(forms: _F) -> _F:
-        rule = Rule(name, forms, accepts, any_axis=any_axis, traceable=True, autocasts=autocasts)
+        rule = Rule(name, forms, accepts, any_axis=any_axis, compilable=True, autocasts=autocasts)
         BUILT_IN.update(dict.fromkeys(classes, rule))
         return forms
 
@@ -69,11 +69,18 @@ def trainable(layer: Any, name: str) -> bool:
     return parameter is not None and parameter.requires_grad
 
 
+def is_tap(forward: Any) -> bool:
+    """A tap's function names itself as `tap`. A wrapper made with `functools.wraps` names it too."""
+    function = getattr(forward, "__func__", forward)
+    return function is not None and getattr(function, "tap", None) is function
+
+
 def patched_forward(layer: nn.Module) -> Any:
     """The `forward` that someone set on this one instance, if any. A tap names the one that it `replaced`."""
-    forward = vars(layer).get("forward")
-    forward = getattr(forward, "replaced", forward)
-    return None if getattr(forward, "__func__", None) is type(layer).forward else forward
+    forward: Any = vars(layer).get("forward")
+    forward = forward.replaced if is_tap(forward) else forward
+    own = getattr(forward, "__func__", None) is type(layer).forward and forward.__self__ is layer
+    return None if own else forward
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
@@ -85,10 +92,16 @@ def rule_for(layer: nn.Module) -> Rule | None:
             return BY_USERS[cls]
         rule = BUILT_IN.get(cls) or BUILT_IN.get(f"{cls.__module__}.{cls.__qualname__}")
         if rule is not None:
-            return rule if _is_plain(layer) else None
+            return rule if _is_plain(layer) and _is_as_written(cls) else None
         if vars(cls).keys() & {"forward", "_conv_forward", "_apply_instance_norm", "weight", "bias"}:
             break
     return next(filter(None, (recognise(layer) for recognise in RECOGNISERS)), None)
+
+
+def _is_as_written(cls: type) -> bool:
+    """False if the `forward` of the whole class was replaced."""
+    author = next(parent for parent in cls.__mro__ if "forward" in vars(parent))
+    return getattr(vars(author)["forward"], "__globals__", {}).get("__name__") == author.__module__
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, Weights, full_precision
 from dpgrad.forms.products import widen
-from dpgrad.layers.registry import Rule, patched_forward
+from dpgrad.layers.registry import Rule, is_tap, patched_forward
 
 
 class Replay:
@@ -75,6 +75,9 @@ class ReplayedForm(Form):
         total = self._replay.gradient(self._parameter, self._replay.activations, scaled)
         (out.copy_ if overwrite else out.add_)(total)
 
+    def _sketch(self) -> Tensor:
+        return self._measures()[1][:, None]
+
     def _held(self) -> tuple[Tensor, ...]:
         return self._replay.backprops, *(a for a in self._replay.activations if isinstance(a, Tensor))
 
@@ -130,7 +133,7 @@ def _untapped(layer: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in layer.modules():
             forward = vars(module).get("forward")
-            if hasattr(forward, "replaced"):
+            if is_tap(forward):
                 stack.callback(setattr, module, "forward", forward)
                 module.forward = patched_forward(module) or types.MethodType(type(module).forward, module)
         yield

@@ -45,7 +45,7 @@ def recognise(layer: nn.Module) -> Rule | None:
                 forms,
                 lambda layer, activations: one_tensor(activations, 2),
                 any_axis=True,
-                traceable=True,
+                compilable=True,
             )
     return None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import DenseForm, Form, full_precision
+from dpgrad.forms import DenseForm, Form, cheapest, full_precision
 from dpgrad.layers.registry import BY_USERS, Rule, rule_for
 from dpgrad.layers.replay import Replay, ReplayedForm
 
@@ -101,4 +101,4 @@ def norm_grad_sample(layer: nn.Module, activations: Sequence[Any], backprops: Te
         )
     with full_precision(backprops.device):
         forms = rule.forms(layer, inputs, backprops)
-        return {key: form._cheapest().squared_norms().clamp(min=0).sqrt() for key, form in forms.items()}
+        return {key: cheapest(form).squared_norms().clamp(min=0).sqrt() for key, form in forms.items()}

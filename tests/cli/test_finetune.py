@@ -21,8 +21,9 @@ import tokenizers
 import torch
 import transformers
 
-from dpgrad.cli import main, models, training
-from dpgrad.cli.sample import synthetic_notes
+from dpgrad.cli import main
+from dpgrad.cli.finetune import models, training
+from dpgrad.cli.finetune.sample import synthetic_notes
 from tests.support.models import DECODER
 from tests.support.ranks import ROOT
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import dpgrad
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import layouts, models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.ranks import run_on_ranks
@@ -142,7 +142,7 @@ def check_pipeline_and_context():
 
 def check_auto_agrees():
     """Long, checkpointed sequences take two passes, also on a rank whose own batch is tiny."""
-    from dpgrad.grad_sample import two_pass
+    from dpgrad.training import two_pass
 
     two_pass._NEGLIGIBLE_BYTES = 0
     for checkpointed in (False, True):

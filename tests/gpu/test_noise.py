@@ -9,8 +9,8 @@ import torch
 from scipy import stats
 
 from dpgrad.forms import Total, Weights
-from dpgrad.noise import noised, philox
-from dpgrad.randomness import Randomness
+from dpgrad.mechanism.noise import noised, philox
+from dpgrad.mechanism.randomness import Randomness
 from tests.support.interpreter import DEVICE, gpu_path
 
 RANDOMNESS, WORD = Randomness(bytes(32), secure=False), 1 << 32

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import dpgrad
 from dpgrad import kernels
-from dpgrad.noise.philox import NOISE
+from dpgrad.mechanism.noise.philox import NOISE
 from tests.gpu.test_steps import exactly_representable, linear_loss
 from tests.support import reference
 from tests.support.interpreter import gpu_path

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from dpgrad.clipping import safe_norms
 from dpgrad.forms import OuterForm, RowsForm, Weights, measure, merge
 from dpgrad.forms.products import ROUNDING
+from dpgrad.mechanism.clipping import safe_norms
 from tests.support import reference
 from tests.support.interpreter import DEVICE, gpu_path
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dpgrad
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import models, reference
 from tests.support.interpreter import DEVICE, gpu_path
 from tests.support.tiny import Net, sequences, squares

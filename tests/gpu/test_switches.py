@@ -53,7 +53,7 @@ def test_a_recurrent_layer_after_tf32_was_set():
     model = Net(
         lambda s, x: s.lstm(x.to(s.lstm.weight_ih_l0.device))[0], lstm=nn.LSTM(4, 3, batch_first=True)
     )
-    with mock.patch("dpgrad.grad_sample.per_record.torch.cuda.is_available", return_value=True):
+    with mock.patch("dpgrad.grad_sample.taps.per_record.torch.cuda.is_available", return_value=True):
         reference.assert_exact(model.double(), squares, sequences(), parallelise=lambda m: m.to(DEVICE))
     assert torch.backends.cudnn.enabled
     assert torch.backends.cudnn.fp32_precision == "ieee"

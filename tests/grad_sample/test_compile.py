@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.tiny import sequences, squares

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import models, reference
 
 

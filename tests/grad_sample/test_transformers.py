@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dpgrad
-from dpgrad.cli.models import checkpoint_activations
+from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import models, reference
 
 

@@ -54,7 +54,7 @@ class Steps(TrainerCallback):
         compute_loss = trainer.compute_loss
 
         def watched(model, inputs, **options):
-            real = trainer.callback_handler.train_dataloader._tickets._open[-1].real
+            real = inputs["input_ids"].mark.microbatch.real
             rows = [BATCH["input_ids"].tolist().index(ids) for ids in inputs["input_ids"].tolist()]
             self.microbatches[-1].append(rows[:real])
             return compute_loss(model, inputs, **options)

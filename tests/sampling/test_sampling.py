@@ -1,5 +1,6 @@
 """The records that are drawn are those that were asked for, at the rate that is accounted."""
 
+import itertools
 import math
 
 import numpy as np
@@ -11,9 +12,10 @@ from scipy import stats
 from torch.utils import data
 
 import dpgrad
-from dpgrad.randomness import Randomness
-from dpgrad.sampling.loader import Microbatches
-from dpgrad.sampling.sampler import Sampler, poisson_sample
+from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.sampling import Poisson, Population, poisson_sample
+from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, collated
+from dpgrad.training.supply import Supply
 from tests.support.runs import Run, dataset
 
 KEY = bytes(range(32))
@@ -40,8 +42,8 @@ def test_pitfall_the_rate_is_not_batch_size_over_n(batch_size, records):
     run = Run(seed=0, loader=data.DataLoader(dataset(records), batch_size)).train(2)
     assert run.history == [(1.0, batch_size / records, 2)]
     assert len(run.loader) == math.ceil(records / batch_size)
-    sampler = run.loader._microbatches.sampler
-    sizes = [len(draw) for _ in range(1 + 400 // len(run.loader)) for _, _, draw in sampler.epoch()]
+    supply = run.loader._microbatches.supply
+    sizes = [len(draw.units) for _ in range(1 + 400 // len(run.loader)) for draw in supply.epoch()]
     assert abs(np.mean(sizes) - batch_size) <= 4 * math.sqrt(batch_size * (1 - batch_size / records) / 400)
 
 
@@ -85,7 +87,7 @@ def test_pitfall_the_global_seed_repeats_the_draws(secure):
     def draws():
         engine = dpgrad.PrivacyEngine(secure_mode=secure)
         loader = Run(engine=engine, loader=data.DataLoader(dataset(200), 100, shuffle=True)).loader
-        assert loader._microbatches.sampler._randomness.secure is secure
+        assert loader._microbatches.supply.randomness.secure is secure
         torch.manual_seed(0)
         return [batch[0].tolist() for batch in loader]
 
@@ -94,19 +96,21 @@ def test_pitfall_the_global_seed_repeats_the_draws(secure):
 
 @given(st.integers(1, 30), st.integers(1, 4), st.none() | st.integers(1, 5), st.booleans())
 def test_ranks_and_microbatches_split_each_draw_exactly(batch_size, ranks, limit, pad):
-    def sampler():
-        return Sampler(range(30), batch_size, Randomness(KEY, secure=False))
+    def supply():
+        sampling = Poisson(Population(range(30)), batch_size)
+        return Supply(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
 
     pad, found, schedules = pad and limit is not None, {}, set()
     for rank in range(ranks):
-        microbatches = Microbatches(sampler(), rank, ranks, limit, pad=pad)
-        batches = list(microbatches)
-        for rows, ticket in zip(batches, microbatches.tickets, strict=True):
-            assert len(rows) == (limit if pad else max(ticket.real, 1)) <= (limit or 30)
-            found.setdefault(ticket.draw.number, []).extend(rows[: ticket.real])
-        schedules.add(tuple(ticket.last for ticket in microbatches.tickets))
+        microbatches = Microbatches(supply(), Cut(rank, ranks, limit, pad))
+        batches = list(collated(PrivateLoader(data.DataLoader(range(30)), microbatches)))
+        for rows, microbatch in batches:
+            assert len(rows) == (limit if pad else max(microbatch.real, 1)) <= (limit or 30)
+            found.setdefault(microbatch.draw.turn.number, []).extend(rows[: microbatch.real].tolist())
+        schedules.add(tuple(microbatch.last for _, microbatch in batches))
     assert len(schedules) == 1
-    assert {n: sorted(rows) for n, rows in found.items()} == {n: rows for n, _, rows in sampler().epoch()}
+    drawn = {draw.turn.number: draw.units.tolist() for draw in supply().epoch()}
+    assert {n: sorted(rows) for n, rows in found.items()} == drawn
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from dpgrad import kernels
 from dpgrad.forms import Total, Weights, ghost, normalised, sums
 from dpgrad.forms.fused import launching
-from dpgrad.noise import philox
+from dpgrad.mechanism.noise import philox
 
 CARDS = {80: launching.Card(108, 163 << 10, 8), 90: launching.H100}
 

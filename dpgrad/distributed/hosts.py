@@ -1,0 +1,47 @@
+"""A few numbers compared between the ranks' processors, without waiting for any device.
+
+They travel on gloo connections of their own. So ranks that are out of step cannot mistake them for one of
+the model's collectives, and a job that has only NCCL takes the same path as one on CPUs.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dpgrad import torch_private
+from dpgrad.distributed.topology import Topology
+
+_links: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+
+class Hosts:
+    """Every rank builds it at the same time, with the same `name`, which no earlier one had."""
+
+    def __init__(self, topology: Topology, name: str) -> None:
+        groups = [group for group in topology.groups if dist.get_backend(group) != "fake"]
+        for group in groups:
+            if group not in _links:
+                _links[group] = torch_private.gloo_beside(group, topology.device, f"dpgrad/{name}")
+        self._links = [_links[group] for group in groups]
+
+    @property
+    def alone(self) -> bool:
+        return not self._links
+
+    def extremes(self, values: Sequence[float]) -> list[tuple[float, float]]:
+        """Each value's lowest and highest over all ranks, in log2(ranks) exchanges."""
+        highest = np.array([values, [-value for value in values]], dtype=np.float64)
+        theirs = np.empty_like(highest)
+        with torch_private.real_tensors():
+            for link in self._links:
+                rank, ranks = link.rank(), link.size()
+                for turn in range((ranks - 1).bit_length()):
+                    receiving = link.recv([torch.from_numpy(theirs)], (rank - 2**turn) % ranks, turn)
+                    link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, turn).wait()
+                    receiving.wait()
+                    np.maximum(highest, theirs, out=highest)
+        return list(zip((-highest[1]).tolist(), highest[0].tolist(), strict=True))

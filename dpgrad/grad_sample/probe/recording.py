@@ -1,0 +1,222 @@
+"""Records one plain forward pass: each call of a module or an operation, with the shapes it saw."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpgrad import torch_private, trees
+from dpgrad.distributed import tensor_parallel
+from dpgrad.distributed.topology import local_part
+from dpgrad.errors import PrivacyError
+from dpgrad.forms import wide
+from dpgrad.grad_sample.axes import Kind, call_site, ranks_of
+from dpgrad.grad_sample.plan import Structure
+from dpgrad.grad_sample.probe.repeatable import WithoutChance
+from dpgrad.grad_sample.taps import record_loss
+from dpgrad.grad_sample.taps.copies import in_place, is_constant
+from dpgrad.grad_sample.taps.tap import Tap
+from dpgrad.layers import Rule
+from dpgrad.layers.replay import verify
+
+_PLAIN = (type(None), bool, int, float, str, slice, type(...), torch.dtype, torch.device, torch.memory_format)
+_SELECTIONS = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "randperm"}
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    value: float | None = None  # Of a scalar that a module returns.
+
+
+@dataclass
+class Seen:
+    inputs: list[Any]
+    outputs: list[Any]
+    routed: bool  # Whether an input's rows were picked or ordered by the data.
+    untracked: bool = False
+
+
+class Recording(WithoutChance):
+    """What one forward pass did. It is the observer of every module's tap, and sees every operation."""
+
+    def __init__(self, structure: Structure, rules: dict[nn.Module, Rule], rows: int, reduction: str) -> None:
+        super().__init__()
+        self.structure, self.rules, self.rows, self.reduction = structure, rules, rows, reduction
+        # By kind of call ("operation", "module" or "rule"), module and key.
+        self.seen: dict[tuple[str, Any, Any], list[Seen]] = defaultdict(list)
+        self.users: dict[int, set[tuple[nn.Module, ...]]] = defaultdict(set)  # The stack at each use.
+        self.rejected: set[nn.Module] = set()  # Their rule turned a call down.
+        self.verified: dict[nn.Module, list[int] | PrivacyError] = {}  # What users' samplers cover.
+        self.splits: dict[nn.Module, tensor_parallel.Split | None] = {}
+        self.boundaries: set[nn.Module] = set()  # Run by a reentrant checkpoint.
+        self.checkpointing: set[nn.Module] = set()  # Their own forward starts a checkpoint.
+        # The size and the absolute sum of each module's first input and output, in order of time.
+        self.absolute_sums: dict[tuple[nn.Module, str], tuple[int, float]] = {}
+        self.saved_bytes = 0
+        self._storages = WeakIdKeyDictionary()  # Those that are counted already, or hold weights.
+        self.half_precision = False
+        self.output: Any = None
+        self.buffers: dict[str, Tensor] = {}
+        self._with_loss = set(record_loss.outermost_models(structure.root))
+        self._stack: list[nn.Module] = []
+        self._grad_modes = [True]
+        self._indices: dict[int, int] = {}
+        self._routed = WeakIdKeyDictionary()  # Tensor -> depth of the module in which it was routed.
+
+    def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        with torch_private.without_torch_function():
+            leaves, outputs = trees.leaves((args, kwargs)), trees.leaves(result)
+            made = [leaf for leaf in (leaves[:1] if in_place(name) else outputs) if isinstance(leaf, Tensor)]
+            if not made:
+                return result
+            depths = self._routing_depths(leaves)
+            untracked = self._grad_modes[-1] and not torch.is_grad_enabled()
+            seen = Seen(described(leaves), described(outputs), bool(depths), untracked)
+            self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
+            if _routes(name, leaves, kwargs):
+                depths.append(len(self._stack))
+            for tensor in made:
+                self.half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
+                if depths:
+                    self._routed[tensor] = min(depths)
+            if not is_constant(name) and any(tensor.is_floating_point() for tensor in made):
+                for leaf in leaves:
+                    if id(leaf) in self._indices:
+                        self.users[self._indices[id(leaf)]].add(tuple(self._stack))
+                        self.checkpointing.update(self._starting_checkpoints())
+        return result
+
+    def _starting_checkpoints(self) -> Iterator[nn.Module]:
+        modules, inside = reversed(self._stack), False
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            inside |= frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+            if frame.f_code is Recording.observe.__code__:
+                module = next(modules)
+                if inside:
+                    yield module
+                inside = False
+
+    def _routing_depths(self, leaves: list[Any]) -> list[int]:
+        return [self._routed[leaf] for leaf in leaves if isinstance(leaf, Tensor) and leaf in self._routed]
+
+    def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
+        module = tap.module
+        with torch_private.without_torch_function():
+            if not self._stack or module in self.structure.topology.units:
+                for owner, name, index in self.structure.slots(module):
+                    parameter = torch_private.own_parameters(owner)[name]
+                    self._indices[id(parameter)] = index
+                    self._storages[local_part(parameter.detach()).untyped_storage()] = True
+            self._weigh(module, "input", (args, kwargs))
+            if self._grad_modes[-1] and not torch.is_grad_enabled():
+                self.boundaries.add(module)
+            site, calls = call_site(), {"module": trees.leaves((args, kwargs))}
+            if module in self.rules:
+                activations = tap.positional(args, kwargs)
+                if activations is not None and self.rules[module].accepts(module, activations):
+                    calls["rule"] = activations
+                else:
+                    self.rejected.add(module)
+            entered = {
+                kind: Seen(described(leaves), [], bool(self._routing_depths(leaves)))
+                for kind, leaves in calls.items()
+            }
+        self._stack.append(module)
+        self._grad_modes.append(torch.is_grad_enabled())
+        try:
+            if module in self._with_loss:
+                output = tap.forward(self.rows, self.reduction, args, kwargs)
+            else:
+                output = tap.plain(*args, **kwargs)
+        finally:
+            self._stack.pop()
+            self._grad_modes.pop()
+        with torch_private.without_torch_function():
+            outputs = described(trees.leaves(output), values=True)
+            for kind, seen in entered.items():
+                seen.outputs = outputs
+                self.seen[kind, module, (site, ranks_of(calls[kind]))].append(seen)
+            self._leave(module, output)
+            if "rule" in calls:
+                self._check_rule(module, calls["rule"], output)
+        return output
+
+    def count_and_drop(self, tensor: Tensor) -> None:
+        """Takes the place of saving a tensor for backward."""
+        with torch_private.without_torch_function(), torch.no_grad():
+            local = local_part(tensor)
+            if local.layout == torch.strided and not local.is_nested:
+                storage = local.untyped_storage()
+                self.saved_bytes += 0 if storage in self._storages else storage.nbytes()
+                self._storages[storage] = True
+
+    def _weigh(self, module: nn.Module, side: str, tree: Any) -> None:
+        tensor = next((t for t in trees.tensors(tree) if t.is_floating_point() and t.ndim), None)
+        if tensor is not None and tensor.layout == torch.strided and (module, side) not in self.absolute_sums:
+            values = local_part(tensor.detach())
+            absolute_sum = torch.linalg.vector_norm(values, 1, dim=-1, dtype=wide(values.dtype)).sum()
+            self.absolute_sums[module, side] = values.numel(), float(absolute_sum)
+
+    def _leave(self, module: nn.Module, output: Any) -> None:
+        self._weigh(module, "output", output)
+        for tensor in trees.tensors(output):
+            if self._routed.get(tensor, 0) > len(self._stack):
+                # Values are taken to be back in their rows, which verification tests. Indices never are.
+                self._routed[tensor] = len(self._stack)
+                if tensor.is_floating_point():
+                    del self._routed[tensor]
+
+    def _check_rule(self, module: nn.Module, activations: list[Any], output: Any) -> None:
+        rule, label = self.rules[module], self.structure.label(module)
+        if not isinstance(output, Tensor) or not activations:
+            self.rejected.add(module)
+            return
+        self.splits[module] = tensor_parallel.split_of(label, module, activations[0], output)
+        if rule.by_user and module not in self.verified and output.ndim:
+            inputs = [value.detach() if isinstance(value, Tensor) else value for value in activations]
+            try:
+                with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda tensor: tensor):
+                    covered = verify(rule, label, module, inputs, output.detach())
+                self.verified[module] = [self._indices[id(parameter)] for parameter in covered]
+            except PrivacyError as error:
+                self.verified[module] = error
+            except Exception as error:
+                self.verified[module] = PrivacyError(
+                    f"The sampler for {label} failed with {error!r}. Correct it, or remove it to use the "
+                    "general fallback."
+                )
+                self.verified[module].__cause__ = error  # type: ignore[union-attr]
+
+
+def _routes(name: str, leaves: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the operation picks or orders entries across the first dimension, by their values."""
+    if name in ("sort", "argsort", "topk"):
+        place = 2 if name == "topk" else 1
+        given = leaves[place] if len(leaves) - len(kwargs) > place else kwargs.get("dim", -1)
+        return leaves[0].ndim > 0 and given % leaves[0].ndim == 0
+    if name == "__getitem__":
+        return isinstance(leaves[1], Tensor) and leaves[1].dtype == torch.bool if leaves[1:] else False
+    return name in _SELECTIONS or (name == "where" and len(leaves) == 1)
+
+
+def described(leaves: Sequence[Any], *, values: bool = False) -> list[Any]:
+    found: list[Any] = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            scalar = values and leaf.ndim == 0 and leaf.requires_grad
+            found.append(Shape(tuple(leaf.shape), float(leaf.detach()) if scalar else None))
+        elif isinstance(leaf, PackedSequence):
+            found.append(Kind.PACKED)
+        elif isinstance(leaf, slice):
+            found.append(repr(leaf))
+        else:
+            found.append(leaf if isinstance(leaf, _PLAIN) else Kind.FIXED if callable(leaf) else Kind.OPAQUE)
+    return found

@@ -1,0 +1,1 @@
+"""What stands in for a module's `forward`: its rule, or one of the two fallbacks."""

@@ -1,0 +1,249 @@
+"""The first fallback: tensors that depend on parameters but not on records.
+
+A bare parameter, or T5's position bias, is one tensor for the whole batch, so autograd would sum its
+gradient over the records. A `RecordCopies` looks like that tensor to the model, and carries one copy per
+record. An operation on it runs for each record with that record's copy, so the gradients stay apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dpgrad import torch_private, trees
+from dpgrad.forms import OuterForm, RowsForm
+from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
+from dpgrad.grad_sample.call import Call
+
+# Functions that are too large to be one operation: each of their steps is.
+OPENED = (F.multi_head_attention_forward,)
+_IN_PLACE = {f"__{name}__" for name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem")}
+_CONSTANT = {
+    "detach",
+    "data",
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "rand_like",
+    "randn_like",
+}
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def is_constant(name: str) -> bool:
+    """Whether the operation's result has no gradient, whatever its arguments."""
+    return name in _CONSTANT or name.startswith("new_")
+
+
+def in_place(name: str) -> bool:
+    return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+
+
+class RecordCopies(Tensor):
+    copies: Tensor  # [B, *shape]
+    call: Call
+    sources: frozenset[int]  # The parameters that it depends on.
+    parameter: int | None  # Set if it is that parameter itself.
+
+    @staticmethod
+    def of(call: Call, copies: Tensor, sources: frozenset[int], parameter: int | None = None) -> Tensor:
+        if not (copies.is_floating_point() or copies.is_complex()):
+            return copies[0]
+        copied = _Tripwire.apply(copies, call, sources).as_subclass(RecordCopies)
+        copied.copies, copied.call, copied.sources, copied.parameter = copies, call, sources, parameter
+        return copied
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if func in OPENED:
+            return torch_private.body_of(func)(*args, **kwargs)
+        if name == "register_hook":
+            return args[0].copies.register_hook(*args[1:], **kwargs)
+        leaves = trees.leaves((args, kwargs))
+        copied = [leaf for leaf in leaves if isinstance(leaf, RecordCopies)]
+        key = call_site(), ranks_of(leaves)
+        layout = copied[0].call.plan.operations.get(key) if copied else None
+        if layout is not None and layout.untracked and not torch.is_grad_enabled():
+            layout = None  # Such as spectral norm's power iteration, which is to run once.
+        with torch_private.without_subclass_dispatch():
+            if layout is not None and not is_constant(name):
+                call, sources = copied[0].call, frozenset().union(*(leaf.sources for leaf in copied))
+                for index in sources:
+                    call.touched[index].add((None, key))
+                if (
+                    func in _SHORTCUTS
+                    and (result := _SHORTCUTS[func](call, layout, args, kwargs)) is not None
+                ):
+                    return result
+                if Kind.IRREGULAR not in layout.inputs + layout.outputs:
+                    try:
+                        return _apply(call, sources, layout, func, (args, kwargs), leaves)
+                    except (RuntimeError, IndexError, ValueError):
+                        call.fail(sources)
+            # If a gradient comes back this way, the tripwire reports it.
+            return func(*args, **kwargs)
+
+
+class _Tripwire(torch.autograd.Function):
+    """The tensor that a `RecordCopies` appears to be. A gradient here has been summed over the records."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: Tensor, call: Call, sources: frozenset[int]) -> Tensor:
+        ctx.call, ctx.sources = call, sources
+        ctx.set_materialize_grads(False)
+        return copies[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        if gradient is not None:
+            ctx.call.fail(ctx.sources)
+        return None, None, None
+
+
+def _apply(
+    call: Call, sources: frozenset[int], layout: Layout, func: Any, arguments: Any, leaves: list[Any]
+) -> Any:
+    varying: dict[int, Tensor] = {}
+    single = list(leaves)
+    for position, (leaf, role) in enumerate(zip(leaves, layout.inputs, strict=True)):
+        if isinstance(leaf, RecordCopies):
+            varying[position] = leaf.copies
+        elif isinstance(role, int):
+            varying[position] = layout.stacked(leaf, role, call.rows)
+        elif role is Kind.COUNT:
+            single[position] = leaf // call.rows
+    mutates = in_place(name_of(func))
+    if mutates and 0 not in varying:
+        raise ValueError("A tensor without records is overwritten with values that differ between them.")
+    last: list[Any] = []  # What the last call returned, for its structure.
+
+    def for_one_record(*values: Tensor) -> list[Tensor]:
+        given = dict(zip(varying, values, strict=True))
+        args, kwargs = trees.rebuilt(arguments, (given.get(place, leaf) for place, leaf in enumerate(single)))
+        last[:] = [func(*args, **kwargs)]
+        return [values[0]] if mutates else trees.tensors(last[0])
+
+    results = _for_each_record(
+        for_one_record, list(varying.values()), name_of(func), own_draws=layout.has_records
+    )
+    if mutates:
+        if isinstance(leaves[0], RecordCopies):
+            leaves[0].sources, leaves[0].parameter = sources, None
+        return None if last[0] is None else leaves[0]
+    remaining = iter(results)
+    outputs = []
+    for leaf, role in zip(trees.leaves(last[0]), layout.outputs, strict=True):
+        if isinstance(leaf, Tensor):
+            leaf = combined(call, sources, layout, next(remaining), role)
+        outputs.append(leaf)
+    return trees.rebuilt(last[0], outputs)
+
+
+def _for_each_record(
+    function: Callable[..., list[Tensor]], stacks: list[Tensor], name: str, *, own_draws: bool
+) -> Sequence[Tensor]:
+    # Under vmap, attention cannot see which inputs need a gradient, and picks its kernel wrongly.
+    if name != "scaled_dot_product_attention":
+        try:
+            with torch_private.quiet_vmap():
+                return torch.vmap(function, randomness="different" if own_draws else "same")(*stacks)
+        except RuntimeError:  # The operation has no batched version.
+            if in_place(name):
+                raise
+    results = [function(*values) for values in zip(*(stack.unbind() for stack in stacks), strict=True)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def combined(call: Call, sources: frozenset[int], layout: Layout, stacked: Tensor, role: Any) -> Tensor:
+    """The batch's result, from each record's own."""
+    if isinstance(role, int):
+        return layout.joined(stacked, role).contiguous()
+    if layout.has_records and role in (Kind.MEAN, Kind.SUM):
+        return stacked.mean(0) if role is Kind.MEAN else stacked.sum(0)
+    return RecordCopies.of(call, stacked, sources)
+
+
+def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """`F.linear(x, parameter)` keeps its factored form, as a tied output head needs to."""
+    if len(args) < 2 or isinstance(args[0], RecordCopies) or getattr(args[1], "parameter", None) is None:
+        return None
+    inputs, weight, dim = args[0], args[1], layout.inputs[0]
+    bias = args[2] if len(args) > 2 else kwargs.get("bias")
+    if not isinstance(dim, int) or dim != layout.outputs[0] or dim >= inputs.ndim - 1 or weight.ndim != 2:
+        return None
+    if inputs.shape[dim] % call.rows or (bias is not None and bias.ndim != 1):
+        return None
+    index = weight.parameter
+
+    def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
+        factors = (backprop, saved[0].to(backprop.dtype))
+        left, right = (layout.stacked(factor, dim, call.rows) for factor in factors)
+        call.add(index, OuterForm(left, right))
+
+    constant = None if isinstance(bias, RecordCopies) else bias
+    output = call.tapped(lambda: F.linear(inputs, weight.detach(), constant), [inputs], receive)
+    if isinstance(bias, RecordCopies):
+        biases = bias.copies.to(output.dtype).view(call.rows, *[1] * (output.ndim - 1), -1)
+        output = layout.joined(layout.stacked(output, dim, call.rows) + biases, dim).contiguous()
+    return output
+
+
+def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """So does `F.embedding(ids, parameter)`, as in a subclass of Embedding that scales its output."""
+    (ids, weight, *options), dim = args, layout.inputs[0]
+    index = getattr(weight, "parameter", None)
+    padding, max_norm = kwargs.get("padding_idx"), kwargs.get("max_norm")
+    if index is None or options or max_norm is not None or kwargs.get("scale_grad_by_freq"):
+        return None
+    if not isinstance(dim, int) or dim != layout.outputs[0] or ids.shape[dim] % call.rows:
+        return None
+    count = len(weight)
+
+    def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
+        if padding is not None:
+            backprop = backprop.masked_fill((saved[0] == padding % count)[..., None], 0)
+        ids, values = (layout.stacked(tensor, dim, call.rows) for tensor in (saved[0], backprop))
+        call.add(index, RowsForm(ids, values, count))
+
+    return call.tapped(lambda: F.embedding(ids, weight.detach()), [ids], receive)
+
+
+def _attention(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A bias of shape `[1, heads, T, S]` becomes one of `[B, heads, T, S]`, and the fused kernel stays."""
+    copied = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, RecordCopies)]
+    if layout.flat or layout.inputs[:3] != (0, 0, 0) or not args:
+        return None
+    if any(leaf.ndim != args[0].ndim or len(leaf) != 1 for leaf in copied):
+        return None
+    args, kwargs = expanded((args, kwargs))
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+_SHORTCUTS = {F.linear: _linear, F.embedding: _embedding, F.scaled_dot_product_attention: _attention}
+
+
+def expanded(tree: Any) -> Any:
+    """Each `RecordCopies` scalar as the mean of its copies, and each `[1, ...]` one as `[B, ...]`."""
+
+    def expand(leaf: Any) -> Any:
+        if not isinstance(leaf, RecordCopies):
+            return leaf
+        if leaf.copies.ndim == 1:
+            return leaf.copies.mean()
+        return leaf.copies[:, 0] if leaf.copies.shape[1] == 1 else leaf
+
+    return trees.mapped(expand, tree)
+
+
+def scalars_expanded(tree: Any) -> Any:
+    return trees.mapped(
+        lambda x: expanded(x) if isinstance(x, RecordCopies) and x.copies.ndim == 1 else x, tree
+    )

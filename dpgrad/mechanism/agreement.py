@@ -1,0 +1,70 @@
+"""The ranks confirm that they take the same step. One that differed could count a unit twice.
+
+They do so before anything of a sum is reduced, because ranks with different draws would run different
+numbers of collectives, and again before its release, because the noise may have been changed since.
+"""
+
+import math
+from typing import NamedTuple
+
+from dpgrad.distributed import Hosts
+from dpgrad.errors import PrivacyError
+from dpgrad.mechanism.clipped_sum import ClippedSum
+from dpgrad.mechanism.sampling import digest
+
+_SAME = "Pass the same on every rank, and step its scheduler on every rank."
+_RECORDS = "Give every rank the whole data set, with the same records in the same order."
+
+
+class _Term(NamedTuple):
+    name: str
+    value: float
+    remedy: str
+    shown: bool = True  # Not if it is a digest, or depends on the draw.
+
+
+def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: int) -> None:
+    """Raise on every rank if any two differ."""
+    if hosts.alone:
+        return
+    terms = _terms(total, noise_multiplier, stream)
+    for term, (low, high) in zip(terms, hosts.extremes([term.value for term in terms]), strict=True):
+        # A noise multiplier that each rank calibrated for itself may differ in its last digits.
+        if not math.isclose(low, high, rel_tol=1e-9 if term.shown else 0):
+            values = f" ({low:.10g} on one, {high:.10g} on another)" if term.shown else ""
+            raise PrivacyError(f"The ranks disagree on {term.name}{values}. {term.remedy}")
+
+
+def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Term]:
+    """Causes come before their effects, and the first difference is the one that is reported."""
+    clipping, draw = total.clipping, total.draw
+    size = records = rate = drawn = 0.0
+    if draw is not None:
+        population, rate = draw.sampling.population, draw.sampling.rate
+        size, records = population.size, population.digest
+        drawn = digest([draw.turn.number if rate < 1 else 0], draw.units)
+    style = f"{clipping.style} {clipping.shares} {clipping.adaptive}".encode()
+    return [
+        _Term("the number of records", size, _RECORDS),
+        _Term("which records the loader covers", records, f"{_RECORDS} Seed a random split alike.", False),
+        _Term("the sampling rate", rate, "Give every rank the batch_size over all ranks."),
+        _Term("expected_batch_size or loss_reduction", total.divisor, "Pass the same on every rank."),
+        _Term("noise_multiplier", noise_multiplier, _SAME),
+        _Term("max_grad_norm", clipping.bound, _SAME),
+        _Term("which parameters train", digest(total.indices), "Freeze the same on every rank.", False),
+        _Term("the clipping or its options", digest(list(style)), "Pass the same on every rank.", False),
+        _Term("the number of steps so far", stream, "Load a checkpoint on every rank, or on none."),
+        _Term(
+            "which batch this is, so a record could be counted twice",
+            drawn,
+            "Take the same batches from the private loader on every rank, with the same num_workers. To look "
+            "at a batch on one rank, take it from the original loader.",
+            False,
+        ),
+        _Term(
+            "the microbatches of this batch",
+            digest([total.parts, total.added > 0]),
+            "Pass the same max_physical_batch_size on every rank, and run every microbatch on each.",
+            False,
+        ),
+    ]

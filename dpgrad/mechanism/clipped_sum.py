@@ -1,0 +1,120 @@
+"""The sum of the clipped gradients of one logical batch. L parameters, B rows.
+
+For each microbatch: `admit`, `weigh`, and then either `add_all`, or `add` for its parameters and `end`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dpgrad.distributed import LocalSums, Topology, sums_for
+from dpgrad.errors import PrivacyError
+from dpgrad.forms import DenseForm, Form, Term, Total, Weights, add_together, full_precision
+from dpgrad.forms.sums import is_few_rows
+from dpgrad.mechanism.clipping import Clipping
+from dpgrad.mechanism.sampling import Draw, Microbatch
+
+
+class ClippedSum:
+    """One unit moves it by at most `clipping.bound / divisor`. Without a `draw`, the user chose the units."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        indices: list[int],
+        first: Microbatch | None,
+        clipping: Clipping,
+        divisor: float,
+        *,
+        defer_reduction: bool,
+    ) -> None:
+        self.topology, self.indices, self.clipping, self.divisor = topology, indices, clipping, divisor
+        self.draw: Draw | None = None if first is None else first.draw
+        self.parts = 0 if first is None else first.parts
+        self.added = 0  # Microbatches.
+        self.votes: Tensor | None = (
+            None  # +1/2 for each unit that was not clipped, and -1/2 for each that was.
+        )
+        self._sums = sums_for(topology, indices, defer=defer_reduction)
+        self._weights: dict[int, Weights] = {}
+        self._last = False
+
+    def admit(self, microbatch: Microbatch | None, indices: list[int]) -> None:
+        """Refuse all but the next microbatch of this draw."""
+        if microbatch is not None:
+            assert microbatch.draw is self.draw
+            if microbatch.draw.state is not Draw.State.FRESH:
+                raise PrivacyError(
+                    "This batch was stepped on already, or a part of its logical batch was dropped, so a "
+                    "step on it is no fresh Poisson sample. Take a new batch from the private loader for "
+                    "each step."
+                )
+            if (microbatch.part, microbatch.parts) != (self.added, self.parts):
+                raise PrivacyError(
+                    f"Microbatch {microbatch.part + 1} of {microbatch.parts} came in place of "
+                    f"{self.added + 1}, and which records a microbatch holds depends on the others. Call "
+                    "backward() once on each microbatch that the private loader yields, in order, and "
+                    "zero_grad() only after step()."
+                )
+        if indices != self.indices:
+            raise PrivacyError(
+                "A parameter was frozen or unfrozen between the microbatches of one logical batch. Do that "
+                "right after an update."
+            )
+
+    def weigh(self, measures_2LB: Tensor, scale: int, real: slice | list[int], *, last: bool) -> Tensor:
+        """Give each row its weight `[L, B]`: the clip factor over the divisor, or 0 if it is not `real`.
+
+        A row's forms, times `scale`, are the gradient that was measured.
+        """
+        factors_LB, norms_B = self.clipping.factors(self.topology, self.indices, measures_2LB)
+        weights_LB = factors_LB.new_zeros(factors_LB.shape)
+        weights_LB[:, real] = factors_LB[:, real] * (scale / self.divisor)
+        if self.clipping.adaptive is not None:
+            votes = ((norms_B[real] <= self.clipping.bound).double() - 0.5).sum()
+            self.votes = votes if self.votes is None else self.votes + votes
+        # Asking would stall an accelerator, so there every form is cleaned of NaN.
+        finite = type(norms_B) is Tensor and norms_B.is_cpu and bool(norms_B.isfinite().all())
+        rows = zip(self.indices, weights_LB.unbind(), strict=True)
+        self._weights, self._last = {index: Weights(row, finite) for index, row in rows}, last
+        self.added += 1
+        self._sums.begin(last=last)
+        return weights_LB
+
+    def add_all(self, held: dict[int, list[Form]]) -> None:
+        """Add all forms of the microbatch. They are taken out of `held` as they are used up."""
+        with full_precision(self.topology.device):
+            for stage in self._sums.stages():
+                forms = {index: held.pop(index, []) for index in stage}
+                if self._last and isinstance(self._sums, LocalSums):
+                    self._leave_for_noise(self._sums, forms)
+                self.add(forms)
+            self.end()
+
+    def add(self, forms: dict[int, list[Form]]) -> None:
+        """Add all forms that the microbatch has for these parameters. They are used up."""
+        while any(forms.values()):
+            terms = []
+            for index, own in forms.items():
+                if own:
+                    out, fresh = self._sums.target(index)
+                    terms.append(Term(own.pop(), out, self._weights[index].like(out), fresh))
+            add_together(terms)
+        for index in forms:
+            self._sums.done(index)
+
+    def end(self) -> None:
+        self._sums.end()
+
+    def results(self) -> Iterator[tuple[int, Total]]:
+        """This rank's part of each parameter's sum, without noise. Only `release` may ask."""
+        return self._sums.results()
+
+    def _leave_for_noise(self, sums: LocalSums, forms: dict[int, list[Form]]) -> None:
+        """On a GPU, dense forms are best summed in the pass that adds the noise."""
+        for index, own in forms.items():
+            single = self.topology.parameters[index].dtype != torch.float64
+            if single and own and isinstance(own[-1], DenseForm) and is_few_rows(rows := own[-1].dense()):
+                sums.leave(index, rows, self._weights[index].like(rows))
+                own.pop()

@@ -1,0 +1,180 @@
+"""What an engine has spent, and how that joins with what a saved state had spent.
+
+Each step is filed under the random name of the optimizer that took it. An optimizer's steps only grow
+in number, so of two records under one name the larger holds the smaller. Joining therefore loses no
+step and counts none twice, however often and in whatever order states are loaded.
+"""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from dpgrad.accounting import IAccountant
+from dpgrad.accounting.budget import Budget
+from dpgrad.accounting.history import checked
+from dpgrad.errors import PrivacyError, require_count
+
+Steps = Counter[tuple[float, float]]  # By noise multiplier and sample rate.
+History = list[tuple[float, float, int]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a report says about the run, apart from its history."""
+
+    sampling: str
+    dataset_size: int
+    max_grad_norm: float
+    clipping: str
+    secure_mode: bool
+
+    def after(self, earlier: "Setup | None") -> "Setup":
+        """For a history that began under `earlier`, or unknown settings: it claims what holds for both."""
+        secure = self.secure_mode and earlier is not None and earlier.secure_mode
+        sampling = self.sampling if earlier is None or earlier.sampling == "poisson" else earlier.sampling
+        return dataclasses.replace(self, sampling=sampling, secure_mode=secure)
+
+
+@dataclass(frozen=True)
+class Spent:
+    """A ledger as it was saved. `history` is None if the optimizer had no engine."""
+
+    history: History | None
+    by_optimizer: dict[str, History] = dataclasses.field(default_factory=dict)
+    streams: int = 0
+    draws: int = 0
+    budget: Budget | None = None
+    setup: Setup | None = None
+
+    @classmethod
+    def parsed(cls, saved: dict[str, Any]) -> "Spent":
+        return cls(
+            None if saved["history"] is None else checked(saved["history"]),
+            {name: checked(steps) for name, steps in saved["by_optimizer"].items()},
+            require_count("streams", saved["streams"], least=0),
+            require_count("draws", saved["draws"], least=0),
+            saved["budget"] and Budget(saved["budget"]["epsilon"], saved["budget"]["delta"]),
+            saved["setup"] and Setup(**saved["setup"]),
+        )
+
+
+class Ledger:
+    """Also numbers the noise streams and the draws, so that none that was used is ever used again.
+
+    A pickled engine holds one, so its attributes are part of a stored format.
+    """
+
+    def __init__(self, accountant: IAccountant | None = None) -> None:
+        self.accountant = accountant
+        self.budget: Budget | None = None
+        self.setup: Setup | None = None
+        self._by_optimizer: dict[str, Steps] = {}
+        self._streams = 0
+        self._draws_used = 0  # Up to the last one stepped on. Loader workers draw ahead of that.
+        self._draws_begun = 0
+
+    def next_draw(self) -> int:
+        number = max(self._draws_begun, self._draws_used, self._accounted())
+        self._draws_begun = number + 1
+        return number
+
+    @property
+    def next_stream(self) -> int:
+        return max(self._streams, self._accounted())
+
+    def require_budget(self, noise_multiplier: float, rate: float) -> None:
+        """Refuse a step that would go past the budget."""
+        accountant, budget = self.accountant, self.budget
+        if (
+            accountant is not None
+            and budget is not None
+            and not budget.allows(accountant, noise_multiplier, rate)
+        ):
+            raise PrivacyError(
+                f"The privacy budget (epsilon {budget.epsilon:g} at delta {budget.delta:g}) is used up after "
+                f"{len(accountant)} steps, so this step was not taken. Stop here, or call "
+                "make_private_with_epsilon again with a larger target_epsilon, which then covers the steps "
+                "so far too."
+            )
+
+    def spend(self, name: str, noise_multiplier: float, rate: float, draw: int) -> int:
+        """Record a step, and return the number of its noise stream."""
+        stream = self.next_stream
+        if self.accountant is not None:
+            self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
+            self._by_optimizer.setdefault(name, Counter())[noise_multiplier, rate] += 1
+        self._streams, self._draws_used = stream + 1, max(self._draws_used, draw + 1)
+        return stream
+
+    def begin(self, setup: Setup) -> None:
+        """The next steps are taken under `setup`."""
+        self.setup = setup.after(self.setup) if self._accounted() else setup
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "history": None if self.accountant is None else checked(self.accountant.history),
+            "by_optimizer": {name: _listed(steps) for name, steps in self._by_optimizer.items()},
+            "streams": self._streams,
+            "draws": self._draws_used,
+            "budget": self.budget and {"epsilon": self.budget.epsilon, "delta": self.budget.delta},
+            "setup": self.setup and dataclasses.asdict(self.setup),
+        }
+
+    def join(self, other: Spent) -> None:
+        """Add what `other` spent and this ledger has not seen. A budget that was asked for here stays."""
+        self._streams = max(self._streams, other.streams)
+        self._draws_used = max(self._draws_used, other.draws)
+        if self.accountant is None:
+            return
+        if other.history is not None:
+            self._join_steps(self.accountant, other.history, other.by_optimizer)
+        self.budget = self.budget or other.budget
+        self.setup = self.setup or other.setup
+        if self.setup and other.history:
+            self.setup = self.setup.after(other.setup)
+        if other.history is None and other.streams:
+            warnings.warn(
+                f"The loaded state took {other.streams} steps without a PrivacyEngine. Their sampling is "
+                "unknown, so this engine's epsilon does not cover them.",
+                stacklevel=2,
+            )
+
+    def _join_steps(self, accountant: IAccountant, history: History, named: dict[str, History]) -> None:
+        """Steps without a name (from Opacus, or put in the accountant by hand) are matched by setting."""
+        here, there = _counted(accountant.history), _counted(history)
+        theirs = {name: _counted(steps) for name, steps in named.items()}
+        unnamed = here - _total(self._by_optimizer.values())
+        if unnamed == there:  # The same state went into the accountant already.
+            unnamed = Counter()
+        unnamed |= there - _total(theirs.values())
+        for name, steps in theirs.items():
+            self._by_optimizer[name] = self._by_optimizer.get(name, Counter()) | steps
+        missing = _total(self._by_optimizer.values()) + unnamed - here
+        joined = list(accountant.history)
+        for sigma, rate, count in [*history, *_listed(missing)]:
+            if taken := min(count, missing[sigma, rate]):
+                missing[sigma, rate] -= taken
+                before = joined.pop()[2] if joined and tuple(joined[-1][:2]) == (sigma, rate) else 0
+                joined.append((sigma, rate, before + taken))
+        accountant.history = joined
+
+    def _accounted(self) -> int:
+        return 0 if self.accountant is None else len(self.accountant)
+
+
+def _counted(history: History) -> Steps:
+    steps: Steps = Counter()
+    for sigma, rate, count in history:
+        steps[sigma, rate] += count
+    return +steps
+
+
+def _listed(steps: Steps) -> History:
+    return [(sigma, rate, count) for (sigma, rate), count in steps.items()]
+
+
+def _total(parts: Iterable[Steps]) -> Steps:
+    return sum(parts, Counter())

@@ -1,0 +1,82 @@
+"""Gaussian noise. A value depends on the key, the stream's name and its element's index alone.
+
+The CPU draws from AES (`host`), and an accelerator from Philox (`philox`, or the kernel in `fused`).
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dpgrad.forms import Total
+from dpgrad.mechanism.noise import host, philox
+from dpgrad.mechanism.randomness import Randomness
+
+
+class Shard(NamedTuple):
+    """One rank's part of a parameter's sum. Ranks that hold the same part give it the same name."""
+
+    name: tuple[int, ...]
+    total: Total
+    dtype: torch.dtype
+
+
+class Noise(Protocol):
+    def add(
+        self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
+    ) -> dict[Any, Tensor]:
+        """Each shard's total with its noise, by name. No `step` comes twice under one key."""
+
+
+class IndependentNoise:
+    """N(0, std²) in every coordinate, afresh at each step."""
+
+    def add(
+        self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
+    ) -> dict[Any, Tensor]:
+        named = ((("noise", step, *name), total, dtype) for name, total, dtype in shards)
+        return {name[2:]: values for name, values in noised(named, std, randomness).items()}
+
+
+def noised(
+    named: Iterable[tuple[object, Total, torch.dtype]], std: float, randomness: Randomness
+) -> dict[Any, Tensor]:
+    """Each total plus independent N(0, std²) in every element, and only then rounded to its type.
+
+    The totals are used up. Equal names give equal noise, so a name may be used once, or once on each replica.
+    """
+    groups = defaultdict(list)
+    for name, total, dtype in named:
+        groups[total.kind, dtype].append((name, total))
+    results: dict[object, Tensor] = {}
+    rest: list[tuple[object, Tensor, torch.dtype]] = []
+    while groups:  # So that each group's totals are freed before the next one's results are made.
+        (_, dtype), members = groups.popitem()
+        names, totals = zip(*members, strict=True)
+        like, found = totals[0].like, None
+        if std != 0 and like.numel() and _by_philox(like, randomness):
+            streams = [philox.Stream.of(randomness, name) for name in names]
+            found = philox.NOISE.attempt(like, totals, streams, std, dtype)
+        if found is None:
+            rest += [(name, total.summed(), dtype) for name, total in members]
+        else:
+            results.update(zip(names, found, strict=True))
+    add_noise([(name, summed) for name, summed, _ in rest], std, randomness)
+    return results | {name: summed.to(dtype) for name, summed, dtype in rest}
+
+
+def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:
+    """The same noise, added in place to contiguous float32 or float64 tensors without a kernel."""
+    if std == 0:
+        return
+    streams = [(philox.Stream.of(randomness, name), t) for name, t in named if _by_philox(t, randomness)]
+    philox.add_noise(streams, std)
+    host.add_noise([(name, t) for name, t in named if not _by_philox(t, randomness)], std, randomness)
+
+
+def _by_philox(tensor: Tensor, randomness: Randomness) -> bool:
+    """Philox's 32-bit words are too coarse for float64. A simulated tensor has no values to fill."""
+    on_host = tensor.is_cpu and type(tensor) is Tensor
+    return tensor.is_meta or not (on_host or randomness.secure or tensor.dtype == torch.float64)

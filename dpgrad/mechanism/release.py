@@ -1,0 +1,58 @@
+"""The only place that makes a gradient."""
+
+from dataclasses import dataclass, replace
+
+from dpgrad.distributed import Hosts
+from dpgrad.mechanism import agreement
+from dpgrad.mechanism.clipped_sum import ClippedSum
+from dpgrad.mechanism.ledger import Ledger
+from dpgrad.mechanism.noise import Noise, Shard, add_noise
+from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.sampling import Draw
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """What stays the same over the steps of a run."""
+
+    noise: Noise
+    randomness: Randomness
+    ledger: Ledger
+    hosts: Hosts
+
+
+def release(
+    total: ClippedSum, noise_multiplier: float, batch_size: float | None, by: Mechanism
+) -> float | None:
+    """The ranks agree on the step; it is accounted; it is noised. In that order.
+
+    Each parameter then has its `.grad`. Under adaptive clipping, the result is the next bound.
+    """
+    draw, topology, clipping, ledger = total.draw, total.topology, total.clipping, by.ledger
+    rate = 1.0 if draw is None else draw.sampling.rate  # Of units that the user chose, nothing is known.
+    agreement.confirm(by.hosts, total, noise_multiplier, ledger.next_stream)
+    ledger.require_budget(noise_multiplier, rate)
+
+    if draw is not None:
+        assert draw.state is Draw.State.FRESH and total.added == total.parts
+        draw.state = Draw.State.RELEASED
+    stream = ledger.spend(
+        by.randomness.name, noise_multiplier, rate, -1 if draw is None else draw.turn.number
+    )
+    if ledger.setup is not None:
+        ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)
+
+    next_bound = None
+    if clipping.adaptive is not None:
+        assert total.votes is not None and batch_size is not None
+        noise_multiplier, votes_std = clipping.adaptive.split_noise(noise_multiplier, batch_size)
+        votes = topology.total(total.votes[None]).cpu()
+        add_noise([(("votes", stream), votes)], votes_std, by.randomness)
+        next_bound = clipping.adaptive.updated(clipping.bound, float(votes), batch_size)
+    shards = (
+        Shard(topology.shard_name(i), part, topology.parameters[i].dtype) for i, part in total.results()
+    )
+    gradients = by.noise.add(shards, stream, noise_multiplier * clipping.bound / total.divisor, by.randomness)
+    for index in total.indices:
+        topology.parameters[index].grad = topology.as_gradient(index, gradients[topology.shard_name(index)])
+    return next_bound

@@ -1,0 +1,168 @@
+"""Which units each step trains on, and in which rows. A unit is a record, by its index in the data set.
+
+Every rank holds the same secret key, makes the same draw from it, and takes its own share. So the ranks
+need no message to find the number of microbatches.
+"""
+
+import enum
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dpgrad.accounting.history import steps_per_epoch
+from dpgrad.mechanism.randomness import Randomness
+
+Units = NDArray[np.int64]
+
+
+class Turn(NamedTuple):
+    """A draw's number in the run, which is never used again, and its place in one pass over the loader."""
+
+    number: int
+    position: int
+    first: int  # The number with which that pass began, or would have begun before a resume.
+
+
+class Population:
+    """The units that can be drawn. Ranks that number them differently have another `digest`."""
+
+    def __init__(self, units: Sequence[int], *context: ArrayLike) -> None:
+        self._units = None if units == range(len(units)) else np.asarray(units, dtype=np.int64)
+        self.size, self.first = len(units), next(iter(units), 0)
+        self.digest = digest([self.size], () if self._units is None else self._units, *context)
+
+    def at(self, places: Units) -> Units:
+        return places if self._units is None else self._units[places]
+
+
+class Sampling(Protocol):
+    """Pure: `draw` gives the same answer on every rank, however often it is asked."""
+
+    @property
+    def population(self) -> Population: ...
+
+    @property
+    def batch_size(self) -> float:
+        """The expected number of units in a draw."""
+
+    @property
+    def rate(self) -> float:
+        """The probability with which the accountant must assume a unit to be in a draw."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def draw(self, turn: Turn, randomness: Randomness) -> Units: ...
+
+
+@dataclass(frozen=True)
+class Poisson:
+    population: Population
+    batch_size: float
+
+    @property
+    def rate(self) -> float:
+        return self.batch_size / self.population.size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return steps_per_epoch(self.rate)
+
+    def draw(self, turn: Turn, randomness: Randomness) -> Units:
+        uniforms = randomness.uniforms("draw", turn.number)
+        return self.population.at(poisson_sample(self.population.size, self.rate, uniforms))
+
+
+def poisson_sample(
+    count: int, rate: float, uniforms: Callable[[int], NDArray[np.float64]]
+) -> NDArray[np.int64]:
+    """Each of `range(count)` with probability `rate`, independently, in ascending order.
+
+    The gaps between members are geometric, so a draw costs its own size, and tiny rates are exact.
+    """
+    if rate >= 1:
+        return np.arange(count)
+    found, last = [], -1.0
+    while last < count:
+        expected = (count - last) * rate
+        gaps = np.floor(np.log(uniforms(int(expected + 4 * math.sqrt(expected)) + 8)) / math.log1p(-rate))
+        members = last + np.cumsum(gaps + 1)
+        found.append(members[members < count].astype(np.int64))
+        last = members[-1]
+    return np.concatenate(found)
+
+
+class FixedBatches:
+    """Batches of one size. They claim no amplification, so their order is no part of the guarantee."""
+
+    rate = 1.0
+
+    def __init__(self, population: Population, batch_size: float, *, shuffled: bool, drop_last: bool) -> None:
+        self.population, self.batch_size, self._shuffled = population, batch_size, shuffled
+        whole = int(population.size // batch_size)
+        self.steps_per_epoch = whole if drop_last else steps_per_epoch(batch_size / population.size)
+        self._shuffle: tuple[object, Units] = None, np.arange(0)  # The latest, and what it is for.
+
+    def draw(self, turn: Turn, randomness: Randomness) -> Units:
+        count, size = self.population.size, int(self.batch_size)
+        places = np.arange(turn.position * size, min((turn.position + 1) * size, count))
+        if self._shuffled:
+            if self._shuffle[0] != (epoch := (randomness.name, turn.first)):
+                self._shuffle = epoch, np.argsort(randomness.uniforms("order", turn.first)(count))
+            places = self._shuffle[1][places]
+        return self.population.at(places)
+
+
+@dataclass(eq=False)
+class Draw:
+    """One logical batch. It is released at most once."""
+
+    class State(enum.Enum):
+        FRESH = enum.auto()
+        RELEASED = enum.auto()
+        ABANDONED = enum.auto()  # Microbatches that cannot be run again were dropped from its sum.
+
+    turn: Turn
+    units: Units
+    sampling: Sampling
+    key_name: str
+    state: State = State.FRESH
+
+    @classmethod
+    def made(cls, sampling: Sampling, turn: Turn, randomness: Randomness) -> "Draw":
+        return cls(turn, sampling.draw(turn, randomness), sampling, randomness.name)
+
+    def shares(self, rank: int, ranks: int, limit: int | None) -> list[list[int]]:
+        """This rank's units, in as many microbatches of at most `limit` as every other rank has."""
+        parts = 1 if limit is None else max(math.ceil(len(self.units) / (ranks * limit)), 1)
+        own = self.units[rank::ranks].tolist()
+        return [own[len(own) * part // parts : len(own) * (part + 1) // parts] for part in range(parts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Microbatch:
+    """One of a draw's `parts`. Each of its first `real` rows is a unit of its own. The rest are padding."""
+
+    draw: Draw
+    part: int
+    parts: int
+    rows: int
+    real: int
+
+    @property
+    def last(self) -> bool:
+        return self.part == self.parts - 1
+
+
+def digest(*arrays: ArrayLike) -> int:
+    """48 bits that stand for lists of whole numbers, and that a float holds exactly."""
+    hashed = hashlib.blake2b(digest_size=6)
+    for array in arrays:
+        values = np.asarray(array, dtype="<i8")
+        hashed.update(values.size.to_bytes(8, "little") + values.tobytes())
+    return int.from_bytes(hashed.digest(), "little")

@@ -1,0 +1,168 @@
+"""The loader that `make_private` returns."""
+
+import operator
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils import data
+
+from dpgrad import trees
+from dpgrad.distributed import Topology
+from dpgrad.errors import require_count
+from dpgrad.mechanism.sampling import Draw, Microbatch
+from dpgrad.training.padding import Collator
+from dpgrad.training.supply import Supply
+
+KEPT_OPTIONS = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a draw is split: between the ranks, and into microbatches of at most `limit` rows."""
+
+    rank: int = 0
+    ranks: int = 1
+    limit: int | None = None
+    pad: bool = False
+
+    def __post_init__(self) -> None:
+        if self.limit is not None:
+            require_count("max_physical_batch_size", self.limit)
+        elif self.pad:
+            raise ValueError("pad_batches=True needs a size to pad to. Pass max_physical_batch_size too.")
+
+
+class Microbatches:
+    """A batch sampler. An empty share gets the first record, to be run as padding."""
+
+    def __init__(self, supply: Supply, cut: Cut) -> None:
+        self.supply, self.cut = supply, cut
+
+    def __len__(self) -> int:
+        return self.supply.sampling.steps_per_epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.epoch(deque(maxlen=0))
+
+    def epoch(self, notes: deque[tuple[Draw, int, int, int]]) -> Iterator[list[int]]:
+        """Each microbatch's indices. Its draw, part, parts and number of records are added to `notes`."""
+        cut, filler = self.cut, self.supply.sampling.population.first
+        for draw in self.supply.epoch():
+            shares = draw.shares(cut.rank, cut.ranks, cut.limit)
+            for part, units in enumerate(shares):
+                notes.append((draw, part, len(shares), len(units)))
+                yield units or [filler]
+
+
+class _Workers:
+    """An ordinary loader, which serves one pass at a time. Its batches come in the order of `notes`."""
+
+    def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
+        options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
+        options["collate_fn"] = Collator(loader.collate_fn, cut.limit if cut.pad else None)
+        self._microbatches, self.source = microbatches, loader.collate_fn
+        self._loader = data.DataLoader(loader.dataset, batch_sampler=_Indices(), **options)
+
+    def epoch(self) -> Iterator[tuple[Any, Microbatch]]:
+        notes: deque[tuple[Draw, int, int, int]] = deque()
+        indices: Any = self._loader.batch_sampler
+        indices.current = self._microbatches.epoch(notes)
+        for batch, rows in self._loader:
+            draw, part, parts, real = notes.popleft()
+            yield batch, Microbatch(draw, part, parts, rows, real)
+
+
+class _Indices:
+    current: Iterator[list[int]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.current
+
+
+class PrivateLoader(data.DataLoader[Any]):
+    """Yields marked microbatches. Its length counts draws, and its `batch_size` is a draw's expected size."""
+
+    def __init__(
+        self, original: data.DataLoader[Any], microbatches: Microbatches, topology: Topology | None = None
+    ) -> None:
+        options = {name: getattr(original, name) for name in KEPT_OPTIONS}
+        super().__init__(original.dataset, batch_sampler=microbatches, **options)
+        size = round(microbatches.supply.sampling.batch_size, 9)
+        vars(self)["batch_size"] = int(size) if size == int(size) else size
+        self._microbatches, self._topology = microbatches, topology
+        self._idle: _Workers | None = None
+        self._places_batches = self._was_measured = False
+
+    @property
+    def sample_rate(self) -> float:
+        return self._microbatches.supply.sampling.rate
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Otherwise `Accelerator.prepare` would rebuild the loader, and split the ranks' shares again."""
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """`prepare` ends with this, and its caller expects batches on the model's device."""
+        self._places_batches = True
+
+    def __len__(self) -> int:
+        self._was_measured = True
+        return len(self._microbatches)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return (batch for batch, _ in with_microbatches(self))
+
+
+def microbatches_of(loader: PrivateLoader) -> Microbatches:
+    return loader._microbatches
+
+
+def with_limit(loader: PrivateLoader, limit: int) -> PrivateLoader:
+    """A loader over the same draws, in microbatches of at most `limit` rows."""
+    whole = loader._microbatches
+    smaller = PrivateLoader(
+        loader, Microbatches(whole.supply, replace(whole.cut, limit=limit)), loader._topology
+    )
+    smaller._places_batches = loader._places_batches
+    return smaller
+
+
+def collated(loader: PrivateLoader) -> Iterator[tuple[Any, Microbatch]]:
+    """One pass, without marks. A pass that begins during another has workers of its own."""
+    workers, loader._idle = loader._idle, None
+    if workers is None or not loader.persistent_workers or workers.source is not loader.collate_fn:
+        workers = _Workers(loader, loader._microbatches)
+    try:
+        yield from workers.epoch()
+    finally:
+        loader._idle = loader._idle or (workers if loader.persistent_workers else None)
+
+
+def with_microbatches(loader: PrivateLoader) -> Iterator[tuple[Any, Microbatch]]:
+    """One pass: what the loader yields, each with what it is."""
+    supply, epoch, count = loader._microbatches.supply, object(), 0
+    try:
+        for batch, microbatch in collated(loader):
+            if loader._places_batches and loader._topology is not None:
+                batch = trees.with_tensors(operator.methodcaller("to", loader._topology.device), batch)
+            count += 1
+            yield supply.matcher.hand_out(batch, microbatch, epoch), microbatch
+    except GeneratorExit:
+        supply.habits.left_at(microbatch, loader._was_measured and count == len(loader._microbatches))
+        raise
+    finally:
+        supply.matcher.end(epoch)

@@ -1,0 +1,310 @@
+"""The optimizer that users hold: a face of the run, in torch's interface."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dpgrad.distributed.topology import local_part
+from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.grad_sample.tracker import Tracker, first_tracker, tracker_of
+from dpgrad.mechanism.clipping import Clipping
+from dpgrad.mechanism.ledger import Ledger, Setup
+from dpgrad.mechanism.randomness import Randomness, new_secret
+from dpgrad.mechanism.sampling import Poisson, Sampling
+from dpgrad.training import privacy_state, spending
+from dpgrad.training.run import Run, Stage, run_of
+from dpgrad.training.settings import Settings
+from dpgrad.training.supply import Supply
+
+_optimizers: "weakref.WeakKeyDictionary[Run, weakref.ref[DPOptimizer]]" = weakref.WeakKeyDictionary()
+
+
+class FromEngine(NamedTuple):
+    ledger: Ledger
+    sampling: Sampling
+    largest_batch: int | None
+
+
+class DPOptimizer(Optimizer):
+    """Wraps an optimizer over the parameters of a `GradSampleModule`, and makes its steps private.
+
+    Each record's gradient is clipped to `max_grad_norm`. Their sum gets Gaussian noise with a standard
+    deviation of `noise_multiplier * max_grad_norm`, and is divided by `expected_batch_size` if the loss
+    is a mean. Used without a `PrivacyEngine`, it neither samples nor accounts. But on a model that an engine
+    made private, it takes over that engine's loader and accountant.
+    """
+
+    # GradScaler then hands over its scale instead of looking for gradients, and is refused by name.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        noise_multiplier: float,
+        max_grad_norm: float | Sequence[float],
+        expected_batch_size: float | None,
+        loss_reduction: str = "mean",
+        generator: torch.Generator | None = None,
+        secure_mode: bool = False,
+        clipping: str = "flat",
+        strategy: str = "auto",
+        defer_reduction: bool = False,
+        _engine: FromEngine | None = None,
+        **adaptive: float,
+    ) -> None:
+        require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        if secure_mode and generator is not None:
+            raise ValueError("secure_mode takes its key from the system. Remove the generator.")
+        self.original_optimizer = plain_optimizer(optimizer)
+        tracker = _tracker_for(self.original_optimizer, loss_reduction)
+        bounded = Clipping.named(clipping, **adaptive).with_bound(max_grad_norm, tracker.trainable())
+        settings = Settings(noise_multiplier, bounded, expected_batch_size, loss_reduction == "mean")
+        group = self.original_optimizer.param_groups[0]
+        # A state that was loaded before the optimizer became private. The settings given here stay.
+        loaded = privacy_state.decoded(text) if (text := group.get(privacy_state.KEY)) else (None, None)
+        randomness = Randomness(*tracker.topology.from_first(new_secret(generator)), secure=secure_mode)
+        ledger, supply, largest_batch = _books_for(tracker, _engine, randomness)
+        self._run = Run(
+            tracker,
+            settings,
+            randomness,
+            ledger,
+            supply,
+            strategy=strategy,
+            defer_reduction=defer_reduction,
+            largest_batch=largest_batch,
+        )
+        self._run.resume(*loaded)
+        if supply is not None:
+            kind = "poisson" if isinstance(supply.sampling, Poisson) else "fixed"
+            ledger.begin(
+                Setup(kind, supply.sampling.population.size, bounded.bound, clipping, bool(secure_mode))
+            )
+        group[privacy_state.KEY] = ""  # A flattened state is read back only under the keys that groups have.
+        self._hooks: list[Callable[[DPOptimizer], None]] = []
+        _optimizers[self._run] = weakref.ref(self)
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._run.settings.noise_multiplier
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        self._change(noise_multiplier=value)
+
+    @property
+    def max_grad_norm(self) -> float:
+        """The bound on a record's whole gradient. A change takes effect with the next logical batch."""
+        return self._run.settings.clipping.bound
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | Sequence[float]) -> None:
+        self._change(clipping=self._run.settings.clipping.with_bound(value, self._run.tracker.trainable()))
+
+    @property
+    def expected_batch_size(self) -> float | None:
+        return self._run.settings.expected_batch_size
+
+    @expected_batch_size.setter
+    def expected_batch_size(self, value: float | None) -> None:
+        self._change(expected_batch_size=value)
+
+    def _change(self, **changes: Any) -> None:
+        self._run.settings = dataclasses.replace(self._run.settings, **changes)
+
+    @property
+    def steps(self) -> int:
+        """The updates made so far."""
+        return self._run.steps
+
+    @steps.setter
+    def steps(self, value: int) -> None:
+        self._run.steps = value
+
+    @property
+    def loss_reduction(self) -> str:
+        return self._run.tracker.loss_reduction
+
+    @property
+    def params(self) -> list[nn.Parameter]:
+        """The optimizer's trainable parameters."""
+        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
+        """Call `fn(optimizer)` after the noise and before each update. What it does costs no privacy."""
+        self._hooks.append(fn)
+
+    def signal_skip_step(self, do_skip: bool = True) -> None:
+        """Without a private loader: let the next `step()` only add its batch to the logical batch."""
+        self._run.skips.append(do_skip)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept."""
+        self._run.tracker.discard()
+        self.original_optimizer.zero_grad(set_to_none=True)
+        self._run.clear_gradients()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._only_creates_state():
+            self.original_optimizer.step()
+        elif self.pre_step():
+            try:
+                self.original_optimizer.step()
+            finally:
+                self._run.note_gradients()
+        return loss
+
+    @torch.no_grad()
+    def pre_step(self) -> bool:
+        """All of `step()` but the update. True if the logical batch is complete, and `p.grad` is noised."""
+        with self._run.dropping_on_failure():
+            self._refuse_misuse()
+        if not self._run.step([group.get("lr") for group in self.param_groups]):
+            return False
+        try:
+            for hook in self._hooks:
+                hook(self)
+        finally:
+            self._run.note_gradients()
+        return True
+
+    def _only_creates_state(self) -> bool:
+        """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients: on no data."""
+        if (
+            self._run.has_gradients
+            or self.state
+            or any(group.get("lr", 1) != 0 for group in self.param_groups)
+        ):
+            return False
+        return all(p.grad is not None and not local_part(p.grad).any() for p in self.params)
+
+    def _refuse_misuse(self) -> None:
+        if "grad_scale" in vars(self):
+            del self.grad_scale, self.found_inf  # type: ignore[attr-defined]
+            raise PrivacyError(
+                "GradScaler (float16 loss scaling) skips steps and changes its scale by what the records "
+                "hold, without noise. Train in bfloat16, which needs no scaler."
+            )
+        if self._run.stage is not Stage.CLOSED:
+            _tracker_for(self.original_optimizer, self.loss_reduction)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.original_optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, value: list[dict[str, Any]]) -> None:
+        self.original_optimizer.param_groups = value
+
+    @property
+    def state(self) -> Any:
+        return self.original_optimizer.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.original_optimizer.state = value
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self.original_optimizer.defaults
+
+    @defaults.setter
+    def defaults(self, value: dict[str, Any]) -> None:
+        self.original_optimizer.defaults = value
+
+    def __getattr__(self, name: str) -> Any:
+        """Hooks, and whatever else the wrapped optimizer has, are its own."""
+        if name in ("original_optimizer", "_run") or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.original_optimizer, name)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.original_optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's state, and with it the privacy spent, the settings and the position."""
+        text = privacy_state.encoded(self._run.ledger, self._run.progress)
+        return privacy_state.with_text(self.original_optimizer.state_dict(), text)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also takes a plain optimizer's state. What has been spent already stays spent."""
+        text = state_dict["param_groups"][0].get(privacy_state.KEY)
+        spent, progress = privacy_state.decoded(text) if text else (None, None)
+        settings = self._run.settings if progress is None else self._run.settings.as_saved(progress)
+        self.original_optimizer.load_state_dict(privacy_state.with_text(state_dict, ""))
+        self._run.settings = settings
+        self._run.resume(spent, progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("A DPOptimizer cannot be pickled or copied. Save its state_dict() instead.")
+
+    def __repr__(self) -> str:
+        return f"DPOptimizer({self.original_optimizer!r})"
+
+
+def run_behind(optimizer: DPOptimizer) -> Run:
+    return optimizer._run
+
+
+def optimizer_of(module: nn.Module) -> DPOptimizer | None:
+    """The private optimizer that trains `module`, if there is one."""
+    run = run_of(first_tracker(module.parameters()))
+    return _optimizers[run]() if run is not None and run in _optimizers else None
+
+
+def _books_for(
+    tracker: Tracker, engine: FromEngine | None, randomness: Randomness
+) -> tuple[Ledger, Supply | None, int | None]:
+    """The ledger, the supply and the largest batch: the engine's, or else those that the model has."""
+    if engine is not None:
+        spending.inherit(engine.ledger, tracker.root)
+        return (
+            engine.ledger,
+            Supply(engine.sampling, randomness, engine.ledger.next_draw),
+            engine.largest_batch,
+        )
+    earlier = run_of(tracker)
+    if earlier is not None and earlier.supply is not None:
+        return earlier.ledger, earlier.supply, earlier.largest_batch
+    return spending.ledger_for(tracker.root), None, None
+
+
+def plain_optimizer(optimizer: Optimizer) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, but is a {type(optimizer).__name__}.")
+    if isinstance(optimizer, (torch.optim.LBFGS, torch.optim.SparseAdam)):
+        raise PrivacyError(
+            f"{type(optimizer).__name__} cannot work from one dense, noised gradient a step. Use SGD, Adam "
+            "or another optimizer of that kind."
+        )
+    return optimizer.original_optimizer if isinstance(optimizer, DPOptimizer) else optimizer
+
+
+def _tracker_for(optimizer: Optimizer, loss_reduction: str) -> Tracker:
+    parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
+    trackers = {tracker_of(parameter) for parameter in parameters if parameter.requires_grad}
+    if not trackers:
+        raise PrivacyError("The optimizer has no trainable parameter. Unfreeze the ones to train.")
+    tracker = trackers.pop()
+    if trackers or tracker is None:
+        raise PrivacyError(
+            "The optimizer holds a trainable parameter that is not in the private model, so its gradient "
+            "would be neither clipped nor noised. Put every parameter in one model, and build the optimizer "
+            "from it after `fully_shard` or `ModuleValidator.fix`."
+        )
+    if tracker.loss_reduction != loss_reduction:
+        raise PrivacyError(
+            f"The model has loss_reduction={tracker.loss_reduction!r}, but the optimizer {loss_reduction!r}. "
+            "Pass the same to both."
+        )
+    return tracker

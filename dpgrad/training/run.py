@@ -1,0 +1,408 @@
+"""The one owner of a step, from the draw to the update.
+
+The loader marks each microbatch. The tracker asks the run which batch a forward pass belongs to, and tells
+it when backward has reached one. `step` adds those batches to the logical batch's clipped sum, and releases
+the sum once it is complete. Whatever goes wrong on the way drops the sum, so nothing unaccounted is left.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad import kernels, marks, torch_private
+from dpgrad.distributed import Hosts
+from dpgrad.distributed.topology import local_part
+from dpgrad.errors import PrivacyError
+from dpgrad.forms import DenseForm
+from dpgrad.grad_sample.batch import Batch, Phase
+from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.tracker import Tracker
+from dpgrad.mechanism import agreement
+from dpgrad.mechanism.clipped_sum import ClippedSum
+from dpgrad.mechanism.ledger import Ledger, Spent
+from dpgrad.mechanism.noise import IndependentNoise
+from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.release import Mechanism, release
+from dpgrad.mechanism.sampling import Draw, Microbatch
+from dpgrad.training import matching, spending, two_pass
+from dpgrad.training.habits import Habits
+from dpgrad.training.matching import Match, Mismatch
+from dpgrad.training.privacy_state import Progress
+from dpgrad.training.settings import Settings
+from dpgrad.training.supply import Supply
+
+_SEVERAL_DRAWS = (
+    "backward() ran on several batches since the last step. A record may be in more than one of them, so its "
+    "influence would not be bounded. Step after each batch; for a larger one, raise batch_size and set "
+    "max_physical_batch_size."
+)
+
+
+class Stage(enum.Enum):
+    IDLE = enum.auto()  # Nothing of the next logical batch is summed yet.
+    SUMMING = enum.auto()  # Some of its microbatches are.
+    SPOILED = enum.auto()  # Backward ran on several logical batches. Only `zero_grad` or a refusal ends this.
+    RELEASED = enum.auto()  # Each parameter holds its noised gradient.
+    CLOSED = enum.auto()  # The model was unwrapped, or belongs to another run.
+
+
+class Run:
+    """Without a `supply`, the user's own batches are the logical batches, and are accounted at rate 1.
+
+    `same_records` says that forward passes before one backward pass share their records even so.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        settings: Settings,
+        randomness: Randomness,
+        ledger: Ledger,
+        supply: Supply | None,
+        *,
+        strategy: str,
+        defer_reduction: bool = False,
+        largest_batch: int | None = None,
+        same_records: bool = False,
+    ) -> None:
+        self.tracker, self.settings, self.ledger, self.supply = tracker, settings, ledger, supply
+        self.largest_batch, self._defer_reduction, self._same_records = (
+            largest_batch,
+            defer_reduction,
+            same_records,
+        )
+        self._strategy, topology = two_pass.Strategy(strategy, tracker), tracker.topology
+        self._mechanism = Mechanism(IndependentNoise(), randomness, ledger, Hosts(topology, randomness.name))
+        if topology.groups and topology.parameters[0].is_cuda:
+            kernels.settle(topology.device, topology.on_all_ranks)
+        self.stage = Stage.IDLE
+        self.steps = 0  # The updates made so far.
+        self._habits = Habits() if supply is None else supply.habits
+        self.skips: deque[bool] = deque()  # Without a supply: whether each coming step only adds to the sum.
+        self._position = 0  # The updates made in this epoch.
+        self._process = os.getpid()
+        self._total: ClippedSum | None = None  # Exists while SUMMING.
+        self._open: Batch | None = None  # That of the last forward pass.
+        self._pending: list[Batch] = []  # Reached by backward, and not yet taken.
+        self._matches: weakref.WeakKeyDictionary[Batch, Match | Mismatch] = weakref.WeakKeyDictionary()
+        self._gradients: dict[
+            int, tuple[weakref.ref[Tensor], int]
+        ] = {}  # Those released, and their versions.
+        tracker.serve(self)
+        spending.tie(tracker.root, ledger)
+        self.clear_gradients()
+
+    # Forward and backward, as the tracker reports them
+
+    def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
+        """A second forward pass on the same records adds to the first one's gradients."""
+        self._drop_released()
+        found, batch = self._match(arguments, rows), self._open
+        if (
+            batch is not None
+            and (batch.rows, batch.indices) == (rows, indices)
+            and batch.phase is not Phase.TAKEN
+        ):
+            if self._continues(batch, found):
+                return batch
+            if isinstance(found, Match) and found.microbatch is self._microbatch_of(batch):
+                found = Mismatch(
+                    "The model ran on one batch twice, with its rows in two orders. Keep one order."
+                )
+        batch = self.tracker.new_batch(rows, indices, found.real if isinstance(found, Match) else None)
+        if isinstance(found, Mismatch):
+            self._matches[batch] = found
+        else:
+            self._open = batch
+        if isinstance(found, Match) and self.supply is not None:
+            self._matches[batch] = found
+            self.supply.matcher.use(found.microbatch)
+        self._settle_earlier(self._microbatch_of(batch))
+        return batch
+
+    def _match(self, arguments: Any, rows: int) -> Match | Mismatch | None:
+        dim = self.tracker.inputs.dim
+        if self.supply is None:  # Another run's loader still says which rows are padding.
+            padded = [
+                mark for mark in marks.marks_in(arguments) if mark.microbatch.real < mark.microbatch.rows
+            ]
+            return matching.by_marks(padded, arguments, rows, dim) if padded else None
+        found = self.supply.matcher.match(arguments, rows, dim)
+        foreign = isinstance(found, Match) and not self.supply.made(found.microbatch.draw)
+        return Mismatch(matching.FOREIGN) if foreign else found
+
+    def _continues(self, batch: Batch, found: Match | Mismatch | None) -> bool:
+        if self.supply is None:
+            return self._same_records and batch.phase is Phase.OPEN
+        if isinstance(found, Mismatch):  # Inputs made from the same batch, if no other waits.
+            return found.by_count and not self.supply.matcher.latest
+        return found == self._matches.get(batch)
+
+    def _settle_earlier(self, microbatch: Microbatch | None) -> None:
+        """Hold no forms longer than a step could use them."""
+        if len(self._draws()) > 1:
+            self._drop_pending(thrown_away=True)
+            self._abandon()
+            self.stage = Stage.SPOILED
+        for batch in list(self._pending):  # The loop did not step on this draw's earlier microbatches.
+            earlier = self._microbatch_of(batch)
+            if microbatch and earlier and earlier.draw is microbatch.draw and self.stage is not Stage.SPOILED:
+                with self.dropping_on_failure():
+                    self._take(batch, last=False)
+        for batch in [batch for batch in self._pending if isinstance(self._matches.get(batch), Mismatch)][1:]:
+            self._pending.remove(batch)  # One is enough for the refusal.
+
+    def output_for(self, call: Call, arguments: Any, output: Any) -> Any:
+        if self._strategy.two_passes(call, arguments, self.largest_batch):
+            return two_pass.gated(self, call, output)
+        return output
+
+    def reached(self, batch: Batch) -> None:
+        self._pending.append(batch)
+
+    def can_sum_now(self, batch: Batch) -> bool:
+        """False where the step will be refused, or other batches come first."""
+        refused = self.stage in (Stage.SPOILED, Stage.CLOSED) or isinstance(
+            self._matches.get(batch), Mismatch
+        )
+        return not (refused or self._pending)
+
+    @contextlib.contextmanager
+    def summing_now(self, batch: Batch) -> Iterator[tuple[ClippedSum, Tensor]]:
+        """For two passes: the sum to which the measured batch is to be added, and its weights."""
+        microbatch = self._microbatch_of(batch)
+        with self.dropping_on_failure():
+            yield self._weighed(batch, last=microbatch is not None and microbatch.last)
+            batch.phase = Phase.SUMMED
+
+    # The step
+
+    @torch.no_grad()
+    def step(self, learning_rates: Sequence[Any] = ()) -> bool:
+        """Add the batches since the last call to the sum. True if that completed it, and it is released."""
+        with self.dropping_on_failure():
+            self._refuse_misuse()
+            last = not (self.skips and self.skips.popleft())
+            microbatch = self._microbatch_of(self._pending[-1])
+            if microbatch is not None:
+                self._habits.before_step(microbatch, self._scheduled(learning_rates))
+            for batch in list(self._pending):
+                own = self._microbatch_of(batch)
+                last = last if own is None else own.last
+                self._take(batch, last=last)
+            if last:
+                self._release()
+            if microbatch is not None:
+                self._habits.after_step(microbatch)
+        return last
+
+    def _refuse_misuse(self) -> None:
+        if self.stage is Stage.CLOSED:
+            raise PrivacyError(
+                "This optimizer's model was unwrapped, or made private again with another optimizer. Use "
+                "the optimizer that the latest make_private returned."
+            )
+        parameters = self.tracker.topology.parameters
+        if self._process != os.getpid() and any(local_part(p.detach()).is_shared() for p in parameters):
+            raise PrivacyError(
+                "This process was forked after make_private and shares the weights with others, whose "
+                "engines would not count its steps. Train in one process, or use DistributedDataParallel."
+            )
+        if self.stage is Stage.SPOILED or len(self._draws()) > 1:
+            raise PrivacyError(_SEVERAL_DRAWS)
+        if not self._pending:
+            raise PrivacyError(
+                "step() was called, but no backward() has gone through the model since the last step or "
+                "zero_grad(). Call the model itself (not its .forward), then loss.backward(), then step()."
+            )
+
+    def _scheduled(self, learning_rates: Sequence[Any]) -> dict[str, Sequence[Any]]:
+        return {
+            "learning rate": learning_rates,
+            "noise multiplier": [self.settings.noise_multiplier],
+            "clipping bound": [self.settings.clipping.bound],
+        }
+
+    def _take(self, batch: Batch, *, last: bool) -> None:
+        """Clip the batch's records and add them to the sum, unless two passes have done that."""
+        self._pending.remove(batch)
+        batch.backlog.catch_up()
+        summed, batch.phase = batch.summed, Phase.TAKEN
+        self.tracker.refuse_faults(batch)
+        if isinstance(found := self._matches.get(batch), Mismatch):
+            raise PrivacyError(found.reason)
+        if not summed:
+            if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
+                _read_grad_samples(batch)
+            self._weighed(batch, last=last)[0].add_all(batch.held)
+
+    def _weighed(self, batch: Batch, *, last: bool) -> tuple[ClippedSum, Tensor]:
+        batch.refuse_changed_factors()
+        microbatch, settings, total = self._microbatch_of(batch), self.settings, self._total
+        if total is None or total.draw is not (microbatch and microbatch.draw):
+            self._abandon()
+            topology, options = self.tracker.topology, {"defer_reduction": self._defer_reduction}
+            total = ClippedSum(
+                topology, batch.indices, microbatch, settings.clipping, settings.divisor, **options
+            )
+            self._total, self.stage = total, Stage.SUMMING
+            agreement.confirm(
+                self._mechanism.hosts, total, settings.noise_multiplier, self.ledger.next_stream
+            )
+        total.admit(microbatch, batch.indices)
+        return total, total.weigh(batch.measures(), batch.scale, batch.real, last=last)
+
+    def _release(self) -> None:
+        total, settings = self._total, self.settings
+        assert total is not None
+        bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self._mechanism)
+        self._total, self.stage = None, Stage.RELEASED
+        self.steps += 1
+        if bound is not None:
+            self.settings = dataclasses.replace(settings, clipping=settings.clipping.with_bound(bound, []))
+        if total.draw is not None and self.supply is not None:
+            self._position = total.draw.turn.position + 1
+            self.supply.resume_at(0)
+        self.note_gradients()
+
+    # The released gradients
+
+    def note_gradients(self) -> None:
+        """Whatever the parameters hold now is still what was released, though hooks may have changed it."""
+        self._gradients = {
+            index: (weakref.ref(parameter.grad), torch_private.version(parameter.grad))
+            for index, parameter in enumerate(self.tracker.topology.parameters)
+            if parameter.grad is not None
+        }
+
+    def _drop_released(self) -> None:
+        """Clear the last step's gradients, so that any gradient from now on is one that no rule saw."""
+        if self.stage is not Stage.RELEASED:
+            return
+        for index, (reference, version) in self._gradients.items():
+            parameter = self.tracker.topology.parameters[index]
+            if (gradient := reference()) is not None and parameter.grad is gradient:
+                untouched = torch_private.version(gradient) == version
+                if untouched or not local_part(gradient).any():
+                    parameter.grad = None
+        self._gradients, self.stage = {}, Stage.IDLE
+
+    def clear_gradients(self) -> None:
+        for parameter in self.tracker.topology.parameters:
+            parameter.grad = None
+
+    # Dropping
+
+    def discard(self) -> None:
+        """Forget the gradients since the last step. A logical batch's earlier microbatches are kept."""
+        if self.stage is Stage.SPOILED or any(batch.summed for batch in self._pending):
+            self._abandon()
+        self._drop_pending(thrown_away=True)
+
+    def drop_logical_batch(self) -> bool:
+        """Without a supply, only the user knows that a loop has ended. True if a sum was half done."""
+        self.skips.clear()
+        if half_done := self.supply is None and self.stage is Stage.SUMMING:
+            self._abandon()
+        return half_done
+
+    def close(self) -> None:
+        self._habits.warn_of_unfinished()
+        self._habits.excuse()
+        self._abandon()
+        self._open, self.stage = None, Stage.CLOSED
+
+    @contextlib.contextmanager
+    def dropping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._drop_pending(thrown_away=False)
+            self._abandon()
+            self._habits.excuse()
+            if self.stage is not Stage.CLOSED:
+                self.tracker.discard()
+            raise
+
+    def _drop_pending(self, *, thrown_away: bool) -> None:
+        while self._pending:
+            batch = self._pending.pop(0)
+            if thrown_away and (microbatch := self._microbatch_of(batch)) is not None:
+                self._habits.discarded(microbatch.draw)
+            batch.clear()
+
+    def _abandon(self) -> None:
+        total, self._total = self._total, None
+        if total and total.draw and total.added > 1 and total.draw.state is Draw.State.FRESH:
+            total.draw.state = Draw.State.ABANDONED
+        if self.stage in (Stage.SUMMING, Stage.SPOILED):
+            self.stage = Stage.IDLE
+
+    # Saved state
+
+    @property
+    def progress(self) -> Progress:
+        clipping = self.settings.clipping
+        return Progress(
+            self.steps, self._position, self.settings.noise_multiplier, clipping.bound, clipping.shares
+        )
+
+    def resume(self, spent: Spent | None, progress: Progress | None) -> None:
+        if progress is not None:
+            self.steps, self._position = progress.steps, progress.position
+            self._habits.excuse()
+            if self.supply is not None:
+                self.supply.resume_at(progress.position)
+        if spent is not None:
+            self.ledger.join(spent)
+
+    # What the batches are
+
+    @property
+    def open_batch(self) -> Batch | None:
+        """That of the last forward pass, until a step takes it."""
+        return None if self._open is None or self._open.phase is Phase.TAKEN else self._open
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._pending) or self.stage is Stage.SPOILED
+
+    def _microbatch_of(self, batch: Batch) -> Microbatch | None:
+        found = self._matches.get(batch)
+        return found.microbatch if isinstance(found, Match) else None
+
+    def _draws(self) -> set[Draw | Batch]:
+        """The logical batches that have pending gradients."""
+        found = ((batch, self._matches.get(batch)) for batch in self._pending)
+        return {
+            batch if m is None else m.microbatch.draw for batch, m in found if not isinstance(m, Mismatch)
+        }
+
+
+def run_of(tracker: Tracker | None) -> Run | None:
+    owner = None if tracker is None else tracker.owner
+    return owner if isinstance(owner, Run) else None
+
+
+def _read_grad_samples(batch: Batch) -> None:
+    """With `grad_sample_mode="hooks"`, what the user left in `p.grad_sample` is what is clipped."""
+    batch.held, batch.scale = {}, 1
+    for index in batch.indices:
+        values = getattr(batch.topology.parameters[index], "grad_sample", None)
+        if not isinstance(values, Tensor) or values.shape != (
+            batch.rows,
+            *batch.topology.places[index].shape,
+        ):
+            raise PrivacyError(
+                f"The grad_sample of `{batch.topology.names[index]}` was removed or reshaped. Leave it as "
+                "[records, *shape] until optimizer.step()."
+            )
+        batch.hold(index, DenseForm(marks.unmarked(values)))

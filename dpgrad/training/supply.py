@@ -1,0 +1,37 @@
+"""The draws of one `make_private`, in the order in which its loaders ask for them."""
+
+from collections.abc import Callable, Iterator
+
+from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.sampling import Draw, Sampling, Turn
+from dpgrad.training.habits import Habits
+from dpgrad.training.matching import Matcher
+
+
+class Supply:
+    """`next_number` never gives a number twice. An engine's numbers outlast a resume."""
+
+    def __init__(self, sampling: Sampling, randomness: Randomness, next_number: Callable[[], int]) -> None:
+        self.sampling, self.randomness, self._next_number = sampling, randomness, next_number
+        self.matcher, self.habits = Matcher(), Habits()
+        self._start = 0
+
+    def resume_at(self, position: int) -> None:
+        """The next epoch begins there."""
+        self._start = position
+
+    def epoch(self) -> Iterator[Draw]:
+        steps, first = self.sampling.steps_per_epoch, None
+        start, self._start = self._start % steps, 0
+        for position in range(start, steps):
+            number = self._next_number()
+            first = number - start if first is None else first
+            yield Draw.made(self.sampling, Turn(number, position, first), self.randomness)
+
+    def made(self, draw: Draw) -> bool:
+        """False for a draw of another `make_private`, or of the process that this one was forked from."""
+        return draw.key_name == self.randomness.name
+
+    def __deepcopy__(self, memo: object) -> "Supply":
+        """A copy of a loader goes on with new draws, and does not repeat the original's."""
+        return self

@@ -1,0 +1,88 @@
+"""The leaves of nested arguments and outputs: tuples, lists, mappings, and objects that hold tensors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+_Stop = Callable[[Any], bool] | None
+
+
+def _children(node: Any, stop: _Stop) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(node, (Tensor, PackedSequence)) or (stop is not None and stop(node)):
+        return None
+    if isinstance(node, (tuple, list)):
+        return enumerate(node)
+    if isinstance(node, MutableMapping):
+        return node.items()
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    attributes = getattr(node, "__dict__", {})
+    if not callable(node) and any(isinstance(value, Tensor) for value in attributes.values()):
+        return attributes.items()  # A distribution, say.
+    return None
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's parts by their keys, or None for a leaf."""
+    found = _children(node, None)
+    return None if found is None else dict(found)
+
+
+def leaves(tree: Any, stop: _Stop = None) -> list[Any]:
+    parts = _children(tree, stop)
+    return [tree] if parts is None else [leaf for _, child in parts for leaf in leaves(child, stop)]
+
+
+def paths(tree: Any, stop: _Stop = None) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf."""
+    parts = _children(tree, stop)
+    return [()] if parts is None else [(key, *path) for key, child in parts for path in paths(child, stop)]
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    found = (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves(tree))
+    return [leaf for leaf in found if isinstance(leaf, Tensor)]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any, stop: _Stop = None) -> Any:
+    """The tree with each leaf replaced. Containers in which nothing changes are kept as they are."""
+    parts = _children(tree, stop)
+    if parts is None:
+        return function(tree)
+    return changed(tree, {key: new for key, old in parts if (new := mapped(function, old, stop)) is not old})
+
+
+def changed(tree: Any, changes: dict[Any, Any]) -> Any:
+    """A container like `tree`, with other children under these keys."""
+    if not changes:
+        return tree
+    if isinstance(tree, (tuple, list)):
+        items = [changes.get(index, item) for index, item in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    tree = copy.copy(tree)
+    for key, value in changes.items():
+        if isinstance(tree, MutableMapping):
+            tree[key] = value
+        else:
+            object.__setattr__(tree, key, value)
+    return tree
+
+
+def rebuilt(tree: Any, new_leaves: Iterable[Any], stop: _Stop = None) -> Any:
+    remaining = iter(new_leaves)
+    return mapped(lambda _: next(remaining), tree, stop)
+
+
+def with_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """The tree with `function` applied to each tensor that `tensors` lists."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return PackedSequence(function(leaf.data), *leaf[1:])
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return mapped(convert, tree)
