@@ -40,8 +40,9 @@ _MOVES: dict[str, int | None] = {
     **dict.fromkeys(["index_select", "gather", "flip", "sort", "argsort", "select", "unbind"], 1),
     **dict.fromkeys(["scatter", "scatter_", "index_copy", "index_copy_"], 1),
     **dict.fromkeys(["take_along_dim", "roll", "topk"], 2),
-    **dict.fromkeys(["flipud", "fliplr", "rot90", "msort", "take", "index_put"], None),
+    **dict.fromkeys(["flipud", "fliplr", "rot90", "msort", "take", "__reversed__", "index_put"], None),
 }
+_WRITES = {"__setitem__", "index_put_"}
 
 
 class Marked(Tensor):
@@ -83,6 +84,7 @@ class Marked(Tensor):
 
 def marked(batch: Any, microbatch: Microbatch) -> Any:
     """The batch, with a mark on each ordinary tensor that has a dimension for the rows."""
+    torch_private.admit_to_compiled_code(Marked)
     mark = Mark(microbatch, tuple(range(microbatch.rows)))
 
     def convert(leaf: Any) -> Any:
@@ -152,8 +154,10 @@ def _new_marks(
         return []
     else:
         mark = _combined(marked)
-        if name == "__setitem__" and marked[0] is first and marked[-1] is args[2]:  # Rows may trade places.
-            mark = mark if _order_after(name, args, kwargs, marked[0]) == mark.order else _moved(mark)
+        into_rows = name in _WRITES and marked[0] is first and len(args) > 2 and torch.is_tensor(args[2])
+        if into_rows and _order_after(name, args, kwargs, marked[0]) is not marked[0].mark.order:
+            # Rows may trade places. If they come one by one, without a mark, nothing is known.
+            return [(first, _moved(mark) if marked[-1] is args[2] else None)]
     return [(tensor, mark if _can_hold(tensor, mark) else None) for tensor in made if type(tensor) is Tensor]
 
 
@@ -194,7 +198,7 @@ def _order_after(name: str, args: Any, kwargs: Any, tensor: Marked) -> Order | U
 
 def _moved_dims(name: str, args: Any, kwargs: Any, ndim: int) -> dict[int, Any]:
     """The dimensions along which an operation picks entries, each with its list of them, if it has one."""
-    if name in ("__getitem__", "__setitem__"):
+    if name == "__getitem__" or name in _WRITES:
         items = [item for item in (args[1] if isinstance(args[1], tuple) else [args[1]]) if item is not None]
         masks = (getattr(item, "dtype", None) == torch.bool for item in items)
         widths = [item.ndim if is_mask else 1 for item, is_mask in zip(items, masks, strict=True)]

@@ -171,3 +171,12 @@ def leave_out_of_pickles(tensor: Tensor, name: str) -> Callable[[], object]:
         k: v for k, v in attributes.items() if k not in (name, "__getstate__")
     }
     return lambda: attributes.pop("__getstate__", None)
+
+
+def admit_to_compiled_code(cls: type[Tensor]) -> None:
+    """A compiled function's first call fails on a tensor of any class that torch has not listed."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    listed = vars(runtime_wrappers).get("HANDLED_TYPES")
+    if listed is not None and cls not in listed:
+        vars(runtime_wrappers)["HANDLED_TYPES"] = (*listed, cls)

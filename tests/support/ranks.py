@@ -2,58 +2,71 @@
 
 import datetime
 import importlib
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+# Each rank is forked from a process that has done the imports, which take longer than most tests.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(
+    ["dpgrad", "pytest", "transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto"]
+)
 
 
 def run_on_ranks(function, ranks, *arguments, timeout=600):
-    """Call `function(*arguments)` on each rank. It is a module-level function, and they are text."""
+    """Call `function(*arguments)` on each rank. It is a module-level function."""
     module = ".".join(Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tests.support.ranks", module, function.__name__, folder, *arguments]
-        logs = [Path(folder, f"{rank}.log") for rank in range(ranks)]
         processes = []
-        for rank, log in enumerate(logs):
-            environment = {
-                **os.environ,
-                "RANK": str(rank),
-                "WORLD_SIZE": str(ranks),
-                "GLOO_SOCKET_IFNAME": _LOOPBACK,
-            }
-            with log.open("w") as output:
-                processes.append(
-                    subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
-                )
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": _LOOPBACK}
+            job = module, function.__name__, folder, {**os.environ, **own}, arguments
+            processes.append(_processes.Process(target=_as_rank, args=job))
+            processes[-1].start()
         try:
-            codes = [process.wait(timeout) for process in processes]
+            for process in processes:
+                process.join(timeout)
+            codes = [process.exitcode for process in processes]
         finally:
             for process in processes:
                 process.kill()
-        assert not any(codes), "\n".join(f"--- rank {log.stem}\n{log.read_text()[-6000:]}" for log in logs)
+        logs = sorted(Path(folder).glob("*.log"))
+        assert codes == [0] * ranks, "\n".join(
+            f"--- rank {log.stem}\n{log.read_text()[-6000:]}" for log in logs
+        )
 
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
-if __name__ == "__main__":
+def _as_rank(module, name, folder, environment, arguments):
     import torch
     import torch.distributed as dist
 
-    module, name, folder, *arguments = sys.argv[1:]
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(ROOT)
+    log = os.open(Path(folder, f"{environment['RANK']}.log"), os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group(
-        "gloo",
-        init_method=f"file://{folder}/store",
-        rank=int(os.environ["RANK"]),
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=datetime.timedelta(seconds=180),
-    )
-    getattr(importlib.import_module(module), name)(*arguments)
-    dist.barrier()
+    code = 1
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=f"file://{folder}/store",
+            rank=int(environment["RANK"]),
+            world_size=int(environment["WORLD_SIZE"]),
+            timeout=datetime.timedelta(seconds=180),
+        )
+        getattr(importlib.import_module(module), name)(*arguments)
+        dist.barrier()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
     sys.stdout.flush()
-    os._exit(0)  # Tearing the groups down takes seconds, and tests nothing.
+    os._exit(code)  # Tearing the groups down takes seconds, and tests nothing.

@@ -15,13 +15,13 @@ class Taps(Switch):
         super().__init__()
         self.installed: dict[nn.Module, Tap] = {}
         self._modules, self._plan = modules, Plan([])
-        self._seen = self._forwards()
+        self._seen: list[Any] = []  # `_forwards` when every tap was last known to be in place.
         self._functions = {module: _functions(module) for module in modules}
 
     def install(self, module: nn.Module) -> None:
         if module not in self.installed:
             self.installed[module] = Tap(self, module)
-            module.forward = self.installed[module].entry
+            module.forward, self._seen = self.installed[module].entry, []
 
     def remove(self, module: nn.Module) -> None:
         tap = self.installed.pop(module)

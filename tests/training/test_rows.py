@@ -1,0 +1,270 @@
+"""Each release holds the records of one draw once, however the loop collates, copies and reorders them."""
+
+import collections
+import copy
+import io
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+from torch import nn
+from torch.nn.utils import rnn
+from torch.utils.data import DataLoader
+
+from dpgrad import PrivacyError
+from tests.support.census import Census, records
+
+PADDED = {"max_physical_batch_size": 6, "pad_batches": True}
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def drawn(epochs=3, **options):
+    """The draws under the same seed, by the plainest loop."""
+    return Census(**options).train(epochs).members
+
+
+def test_the_plainest_loop_releases_what_it_is_given():
+    run, given = Census(), []
+    run.train(5, lambda loader: (given.append(batch.argmax(1).tolist()) or batch for batch in loader))
+    assert len(run.members) == 20 and len({tuple(members) for members in run.members}) > 15
+    assert all(
+        members == rows or (members, rows) == ([], [0])
+        for members, rows in zip(run.members, given, strict=True)
+    )
+
+
+@pytest.mark.parametrize("strategy", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_padding_with_a_collate_function_that_sorts(workers, strategy):
+    def by_id(items):
+        return torch.stack(sorted(items, key=torch.argmax))
+
+    loader = DataLoader(records(20), 5, collate_fn=by_id, num_workers=workers)
+    assert Census(loader=loader, strategy=strategy, **PADDED).train(3).members == drawn()
+
+
+Pair = collections.namedtuple("Pair", "x names")
+
+
+def test_every_part_of_a_batch_is_padded_along_its_own_rows():
+    def collate(items):
+        x = torch.stack(items)
+        names = [f"record {int(item.argmax())}" for item in items]
+        return {"pair": Pair(x, names), "time_first": x[:, :5].T, "array": x.numpy(), "fixed": torch.ones(5)}
+
+    for batch in Census(loader=DataLoader(records(20), 5, collate_fn=collate), **PADDED).loader:
+        x, names = batch["pair"]
+        assert names == [f"record {i}" for i in x.argmax(1).tolist()] and len(names) == 6
+        assert torch.equal(batch["time_first"], x[:, :5].T) and np.array_equal(batch["array"], x.numpy())
+        assert batch["fixed"].shape == (5,)
+
+
+def test_a_batch_without_rows_is_left_unpadded():
+    loader = DataLoader(records(20), 5, collate_fn=lambda items: rnn.pack_sequence([i[None] for i in items]))
+    with pytest.warns(UserWarning, match="pad_batches has no effect"):
+        run = Census(loader=loader, **PADDED).train(3, lambda loader: (batch.data for batch in loader))
+    assert run.members == drawn()
+
+
+def through_numpy(batch):
+    return torch.from_numpy(batch.numpy().copy())
+
+
+def peeking(loader):
+    for batch in loader:
+        next(iter(loader))
+        yield batch
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_peek_in_mid_epoch(persistent):
+    loader = DataLoader(records(100), 1, num_workers=int(persistent), persistent_workers=persistent)
+    run, given = Census(100, loader=loader, **PADDED), []
+    for batch in itertools.islice(peeking(run.loader), 12):
+        given.append(sorted(set(batch.argmax(1).tolist())))
+        run.step(batch)
+    assert all(members in (rows, []) for members, rows in zip(run.members, given, strict=True))
+    assert sum(0 in members for members in run.members) <= 1 and any(run.members)
+
+
+def test_a_peek_is_refused_where_it_hides_which_rows_are_padding():
+    with pytest.raises(PrivacyError, match="cannot be identified"):
+        Census(**PADDED).train(3, lambda loader: map(through_numpy, peeking(loader)))
+
+
+def ahead(batches):
+    """Each batch is made ready before the one before it is run."""
+    waiting = []
+    for batch in batches:
+        yield from waiting
+        waiting = [batch]
+    yield from waiting
+
+
+COPIES = {
+    "clone": torch.clone,
+    "types": lambda x: x.half().to("cpu", torch.float64, non_blocking=True),
+    "arithmetic": lambda x: (2 * x.T.contiguous() - torch.zeros(len(x))).T / 2,
+    "staged": lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x),
+    "deep": copy.deepcopy,
+    "shallow": copy.copy,
+    "columns": lambda x: torch.cat([x[:, :7], x[..., 7:]], 1),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, PADDED, {"max_physical_batch_size": 2}], ids=["whole", "padded", "cut"]
+)
+@pytest.mark.parametrize("how", COPIES)
+def test_copying_one_batch_ahead(how, options):
+    run = Census(**options).train(3, lambda loader: ahead(map(COPIES[how], loader)))
+    assert run.members == drawn()
+
+
+@pytest.mark.parametrize("options", [{}, PADDED])
+def test_batches_rebuilt_outside_torch_are_matched_by_their_size(options):
+    assert Census(**options).train(3, lambda loader: map(through_numpy, loader)).members == drawn()
+    with pytest.raises(PrivacyError, match="cannot be identified"):
+        Census(**options).train(20, lambda loader: ahead(map(through_numpy, loader)))
+
+
+def ends_swapped(x):
+    x[0], x[-1] = x[-1].clone(), x[0].clone()
+    return x
+
+
+def test_padding_that_is_changed_at_random_outside_torch():
+    def noisy(loader):
+        return (through_numpy(batch) * (1 + torch.rand(len(batch), 1)) for batch in loader)
+
+    assert Census(**PADDED).train(3, noisy).members == drawn()
+
+
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda x: x[torch.randperm(len(x))],
+        lambda x: x[x.argmax(1).argsort(descending=True), :],
+        lambda x: x.index_select(0, torch.randperm(len(x))),
+        lambda x: x.T[..., torch.randperm(len(x)).tolist()].T,
+        lambda x: x.flip(0),
+    ],
+)
+@pytest.mark.parametrize("mode", [None, "hooks"])
+def test_rows_are_followed_when_the_loop_reorders_them(reorder, mode):
+    run = Census(grad_sample_mode=mode, **PADDED).train(3, lambda loader: map(reorder, loader))
+    assert run.members == drawn()
+
+
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda x: x.roll(2, 0),
+        reversed,
+        ends_swapped,
+        lambda x: through_numpy(x).flip(0),
+        lambda x: torch.stack(list(x)[::-1]),
+        lambda x: torch.cat([x[3:], x[:3]]),
+        lambda x: x.gather(0, torch.arange(len(x)).flip(0)[:, None].expand_as(x)),
+    ],
+)
+def test_a_reordering_that_cannot_be_followed_matters_only_with_padding(reorder):
+    assert Census().train(3, lambda loader: map(reorder, loader)).members == drawn()
+    run = Census(**PADDED)
+    with pytest.raises(PrivacyError, match="reordered"):
+        run.train(3, lambda loader: map(reorder, loader))
+    assert run.members == drawn()[: len(run.members)]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x[torch.zeros(len(x), dtype=torch.long)], "some repeat"),
+        (lambda x: 0.5 * x + 0.5 * x.flip(0), "several records"),
+    ],
+)
+def test_a_record_in_two_rows_is_refused(change, message):
+    run = Census(batch_size=10)
+    with pytest.raises(PrivacyError, match=message):
+        run.train(1, lambda loader: map(change, loader))
+    assert not run.members
+
+
+def test_one_batch_in_two_orders_is_refused():
+    run = Census(batch_size=10)
+    batch = next(iter(run.loader))
+    (run.model(batch) + run.model(batch.flip(0))).sum().backward()
+    with pytest.raises(PrivacyError, match="two orders"):
+        run.optimizer.step()
+
+
+def test_a_batch_of_another_loader_is_refused():
+    run, other = Census(batch_size=20), Census(batch_size=20)
+    next(iter(run.loader))
+    with pytest.raises(PrivacyError, match="latest make_private"):
+        run.step(next(iter(other.loader)))
+
+
+@pytest.fixture
+def accelerator():
+    yield Accelerator
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+@pytest.mark.parametrize("options", [{}, PADDED, {"max_physical_batch_size": 2}])
+def test_accelerate_prepares_the_private_loader(accelerator, options):
+    run = Census(**options)
+    run.model, run.optimizer, run.loader = accelerator(cpu=True).prepare(run.model, run.optimizer, run.loader)
+    assert run.train(3).members == drawn() and run.accounted == 12
+
+
+def test_accelerate_has_the_batches_brought_to_the_models_device(accelerator):
+    run = Census(model=nn.Linear(84, 1, device="meta"))
+    assert next(iter(run.loader)).is_cpu
+    assert next(iter(accelerator(cpu=True).prepare(run.loader))).is_meta
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("zero_first", [False, True])
+def test_accelerates_accumulation_is_refused(accelerator, steps, zero_first):
+    run, accelerator = Census(batch_size=2), accelerator(cpu=True, gradient_accumulation_steps=steps)
+    model, optimizer, loader = accelerator.prepare(run.model, run.optimizer, run.loader)
+    with pytest.raises(PrivacyError, match="max_physical_batch_size"):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                if zero_first:
+                    optimizer.zero_grad()
+                accelerator.backward(model(batch).sum())
+                optimizer.step()
+                optimizer.zero_grad()
+    assert not run.members and run.accounted == 0
+
+
+def test_a_marked_batch_is_an_ordinary_tensor_to_the_user_and_the_model():
+    run, seen = Census(), []
+    run.model._module.register_forward_pre_hook(lambda _, args: seen.append(type(args[0])))
+    batch = next(iter(run.loader))
+    plain = torch.tensor(batch.tolist(), dtype=torch.float64)
+    assert repr(batch) == repr(plain) and type(batch.sum()) is type(torch.zeros_like(batch)) is torch.Tensor
+    stream = io.BytesIO()
+    torch.save(batch, stream)
+    for loaded in (
+        torch.load(io.BytesIO(stream.getvalue()), weights_only=True),
+        pickle.loads(pickle.dumps(batch)),
+    ):
+        assert type(loaded) is torch.Tensor and torch.equal(loaded, plain) and not vars(loaded)
+    run.step(batch.requires_grad_())
+    assert batch.grad.shape == batch.shape and set(seen) == {torch.Tensor}
+    assert batch.detach().unsqueeze_(0).shape == (1, *plain.shape)
+
+
+def test_compiled_code_takes_marked_batches():
+    doubled = torch.compile(lambda x: 2 * x, backend="aot_eager", fullgraph=True)
+    run = Census(**PADDED)
+    run.model = torch.compile(run.model, backend="aot_eager")
+    assert run.train(2).train(1, lambda loader: map(doubled, loader)).members == drawn()
