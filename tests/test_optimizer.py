@@ -70,12 +70,16 @@ def check_on_ranks():
     # The pitfall of a divisor stored twice: FSDP2 with "sum", and with tied embeddings.
     check_style("flat", "one_pass", layouts.by_block, loss_reduction="sum")
 
-    # The pitfall of one seed on every rank. The ranks also agree on the noised count and on the state.
+    check_noise_on_ranks()
+
+
+def check_noise_on_ranks():
+    """The pitfall of one seed on every rank. The ranks also agree on the noised count and on the state."""
     for secure in (False, True):
         engine = dpgrad.PrivacyEngine(secure_mode=secure)
         loader, seed = DataLoader(dataset(200), 100), None if secure else 0
         model = dpgrad.shard(network())
-        run = Run(
+        run = NoSignal(
             engine=engine, model=model, loader=loader, seed=seed, clipping="adaptive", noise_multiplier=1e9
         )
         both = [None, None]
@@ -113,6 +117,12 @@ def test_the_noise_is_gaussian_and_has_its_scale(options, std, secure, monkeypat
     noise = run.gradients[0] / std
     assert abs(noise.std() - 1) < 0.01 and stats.kstest(noise, "norm").pvalue > 1e-4
     assert len(noise.unique()) == len(noise) and run.history == [(3, 0.25, 1)]
+
+
+def test_equal_layers_have_their_own_noise():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    noise = NoSignal(model=model).train(1).gradients[0]
+    assert len(noise.unique()) == len(noise)
 
 
 def test_the_adaptive_count_has_the_noise_that_is_accounted():

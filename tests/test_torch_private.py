@@ -1,5 +1,9 @@
 """What dpgrad relies on in torch's private interfaces. tests/distributed covers FSDP2 and meshes."""
 
+import datetime
+import pickle
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
+from tests.support.ranks import run_on_ranks
 
 
 def seen_in_backward(question, start):
@@ -129,3 +134,40 @@ def test_a_cpu_tensor_has_no_stream():
 def test_the_current_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert torch_private.stream_of(torch.ones(1, device="cuda")) == (0, stream.cuda_stream)
+
+
+def test_vmap_loops_without_a_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with torch_private.quiet_vmap():
+            torch.vmap(torch.histc)(torch.ones(2, 3))
+        assert not caught
+        torch.vmap(torch.histc)(torch.ones(2, 3))
+    assert "performance drop" in str(caught[0].message)
+
+
+def test_an_attribute_is_left_out_of_pickles():
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.kept, parameter.secret = 1, 2
+    undo = torch_private.leave_out_of_pickles(parameter, "secret")
+    assert vars(pickle.loads(pickle.dumps(parameter))) == {"kept": 1}
+    undo()
+    assert vars(pickle.loads(pickle.dumps(parameter))) == {"kept": 1, "secret": 2}
+
+
+def test_compiled_code_takes_an_admitted_class():
+    class Own(torch.Tensor):
+        pass
+
+    torch_private.admit_to_compiled_code(Own)
+    assert torch.compile(torch.neg, backend="aot_eager")(torch.ones(2).as_subclass(Own)).tolist() == [-1, -1]
+
+
+def gloo_has_the_groups_timeout():
+    group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=123))
+    link = torch_private.gloo_beside(group, torch.device("cpu"), "test")
+    assert (link.rank(), link.size(), link.options._timeout.seconds) == (group.rank(), 2, 123)
+
+
+def test_gloo_beside_a_group():
+    run_on_ranks(gloo_has_the_groups_timeout, 2)

@@ -63,7 +63,7 @@ class GradSampleModule(nn.Module):
         return batch.norms()[batch.real]
 
     def to_standard_module(self) -> nn.Module:
-        """The model itself, with nothing of the wrapper left on it."""
+        """The model itself, without taps or hooks."""
         self._tracker.detach()
         return self._module
 

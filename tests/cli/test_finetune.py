@@ -112,6 +112,16 @@ def loss_of(folder):
     return pytest.approx(sum(losses) / len(losses), abs=2e-4)
 
 
+def test_evaluating_between_steps(command, inputs, output, capfd):
+    assert_refused(command("--eval-every", 2), "--eval-data", capfd)
+    assert_refused(command("--eval-every", 0), "--eval-every must be", capfd)
+    assert main(command("--eval-data", inputs / "notes.txt", "--eval-every", 2)) == 0
+    printed = capfd.readouterr().out
+    losses = losses_in(printed)
+    assert len(set(losses)) == 4 and "after step 2:" in printed and "after step 4:" in printed
+    assert losses[-1] == loss_of(output) and all(assert_finished(output, inputs).values())
+
+
 def test_one_rank(command, inputs, output, capsys, monkeypatch):
     monkeypatch.setattr(secrets, "token_bytes", bytes)
     assert main(command("--eval-data", inputs / "notes.txt")) == 0
@@ -325,6 +335,7 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
     log, flags = tmp_path / "log", ["--steps", 20, "--save-every", 1]
     if victim == "launcher":
         flags += ["--lora", 2, "--precision", "bf16", "--checkpoint-activations"]
+        flags += ["--eval-data", inputs / "notes.txt", "--eval-every", 19]
     with started(["dpgrad", *command(*flags, ranks=2)], log) as launcher:
         checkpoint = output / "checkpoint" / "checkpoint.pt"
         wait_for(lambda: checkpoint.exists() or launcher.poll() is not None, log)
@@ -343,6 +354,7 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
         with started(["dpgrad", *command(*flags, ranks=2)], log) as launcher:
             assert launcher.wait(300) == 0, log.read_text()
         printed = log.read_text()
+        assert printed.count("evaluation records after step 19:") == 1
     assert "Resuming after step" in printed
     assert_finished(output, inputs, steps=20)
 

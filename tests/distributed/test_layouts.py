@@ -29,6 +29,31 @@ def check_sums(parallelise):
         )
 
 
+def without_signal(model, batch):
+    """Any gradient would make the values differ, even where their noise is the same."""
+    return 0 * models.own_loss(model, batch)
+
+
+def check_sampled(parallelise):
+    """At a rate below 1, the ranks together sum the records that one process draws."""
+    batch = models.tokens(8)
+    gradients = reference.record_gradients(models.llama(), models.own_loss, batch)
+    bound = reference.norms_of(gradients).median().item()
+
+    def made(model):
+        options = {"batch_size": 4, "noise_generator": torch.Generator().manual_seed(0)}
+        return reference.made_private(model, batch, bound, **options)
+
+    draws = [rows["input_ids"].tolist() for rows in made(models.llama())[2]]
+    model, optimizer, loader = made(parallelise(models.llama()))
+    for rows, drawn in zip(loader, draws, strict=True):
+        reference.run_epoch(model, optimizer, [rows], models.own_loss)
+        members = [batch["input_ids"].tolist().index(ids) for ids in drawn]
+        assert 1 < len(members) < 8
+        expected = reference.clipped_sum({name: g[members] / 4 for name, g in gradients.items()}, bound / 4)
+        reference.assert_close(reference.gradients_of(model), expected)
+
+
 def check_noise(parallelise):
     batch, sigma, bound = models.tokens(4), 1000.0, 0.5
     model, optimizer, loader = reference.made_private(
@@ -41,7 +66,7 @@ def check_noise(parallelise):
     steps = []
     for _ in range(2):
         torch.manual_seed(0)
-        reference.run_epoch(model, optimizer, loader, models.own_loss)
+        reference.run_epoch(model, optimizer, loader, without_signal)
         steps.append(torch.cat([values.flatten() for values in reference.gradients_of(model).values()]))
     noise = torch.cat(steps) * 4 / (sigma * bound)
     assert abs(noise.std() - 1) < 0.02
@@ -55,6 +80,7 @@ def check_layouts(*names):
     for name in names:
         print("layout", name)
         check_sums(layouts.ALL[name])
+        check_sampled(layouts.ALL[name])
         check_noise(layouts.ALL[name])
 
 

@@ -1,10 +1,12 @@
 """Counts the collectives of a steady step."""
 
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpgrad.distributed import Hosts
 from tests.support import layouts, models, reference
 from tests.support.ranks import run_on_ranks
 
@@ -58,7 +60,24 @@ def check_two_ranks():
     for strategy in ("one_pass", "two_pass"):
         assert private_traffic(layouts.ddp, max_physical_batch_size=2, strategy=strategy) == {"allreduce": 1}
     # One all-reduce carries the norms, and with them the gradients of all five replicated norm weights.
-    assert private_traffic(layouts.sequence) - plain_traffic(layouts.sequence) == {"allreduce": 1}
+    check_sequence_parallelism()
+    check_agreement()
+
+
+def check_sequence_parallelism():
+    private, plain = private_traffic(layouts.sequence), plain_traffic(layouts.sequence)
+    print(private, plain)
+    assert private == plain + Counter(allreduce=1)
+
+
+def check_agreement():
+    """The ranks' hosts compare a few numbers twice in a step, however many microbatches it has."""
+    with mock.patch.object(Hosts, "extremes", autospec=True, side_effect=Hosts.extremes) as extremes:
+        private_traffic(layouts.by_block, max_physical_batch_size=2)
+    assert extremes.call_count == 2 * 2
+    with Traffic() as traffic:
+        Hosts.extremes(*extremes.call_args.args)
+    assert not traffic.counts
 
 
 def check_replicas():

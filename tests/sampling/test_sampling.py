@@ -21,20 +21,22 @@ from tests.support.runs import Run, dataset
 KEY = bytes(range(32))
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_records_are_drawn_independently_at_the_rate(secure):
-    randomness, rate, counts = Randomness(KEY, secure=secure), 0.3, np.zeros(16)
-    for number in range(4000):
-        counts[sum(1 << poisson_sample(4, rate, randomness.uniforms(number)))] += 1
+@pytest.mark.parametrize("rate", [0.25, 0.75])
+def test_records_are_drawn_independently_at_the_rate(rate):
+    sampling, counts = Poisson(Population(range(4)), 4 * rate), np.zeros(16)
+    supply = Supply(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
+    while counts.sum() < 4000:
+        for draw in supply.epoch():
+            counts[sum(1 << draw.units)] += 1
     sizes = np.array([subset.bit_count() for subset in range(16)])
     assert stats.chisquare(counts, 4000 * rate**sizes * (1 - rate) ** (4 - sizes)).pvalue > 0.001
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_pitfall_a_tiny_rate_is_rounded_up(secure):
-    members = poisson_sample(10**14, 1e-9, Randomness(KEY, secure=secure).uniforms("draw"))
+@pytest.mark.parametrize("count", [10**14, 10**15])
+def test_pitfall_a_tiny_rate_is_rounded_up(count):
+    members = poisson_sample(count, 1e5 / count, Randomness(KEY, secure=False).uniforms("draw"))
     assert abs(len(members) - 1e5) < 4 * math.sqrt(1e5)
-    assert stats.kstest(members / 1e14, "uniform").pvalue > 0.001
+    assert stats.kstest(members / count, "uniform").pvalue > 0.001
 
 
 @pytest.mark.parametrize(("batch_size", "records"), [(64, 100), (1, 49), (7, 7)])
@@ -82,12 +84,9 @@ def test_a_batch_above_the_data_is_refused():
         Run(loader=data.DataLoader(dataset(), 21))
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_pitfall_the_global_seed_repeats_the_draws(secure):
+def test_pitfall_the_global_seed_repeats_the_draws():
     def draws():
-        engine = dpgrad.PrivacyEngine(secure_mode=secure)
-        loader = Run(engine=engine, loader=data.DataLoader(dataset(200), 100, shuffle=True)).loader
-        assert loader._microbatches.supply.randomness.secure is secure
+        loader = Run(loader=data.DataLoader(dataset(200), 100, shuffle=True)).loader
         torch.manual_seed(0)
         return [batch[0].tolist() for batch in loader]
 

@@ -1,0 +1,212 @@
+"""Breaks the mechanism on purpose, one line at a time, and sees that a test notices."""
+
+import contextlib
+import functools
+import inspect
+import types
+
+import pytest
+from hypothesis import Phase
+
+from dpgrad import marks
+from dpgrad.distributed import Topology
+from dpgrad.grad_sample.taps.installed import Taps
+from dpgrad.mechanism import agreement, clipping, sampling
+from dpgrad.mechanism.clipped_sum import ClippedSum
+from dpgrad.mechanism.ledger import Ledger
+from dpgrad.mechanism.noise import IndependentNoise
+from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.release import release
+from dpgrad.training import padding, spending, two_pass
+from dpgrad.training.habits import Habits
+from dpgrad.training.run import Run
+from tests import test_engine, test_optimizer
+from tests.distributed import test_agreement, test_layouts, test_traffic
+from tests.grad_sample import test_replaced_forwards
+from tests.sampling import test_sampling
+from tests.support import layouts
+from tests.support.ranks import run_on_ranks
+from tests.training import test_careless_user, test_habits, test_rows, test_spending, test_two_passes
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@contextlib.contextmanager
+def planted(function, right, wrong):
+    """Meanwhile the function runs with `wrong` in the place of `right` in its source."""
+    function = inspect.unwrap(getattr(function, "fget", function))
+    original, source = function.__code__, inspect.getsource(function)
+    assert source.count(right) == 1, f"{function.__qualname__} no longer reads {right!r}"
+    module = inspect.getsource(inspect.getmodule(function)).replace(source, source.replace(right, wrong))
+    codes = [compile(module, original.co_filename, "exec")]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    function.__code__ = next(code for code in codes if code.co_qualname == original.co_qualname)
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+def noise_has_its_scale(**options):
+    with pytest.MonkeyPatch.context() as patch:
+        std = (3**-2 - 5**-2) ** -0.5 / 10 if options else 0.3
+        test_optimizer.test_the_noise_is_gaussian_and_has_its_scale(options, std, False, patch)
+
+
+def case(test, *arguments, **named):
+    return functools.partial(test, *arguments, **named)
+
+
+steps_have_fresh_noise = test_optimizer.test_pitfall_the_global_seed_repeats_the_noise
+sum_equals_the_loop = case(test_optimizer.test_each_style_equals_the_loop, "flat", "one_pass")
+rate_is_right = case(test_sampling.test_records_are_drawn_independently_at_the_rate, 0.25)
+rate_is_accounted = case(test_sampling.test_pitfall_the_rate_is_not_batch_size_over_n, 64, 100)
+padding_is_left_out = case(test_rows.test_padding_with_a_collate_function_that_sorts, 0, "one_pass")
+empty_draws = case(test_optimizer.test_an_empty_draw_is_a_step_of_noise_alone, "flat", 0)
+skipping_is_refused = case(
+    test_optimizer.test_a_misuse_is_refused_before_anything_changes,
+    *(test_optimizer.skipped_microbatch, "Microbatch 2", 2, "one_pass"),
+)
+
+# The function, what it reads, what it is made to read, and the test that must then fail.
+FAULTS = {
+    "noise halved": (release, "clipping.bound / total", "clipping.bound / 2 / total", noise_has_its_scale),
+    "noise skipped": (IndependentNoise.add, "named, std,", "named, 0,", noise_has_its_scale),
+    "noise ignores the bound": (release, "* clipping.bound / total", "/ total", noise_has_its_scale),
+    "noise reused by steps": (IndependentNoise.add, '"noise", step', '"noise", 0', steps_have_fresh_noise),
+    "noise reused by parameters": (
+        Randomness.seed,
+        "repr(name)",
+        "repr(name[0][:2])",
+        test_optimizer.test_equal_layers_have_their_own_noise,
+    ),
+    "noise ignores the key": (Randomness.seed, "key=self._secret()[0], ", "", steps_have_fresh_noise),
+    "noise reused after a fork": (
+        *(Randomness._secret, "self._process != os.getpid()", "False"),
+        case(test_spending.test_a_forked_process_has_its_own_noise_and_draws, None),
+    ),
+    "votes without noise": (
+        *(release, "votes)], votes_std", "votes)], 0"),
+        test_optimizer.test_the_adaptive_count_has_the_noise_that_is_accounted,
+    ),
+    "votes not paid for": (
+        *(release, "noise_multiplier, votes_std =", "_, votes_std ="),
+        case(noise_has_its_scale, clipping="adaptive", unclipped_num_std=2.5),
+    ),
+    "bound doubled": (
+        clipping.clip_factors,
+        "(bound / norms_B)",
+        "(2 * bound / norms_B)",
+        sum_equals_the_loop,
+    ),
+    "rate off by one": (
+        sampling.Poisson.rate,
+        "population.size",
+        "population.size.__sub__(1)",
+        rate_is_accounted,
+    ),
+    "drawn above the rate": (sampling.Poisson.draw, "self.rate,", "1.1 * self.rate,", rate_is_right),
+    "gaps off by one": (sampling.poisson_sample, "[], -1.0", "[], 0.0", rate_is_right),
+    "one draw for ever": (sampling.Poisson.draw, "turn.number", "turn.position", rate_is_right),
+    "microbatches overlap": (
+        *(sampling.Draw.shares, "own[len(own) * part // parts :", "own[:"),
+        case(test_rows.test_copying_one_batch_ahead, "clone", {"max_physical_batch_size": 2}),
+    ),
+    "padding counted": (Run.batch_for, "found.real if", "None if", padding_is_left_out),
+    "padding comes first": (
+        *(padding._padded, "[*range(count), *[count - 1] * (rows - count)]"),
+        *("[*[0] * (rows - count), *range(count)]", padding_is_left_out),
+    ),
+    "an empty draw's filler counted": (Run.batch_for, "found.real if", "None if", empty_draws),
+    "reordering not followed": (
+        *(marks._order_after, "order[::-1]", "order"),
+        case(test_rows.test_rows_are_followed_when_the_loop_reorders_them, lambda x: x.flip(0), None),
+    ),
+    "step unrecorded": (
+        *(Ledger.spend, "self.accountant.step(", "dict("),
+        case(test_engine.test_the_report_says_what_was_done),
+    ),
+    "recorded at half the rate": (release, "draw.sampling.rate", "draw.sampling.rate / 2", rate_is_accounted),
+    "budget ignored": (
+        *(release, "ledger.require_budget(noise_multiplier, rate)", "pass"),
+        case(test_engine.test_pitfall_training_past_the_plan, "rdp", {"steps": 5}, 5),
+    ),
+    "draw released twice": (
+        *(release, "draw.state = Draw.State.RELEASED", "pass"),
+        case(test_optimizer.test_a_batch_is_not_stepped_on_twice, False, "one_pass"),
+    ),
+    "microbatch skipped": (ClippedSum.admit, "!= (self.added, self.parts)", "is ...", skipping_is_refused),
+    "large draws dropped": (
+        *(Habits.before_step, "unfinished.draw is not draw", "False"),
+        case(test_habits.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
+    ),
+    "spending forgotten": (
+        *(spending.inherit, "spent.streams or spent.history", "False"),
+        test_spending.test_a_notebook_cell_that_is_run_again,
+    ),
+    "second pass trusted": (
+        *(two_pass._differ, "if not second or", "if second or"),
+        case(test_two_passes.test_a_block_that_does_not_repeat_itself_is_refused, "generator", 4),
+    ),
+    "changed forward not noticed": (
+        *(Taps.restore, "return changed", "return False"),
+        test_replaced_forwards.test_a_new_forward_is_checked_like_the_first,
+    ),
+}
+
+same_noise_on_shards = Topology.shard_name, "index, shard,", "index, 0,"
+ON_RANKS = {
+    "shards share their noise": (*same_noise_on_shards, case(test_layouts.check_noise, layouts.by_block)),
+    "shards share it under one seed": (*same_noise_on_shards, test_optimizer.check_noise_on_ranks),
+    "replicas differ in noise": (
+        *(Topology.shard_name, "index, shard,", "index, self.rank,"),
+        case(test_layouts.check_noise, layouts.ddp),
+    ),
+    "ranks take the same share": (
+        *(sampling.Draw.shares, "[rank::ranks]", "[::ranks]"),
+        case(test_layouts.check_sampled, layouts.ddp),
+    ),
+    "ranks never compared": (
+        *(agreement.confirm, "if hosts.alone", "if True"),
+        test_agreement.noise_changed_after_backward_is_refused,
+    ),
+    "a collective is missing": (
+        *(
+            test_traffic.private_traffic,
+            "return traffic.counts",
+            "return traffic.counts - Counter(allgather=1)",
+        ),
+        test_traffic.check_sequence_parallelism,
+    ),
+}
+
+
+def assert_caught(function, right, wrong, test):
+    with planted(function, right, wrong), pytest.raises((AssertionError, pytest.fail.Exception)):
+        test()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_caught(name):
+    FAULTS[name][-1]()
+    assert_caught(*FAULTS[name])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["noise halved", "noise reused by steps", "padding counted", "step unrecorded", "spending forgotten"],
+)
+def test_the_careless_user_finds_a_fault(name):
+    assert_caught(*FAULTS[name][:3], case(test_careless_user.play, phases=[Phase.generate]))
+
+
+def caught_on_ranks():
+    for name, fault in ON_RANKS.items():
+        print(name)
+        fault[-1]()
+        assert_caught(*fault)
+
+
+def test_faults_between_ranks_are_caught():
+    run_on_ranks(caught_on_ranks, 2)
