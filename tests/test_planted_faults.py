@@ -78,7 +78,7 @@ FAULTS = {
     "noise reused by parameters": (
         Randomness.seed,
         "repr(name)",
-        "repr(name[0][:2])",
+        "repr(name[0][0][:2])",
         test_optimizer.test_equal_layers_have_their_own_noise,
     ),
     "noise ignores the key": (Randomness.seed, "key=self._secret()[0], ", "", steps_have_fresh_noise),

@@ -4,6 +4,7 @@ import functools
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
@@ -22,6 +23,7 @@ def watch() -> None:
     register_optimizer_step_post_hook(functools.partial(_check, stepped=True))
 
 
+@torch.compiler.disable
 def _check(optimizer: Optimizer, *_: Any, stepped: bool) -> None:
     """A step without gradients is judged when it is over: it may run a closure, or wrap a `DPOptimizer`."""
     for tracker in waiting_trackers():

@@ -74,11 +74,8 @@ class Run:
         same_records: bool = False,
     ) -> None:
         self.tracker, self.settings, self.ledger, self.supply = tracker, settings, ledger, supply
-        self.largest_batch, self._defer_reduction, self._same_records = (
-            largest_batch,
-            defer_reduction,
-            same_records,
-        )
+        self.largest_batch = largest_batch
+        self._defer_reduction, self._same_records = defer_reduction, same_records
         self._strategy, topology = two_pass.Strategy(strategy, tracker), tracker.topology
         self._mechanism = Mechanism(IndependentNoise(), randomness, ledger, Hosts(topology, randomness.name))
         if topology.groups and topology.parameters[0].is_cuda:
@@ -93,9 +90,7 @@ class Run:
         self._open: Batch | None = None  # That of the last forward pass.
         self._pending: list[Batch] = []  # Reached by backward, and not yet taken.
         self._matches: weakref.WeakKeyDictionary[Batch, Match | Mismatch] = weakref.WeakKeyDictionary()
-        self._gradients: dict[
-            int, tuple[weakref.ref[Tensor], int]
-        ] = {}  # Those released, and their versions.
+        self._gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The released, with versions.
         tracker.serve(self)
         spending.tie(tracker.root, ledger)
         self.clear_gradients()
@@ -105,12 +100,8 @@ class Run:
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
         self._drop_released()
-        found, batch = self._match(arguments, rows), self._open
-        if (
-            batch is not None
-            and (batch.rows, batch.indices) == (rows, indices)
-            and batch.phase is not Phase.TAKEN
-        ):
+        found, batch = self._match(arguments, rows), self.open_batch
+        if batch is not None and (batch.rows, batch.indices) == (rows, indices):
             if self._continues(batch, found):
                 return batch
             if isinstance(found, Match) and found.microbatch is self._microbatch_of(batch):
@@ -170,10 +161,9 @@ class Run:
 
     def can_sum_now(self, batch: Batch) -> bool:
         """False where the step will be refused, or other batches come first."""
-        refused = self.stage in (Stage.SPOILED, Stage.CLOSED) or isinstance(
-            self._matches.get(batch), Mismatch
-        )
-        return not (refused or self._pending)
+        if self.stage in (Stage.SPOILED, Stage.CLOSED) or self._pending:
+            return False
+        return not isinstance(self._matches.get(batch), Mismatch)
 
     @contextlib.contextmanager
     def summing_now(self, batch: Batch) -> Iterator[tuple[ClippedSum, Tensor]]:
@@ -311,6 +301,7 @@ class Run:
         """Without a supply, only the user knows that a loop has ended. True if a sum was half done."""
         self.skips.clear()
         if half_done := self.supply is None and self.stage is Stage.SUMMING:
+            self._drop_pending(thrown_away=False)
             self._abandon()
         return half_done
 
