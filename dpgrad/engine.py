@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,6 +89,7 @@ class PrivacyEngine:
                 "accounted as if it held every record, so epsilon is far larger.",
                 stacklevel=2,
             )
+        self._inherit(module)
         model = GradSampleModule(
             module,
             batch_first,
@@ -115,7 +117,7 @@ class PrivacyEngine:
         run = run_behind(private)
         assert run.supply is not None
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
-        loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), run.tracker.topology)
+        loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), weakref.ref(run.tracker.topology))
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
         return model if wrap_model else Hooks(model), private, *ghosts, loader
 
@@ -140,9 +142,8 @@ class PrivacyEngine:
                 "make_private_with_epsilon chooses noise_multiplier. Drop it, or use make_private."
             )
         sampling = sampling_for(data_loader, poisson=poisson_sampling)
-        count, own = planned_steps(sampling.steps_per_epoch, steps, epochs), len(self.accountant)
-        if isinstance(module := options.get("module"), nn.Module):
-            spending.inherit(self._ledger, module)
+        count = planned_steps(sampling.steps_per_epoch, steps, epochs)
+        inherited = self._inherit(options.get("module"))
         try:
             noise_multiplier = get_noise_multiplier(
                 target_epsilon=target_epsilon,
@@ -153,12 +154,8 @@ class PrivacyEngine:
                 history=list(self.accountant.history),
             )
         except ValueError as error:
-            if inherited := len(self.accountant) - own:
-                raise PrivacyError(
-                    f"{error} The model brings {inherited} private steps from an earlier engine, and the "
-                    "target covers them. To start afresh, or on other people's records, use a new engine and "
-                    "a newly built model, into which you may load the weights."
-                ) from None
+            if inherited:
+                raise PrivacyError(f"{error} {inherited}") from None
             raise
         budget = Budget(float(target_epsilon), float(target_delta))
         _check_delta(budget.delta, sampling.population.size)
@@ -279,6 +276,18 @@ class PrivacyEngine:
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
         """The model with the layers that cannot be private replaced, as `ModuleValidator.fix` does."""
         return ModuleValidator.fix_and_validate(module)
+
+    def _inherit(self, module: object) -> str | None:
+        """Take over what the model has spent under other engines. Returns the warning, if there is one."""
+        if not isinstance(module, nn.Module) or not (steps := spending.inherit(self._ledger, module)):
+            return None
+        message = (
+            f"The model brings {steps} private steps from an earlier engine, and this engine's epsilon and "
+            "target cover them. To start afresh, or on other people's records, use a newly built model, into "
+            "which you may load the weights."
+        )
+        warnings.warn(message, stacklevel=3)
+        return message
 
 
 def ledger_of(engine: PrivacyEngine) -> Ledger:

@@ -180,3 +180,8 @@ def admit_to_compiled_code(cls: type[Tensor]) -> None:
     listed = vars(runtime_wrappers).get("HANDLED_TYPES")
     if listed is not None and cls not in listed:
         vars(runtime_wrappers)["HANDLED_TYPES"] = (*listed, cls)
+
+
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the two share their storage."""
+    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]

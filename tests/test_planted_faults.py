@@ -6,11 +6,12 @@ import inspect
 import types
 
 import pytest
+import torch
 from hypothesis import Phase
 
-from dpgrad import marks
 from dpgrad.distributed import Topology
 from dpgrad.grad_sample.taps.installed import Taps
+from dpgrad.marks import following
 from dpgrad.mechanism import agreement, clipping, sampling
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
@@ -115,13 +116,15 @@ FAULTS = {
     ),
     "padding counted": (Run.batch_for, "found.real if", "None if", padding_is_left_out),
     "padding comes first": (
-        *(padding._padded, "[*range(count), *[count - 1] * (rows - count)]"),
-        *("[*[0] * (rows - count), *range(count)]", padding_is_left_out),
+        *(padding.Collator.__call__, "[row % count for", "[max(row - self._rows + count, 0) for"),
+        padding_is_left_out,
     ),
     "an empty draw's filler counted": (Run.batch_for, "found.real if", "None if", empty_draws),
     "reordering not followed": (
-        *(marks._order_after, "order[::-1]", "order"),
-        case(test_rows.test_rows_are_followed_when_the_loop_reorders_them, lambda x: x.flip(0), None),
+        *(following._order_after, "in index.flatten().tolist()", "in range(rows)"),
+        case(
+            test_rows.test_rows_are_followed_when_the_loop_reorders_them, lambda x: x[torch.randperm(6)], None
+        ),
     ),
     "step unrecorded": (
         *(Ledger.spend, "self.accountant.step(", "dict("),

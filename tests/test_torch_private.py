@@ -171,3 +171,8 @@ def gloo_has_the_groups_timeout():
 
 def test_gloo_beside_a_group():
     run_on_ranks(gloo_has_the_groups_timeout, 2)
+
+
+def test_a_view_is_told_from_a_copy():
+    x = torch.ones(2, 3)
+    assert torch_private.is_view_of(x.T[1:].detach(), x) and not torch_private.is_view_of(x.clone(), x)

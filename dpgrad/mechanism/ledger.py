@@ -77,13 +77,13 @@ class Ledger:
         self._draws_begun = 0
 
     def next_draw(self) -> int:
-        number = max(self._draws_begun, self._draws_used, self._accounted())
+        number = max(self._draws_begun, self._draws_used, self.steps)
         self._draws_begun = number + 1
         return number
 
     @property
     def next_stream(self) -> int:
-        return max(self._streams, self._accounted())
+        return max(self._streams, self.steps)
 
     def require_budget(self, noise_multiplier: float, rate: float) -> None:
         """Refuse a step that would go past the budget."""
@@ -111,7 +111,7 @@ class Ledger:
 
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
-        self.setup = setup.after(self.setup) if self._accounted() else setup
+        self.setup = setup.after(self.setup) if self.steps else setup
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -161,7 +161,8 @@ class Ledger:
                 joined.append((sigma, rate, before + taken))
         accountant.history = joined
 
-    def _accounted(self) -> int:
+    @property
+    def steps(self) -> int:
         return 0 if self.accountant is None else len(self.accountant)
 
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from scipy.special import rel_entr
 from torch import Tensor
 
 from dpgrad import torch_private
@@ -23,6 +24,8 @@ _UNFINISHED = (
     "A logical batch was left after {} of its {} microbatches, so it made no update. Large batches are "
     f"dropped more often in this way, and the sampling is then not what is accounted. {_REMEDY}"
 )
+# By Chernoff's bound, an honest loop passes this at a step with a probability below 2 exp(-26), or 1e-11.
+_SURPRISE = 26
 
 
 class Habits:
@@ -30,12 +33,17 @@ class Habits:
         self._unfinished: Microbatch | None = None  # The last that was stepped on, unless it ended its draw.
         self._released: Draw | None = None
         self._discarded: Draw | None = None  # The last whose gradients were computed and then thrown away.
-        self._discarded_before = False  # Whether that also happened before the last update.
+        self._wasted_before = False  # Whether there was such a draw before the last update too.
+        self._drawn = self._chances = (
+            0  # The units in the draws that were stepped on, and in their populations.
+        )
         self._settings: tuple[Draw, dict[str, Any]] | None = None  # At the draw's first step.
         self._told: set[str] = set()
 
-    def discarded(self, draw: Draw) -> None:
-        self._discarded = draw
+    def discarded(self, draw: Draw, *, certain: bool) -> None:
+        """Not `certain` if it is known only by its size, which a GAN's fake batch has too."""
+        if certain or _accelerate_accumulates():
+            self._discarded = draw
 
     def excuse(self) -> None:
         """The user knows that the current draw is lost: it was refused, or a checkpoint took its place."""
@@ -52,6 +60,7 @@ class Habits:
         self._watch_schedules(draw, settings)
         if microbatch.last and draw.state is Draw.State.FRESH:
             self._watch_gaps(draw)
+            self._watch_sizes(draw)
 
     def after_step(self, microbatch: Microbatch) -> None:
         self._unfinished = None if microbatch.last else microbatch
@@ -80,21 +89,38 @@ class Habits:
 
     def _watch_gaps(self, draw: Draw) -> None:
         lost, self._discarded = self._discarded, None
-        discarded = lost is not None and lost.state is not Draw.State.RELEASED and _steps_from(lost, draw) > 0
-        again, self._discarded_before = discarded and self._discarded_before, discarded
-        if again or (discarded and _accelerate_accumulates()):
+        wasted = lost is not None and lost is not draw and lost.state is not Draw.State.RELEASED
+        again, self._wasted_before = wasted and self._wasted_before, wasted
+        follows = wasted and lost is not None and _steps_from(lost, draw) > 0
+        if follows and _accelerate_accumulates():
             raise PrivacyError(
                 "backward() ran on batches of the private loader whose gradients zero_grad() then threw "
-                "away, as in gradient accumulation. Step after each batch. For a larger one, raise "
-                "batch_size and set max_physical_batch_size, and leave gradient_accumulation_steps at 1."
+                "away, as Accelerate accumulates them. Leave gradient_accumulation_steps at 1. For a larger "
+                "batch, raise batch_size and set max_physical_batch_size."
             )
-        if discarded or (self._released is not None and _steps_from(self._released, draw) > 1):
+        if again or follows or (self._released is not None and _steps_from(self._released, draw) > 1):
             warnings.warn(
-                "A batch of the private loader was skipped. Epsilon holds only if that choice did not depend "
-                "on the records, their number or their loss. Step on every batch: a record with NaN does no "
-                "harm.",
+                "A batch of the private loader was skipped, or its gradients were thrown away. Epsilon "
+                "holds only if that choice did not depend on the records, their number or their loss. Step "
+                "on every batch: a record with NaN does no harm.",
                 stacklevel=2,
             )
+
+    def _watch_sizes(self, draw: Draw) -> None:
+        """A loop can pick draws by their size without leaving a gap, but not without changing the rate."""
+        rate = draw.sampling.rate
+        if rate == 1:
+            return
+        drawn, chances = self._drawn + len(draw.units), self._chances + draw.sampling.population.size
+        found = drawn / chances
+        if chances * (rel_entr(found, rate) + rel_entr(1 - found, 1 - rate)) > _SURPRISE:
+            self._drawn = self._chances = 0
+            raise PrivacyError(
+                f"The batches that were stepped on hold each record at a rate of {found:.3g}, but {rate:.3g} "
+                "is accounted. So the loop chooses them by their size. Step on every batch, also on a small "
+                "or an empty one."
+            )
+        self._drawn, self._chances = drawn, chances
 
     def _watch_schedules(self, draw: Draw, settings: dict[str, Sequence[Any]]) -> None:
         now = {name: [_fingerprint(value) for value in values] for name, values in settings.items()}

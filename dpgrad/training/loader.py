@@ -1,6 +1,7 @@
 """The loader that `make_private` returns."""
 
 import operator
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -95,7 +96,10 @@ class PrivateLoader(data.DataLoader[Any]):
     """Yields marked microbatches. Its length counts draws, and its `batch_size` is a draw's expected size."""
 
     def __init__(
-        self, original: data.DataLoader[Any], microbatches: Microbatches, topology: Topology | None = None
+        self,
+        original: data.DataLoader[Any],
+        microbatches: Microbatches,
+        topology: "weakref.ref[Topology] | None" = None,
     ) -> None:
         options = {name: getattr(original, name) for name in KEPT_OPTIONS}
         super().__init__(original.dataset, batch_sampler=microbatches, **options)
@@ -157,8 +161,8 @@ def with_microbatches(loader: PrivateLoader) -> Iterator[tuple[Any, Microbatch]]
     supply, epoch, count = loader._microbatches.supply, object(), 0
     try:
         for batch, microbatch in collated(loader):
-            if loader._places_batches and loader._topology is not None:
-                batch = trees.with_tensors(operator.methodcaller("to", loader._topology.device), batch)
+            if loader._places_batches and (topology := loader._topology and loader._topology()):
+                batch = trees.with_tensors(operator.methodcaller("to", topology.device), batch)
             count += 1
             yield supply.matcher.hand_out(batch, microbatch, epoch), microbatch
     except GeneratorExit:

@@ -4,11 +4,15 @@ The inputs' marks say so. Where those are lost, as after a round trip through Nu
 wait for a forward pass are told apart by their number of rows.
 """
 
+import itertools
+import warnings
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad import marks, trees
@@ -28,6 +32,7 @@ FOREIGN = (
 class Match(NamedTuple):
     microbatch: Microbatch
     order: Order
+    by_count: bool = False  # Whether the inputs had no mark.
 
     @property
     def real(self) -> slice | list[int]:
@@ -39,7 +44,7 @@ class Match(NamedTuple):
 
 class Mismatch(NamedTuple):
     reason: str
-    by_count: bool = False  # Whether the inputs had no mark.
+    by_count: bool = False
 
 
 class Matcher:
@@ -79,7 +84,7 @@ class Matcher:
         found = marks.marks_in(arguments)
         if not found:
             known = (self._unmarkable[t] for t in trees.tensors(arguments) if t in self._unmarkable)
-            found = [Mark(microbatch, tuple(range(microbatch.rows))) for microbatch in known]
+            found = [Mark(microbatch, tuple(range(microbatch.rows)), dim) for microbatch in known]
         return by_marks(found, arguments, rows, dim) if found else self._by_count(arguments, rows, dim)
 
     def _by_count(self, arguments: Any, rows: int, dim: int) -> Match | Mismatch:
@@ -93,7 +98,7 @@ class Matcher:
                 by_count=True,
             )
         if fitting:
-            return _in_order(fitting[0], arguments, dim, moved=False)
+            return _by_values(fitting[0], arguments, dim, moved=False)._replace(by_count=True)
         return Mismatch(_other_size(rows, self._waiting[-1][1]) if self._waiting else FOREIGN, by_count=True)
 
 
@@ -110,11 +115,11 @@ def by_marks(found: list[Mark], arguments: Any, rows: int, dim: int) -> Match | 
     order = marks.joined([mark.order for mark in fitting])
     if order is Unknown.MIXED:
         return Mismatch(
-            "A row of the model's inputs was made from several records, as mixup makes it, so one record's "
-            f"influence is not bounded. {_ONE_ROW_EACH}"
+            "A row of the model's inputs was made from several records of this batch or another, as in "
+            f"mixup, so one record's influence is not bounded. {_ONE_ROW_EACH}"
         )
     if order is Unknown.MOVED:
-        return _in_order(microbatch, arguments, dim, moved=True)
+        return _by_values(microbatch, arguments, dim, moved=True)
     if sorted(place for place in order if place < microbatch.real) != list(range(microbatch.real)):
         return Mismatch(
             f"The batch's rows were picked again, so that some repeat and others are lost. {_ONE_ROW_EACH}"
@@ -122,25 +127,41 @@ def by_marks(found: list[Mark], arguments: Any, rows: int, dim: int) -> Match | 
     return Match(microbatch, order)
 
 
-def _in_order(microbatch: Microbatch, arguments: Any, dim: int, *, moved: bool) -> Match | Mismatch:
-    """Rows whose order was not followed. That matters only for padding, which their values can show."""
+def _by_values(microbatch: Microbatch, arguments: Any, dim: int, *, moved: bool) -> Match | Mismatch:
+    """Rows whose order was not followed. That matters only for padding, which repeats the real rows."""
     rows, real = microbatch.rows, microbatch.real
-    match = Match(microbatch, tuple(range(rows)))
+    in_order = Match(microbatch, tuple(range(rows)))
     if real in (0, rows):
-        return match
-    tensors = (leaf for leaf in trees.leaves(marks.unmarked(arguments)) if isinstance(leaf, Tensor))
-    by_rows = (t.detach().movedim(min(dim, t.ndim - 1), 0) for t in tensors if t.ndim and t.numel())
-    columns = [values.reshape(rows, -1).nan_to_num() for values in by_rows if len(values) == rows]
-    if all(bool((values[real:] == values[real - 1]).all()) for values in columns):
-        return match
-    kinds = torch.stack([values.unique(dim=0, return_inverse=True)[1].cpu() for values in columns], 1)
-    if moved or kinds.unique(dim=0, return_counts=True)[1].max() > rows - real:
+        return in_order
+    columns = [values for values in _rows_first(marks.unmarked(arguments), dim) if len(values) == rows]
+    if columns and all(torch.equal(values[real:], values[: rows - real]) for values in columns):
+        return in_order
+    kinds = list(zip(*(v.unique(dim=0, return_inverse=True)[1].tolist() for v in columns), strict=True))
+    if len(set(kinds)) == real:  # Any one row of each kind will do.
+        places = itertools.count(), itertools.count(real)
+        return Match(microbatch, tuple(next(places[kind in kinds[:row]]) for row, kind in enumerate(kinds)))
+    if moved or 0 < len(set(kinds)) < real:
         return Mismatch(
             "The rows of a padded batch were reordered in a way that cannot be followed, so its padding "
             "cannot be told from its records. Reorder them in collate_fn, or as batch[order], or drop "
             "pad_batches."
         )
-    return match  # Each row was changed at random.
+    warnings.warn(
+        "A padded batch left torch, went through compiled code or was taken apart, and its values no longer "
+        "show which rows are padding. The last ones are taken for it, which breaks the guarantee if the "
+        "loop reorders the rows. Do that work in collate_fn, or drop pad_batches.",
+        stacklevel=2,
+    )
+    return in_order
+
+
+def _rows_first(arguments: Any, dim: int) -> Iterator[Tensor]:
+    for leaf in trees.leaves(arguments):
+        if isinstance(leaf, PackedSequence):
+            leaf = pad_packed_sequence(leaf, batch_first=dim == 0)[0]
+        if isinstance(leaf, Tensor) and leaf.ndim and leaf.numel() and leaf.layout == torch.strided:
+            values = leaf.detach().movedim(min(dim, leaf.ndim - 1), 0)
+            yield values.reshape(len(values), -1).nan_to_num()
 
 
 def _other_size(rows: int, microbatch: Microbatch) -> str:

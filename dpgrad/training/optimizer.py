@@ -144,6 +144,7 @@ class DPOptimizer(Optimizer):
         """Without a private loader: let the next `step()` only add its batch to the logical batch."""
         self._run.skips.append(do_skip)
 
+    @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept."""
         self._run.tracker.discard()
@@ -164,6 +165,7 @@ class DPOptimizer(Optimizer):
                 self._run.note_gradients()
         return loss
 
+    @torch.compiler.disable
     @torch.no_grad()
     def pre_step(self) -> bool:
         """All of `step()` but the update. True if the logical batch is complete, and `p.grad` is noised."""
@@ -267,7 +269,6 @@ def _books_for(
 ) -> tuple[Ledger, Supply | None, int | None]:
     """The ledger, the supply and the largest batch: the engine's, or else those that the model has."""
     if engine is not None:
-        spending.inherit(engine.ledger, tracker.root)
         return (
             engine.ledger,
             Supply(engine.sampling, randomness, engine.ledger.next_draw),

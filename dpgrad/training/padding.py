@@ -2,17 +2,19 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import trees
 
 # Where a batch has its rows: along this dimension, nowhere, or as the layouts of its parts say.
 _Layout = int | dict[Any, "_Layout"] | None
+_COUNT = -1  # The layout of a number that says how many rows there are.
 
 
 class _NoRows(Exception):
@@ -20,25 +22,27 @@ class _NoRows(Exception):
 
 
 class Collator:
-    """Gives the batch and its number of rows. With `rows`, copies of the last row fill it up to that many."""
+    """Gives the batch and its number of rows. With `rows`, its rows are repeated in turn up to that many."""
 
     def __init__(self, collate: Callable[[list[Any]], Any], rows: int | None) -> None:
         self._collate, self._rows = collate, rows
         self._layout: _Layout = None
 
     def __call__(self, items: list[Any]) -> tuple[Any, int]:
-        if self._rows is None or len(items) == self._rows:
-            return self._collate(items), len(items)
+        count = len(items)
+        if self._rows is None or count == self._rows:
+            return self._collate(items), count
         spare = copy.copy(items[0])  # A collate function may take its items apart.
-        batch, count = self._collate(items), len(items)
-        for fresh in (self._layout is None, True):
+        batch = self._collate(items)
+        if self._layout is None or not _fits(batch, self._layout, count):
             try:
-                if fresh:
-                    two, three = (self._collate([copy.copy(spare) for _ in range(n)]) for n in (2, 3))
-                    self._layout = _layout_of(two, three)
-                return _padded(batch, self._layout, count, self._rows), self._rows
+                self._layout = _layout_of(
+                    *(self._collate([copy.copy(spare) for _ in range(n)]) for n in (2, 3))
+                )
             except _NoRows:
                 self._layout = None
+        if self._layout is not None and _fits(batch, self._layout, count):
+            return _padded(batch, self._layout, [row % count for row in range(self._rows)]), self._rows
         warnings.warn(
             "pad_batches has no effect on these batches, because they do not hold one row for each record. "
             "Collate into tensors with a dimension for the records, or drop pad_batches.",
@@ -47,8 +51,16 @@ class Collator:
         return batch, count
 
 
+def _parts(node: Any) -> dict[Any, Any] | None:
+    found = trees.children(node)
+    own = found is None and not callable(node) and not isinstance(node, (Tensor, PackedSequence))
+    return dict(vars(node)) if own and hasattr(node, "__dict__") else found
+
+
 def _layout_of(two: Any, three: Any) -> _Layout:
     """From batches of two and of three copies of one record: what grows holds the rows."""
+    if two is three:
+        return None
     if isinstance(two, (Tensor, np.ndarray)):
         sizes = list(zip(two.shape, three.shape, strict=False))
         if two.shape != three.shape and ((2, 3) not in sizes or two.ndim != three.ndim):
@@ -56,31 +68,47 @@ def _layout_of(two: Any, three: Any) -> _Layout:
         return sizes.index((2, 3)) if (2, 3) in sizes else None
     if type(two) in (list, tuple) and (len(two), len(three)) == (2, 3):
         return 0
-    parts, others = trees.children(two), trees.children(three)
-    if parts is None or others is None:
-        if isinstance(two, (bool, float, str, bytes, type(None))) or (isinstance(two, int) and two == three):
-            return None
+    if isinstance(two, (int, float, str, bytes, torch.device)):
+        return _COUNT if (two, three) == (2, 3) else None
+    parts, others = _parts(two), _parts(three)
+    if parts is None or others is None or parts.keys() != others.keys():
         raise _NoRows
-    if parts.keys() != others.keys():
-        raise _NoRows
-    return {key: _layout_of(part, others[key]) for key, part in parts.items()}
+    layouts = {key: _layout_of(part, others[key]) for key, part in parts.items()}
+    return layouts if any(layout is not None for layout in layouts.values()) else None
 
 
-def _padded(batch: Any, layout: _Layout, count: int, rows: int) -> Any:
+def _fits(batch: Any, layout: _Layout, count: int) -> bool:
+    if isinstance(layout, dict):
+        parts = _parts(batch) or {}
+        return parts.keys() == layout.keys() and all(_fits(parts[key], layout[key], count) for key in parts)
+    if layout is None or layout == _COUNT:
+        return True
+    if isinstance(batch, (Tensor, np.ndarray)):
+        return batch.shape[layout : layout + 1] == (count,)
+    return type(batch) in (list, tuple) and len(batch) == count
+
+
+def _padded(batch: Any, layout: _Layout, index: list[int]) -> Any:
     if layout is None:
         return batch
+    if layout == _COUNT:
+        return len(index)
     if isinstance(layout, dict):
-        parts = trees.children(batch)
-        if parts is None or parts.keys() != layout.keys():
-            raise _NoRows
-        return trees.changed(
-            batch, {key: _padded(part, layout[key], count, rows) for key, part in parts.items()}
-        )
-    index = [*range(count), *[count - 1] * (rows - count)]
-    if type(batch) in (list, tuple) and len(batch) == count:
-        return type(batch)(batch[row] for row in index)
-    if not isinstance(batch, (Tensor, np.ndarray)) or batch.shape[layout : layout + 1] != (count,):
-        raise _NoRows
-    if isinstance(batch, np.ndarray):
-        return batch.take(index, layout)
-    return batch.index_select(layout, torch.tensor(index, device=batch.device))
+        new = {key: _padded(part, layout[key], index) for key, part in (_parts(batch) or {}).items()}
+        if isinstance(batch, tuple):
+            padded = tuple.__new__(type(batch), new.values())
+            getattr(padded, "__dict__", {}).update(getattr(batch, "__dict__", {}))
+            return padded
+        for key, part in new.items():  # In place, because a class of the user's may not bear copying.
+            if isinstance(batch, (list, MutableMapping)):
+                batch[key] = part
+            else:
+                object.__setattr__(batch, key, part)
+        return batch
+    if isinstance(batch, Tensor):
+        return batch.index_select(layout, torch.tensor(index, device=batch.device))
+    return (
+        batch.take(index, layout)
+        if isinstance(batch, np.ndarray)
+        else type(batch)(batch[row] for row in index)
+    )

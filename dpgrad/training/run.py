@@ -92,7 +92,7 @@ class Run:
         self._matches: weakref.WeakKeyDictionary[Batch, Match | Mismatch] = weakref.WeakKeyDictionary()
         self._gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The released, with versions.
         tracker.serve(self)
-        spending.tie(tracker.root, ledger)
+        self._tie(tracker.trainable())
         self.clear_gradients()
 
     # Forward and backward, as the tracker reports them
@@ -135,7 +135,8 @@ class Run:
             return self._same_records and batch.phase is Phase.OPEN
         if isinstance(found, Mismatch):  # Inputs made from the same batch, if no other waits.
             return found.by_count and not self.supply.matcher.latest
-        return found == self._matches.get(batch)
+        earlier = self._matches.get(batch)
+        return found is not None and earlier is not None and found[:2] == earlier[:2]
 
     def _settle_earlier(self, microbatch: Microbatch | None) -> None:
         """Hold no forms longer than a step could use them."""
@@ -253,6 +254,8 @@ class Run:
     def _release(self) -> None:
         total, settings = self._total, self.settings
         assert total is not None
+        if total.indices != self._tied:
+            self._tie(total.indices)
         bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self._mechanism)
         self._total, self.stage = None, Stage.RELEASED
         self.steps += 1
@@ -263,8 +266,13 @@ class Run:
             self.supply.resume_at(0)
         self.note_gradients()
 
+    def _tie(self, indices: list[int]) -> None:
+        spending.tie(self.tracker.root, self.ledger)
+        self._tied = indices  # The parameters that were trainable then.
+
     # The released gradients
 
+    @torch.compiler.disable
     def note_gradients(self) -> None:
         """Whatever the parameters hold now is still what was released, though hooks may have changed it."""
         self._gradients = {
@@ -326,8 +334,8 @@ class Run:
     def _drop_pending(self, *, thrown_away: bool) -> None:
         while self._pending:
             batch = self._pending.pop(0)
-            if thrown_away and (microbatch := self._microbatch_of(batch)) is not None:
-                self._habits.discarded(microbatch.draw)
+            if thrown_away and isinstance(found := self._matches.get(batch), Match):
+                self._habits.discarded(found.microbatch.draw, certain=not found.by_count)
             batch.clear()
 
     def _abandon(self) -> None:

@@ -1,7 +1,7 @@
 """What was spent stays with the model that it was spent on, whichever engine or optimizer comes next.
 
-The ledger is an attribute of the model and of each layer with parameters, so it also goes with a part that
-joins another model. In a copy or a pickle it is the privacy state's text, which loads without dpgrad.
+The ledger is an attribute of each module that has a trainable parameter in it, so it also goes with a part
+that joins another model. In a copy or a pickle it is the privacy state's text, which loads without dpgrad.
 """
 
 import dataclasses
@@ -28,15 +28,21 @@ def tie(model: nn.Module, ledger: Ledger) -> None:
     """From now on `ledger` answers for the model. It must have inherited from it."""
     link = _Link(ledger)
     for module in model.modules():
-        if module is model or _ATTRIBUTE in vars(module) or next(module.parameters(False), None) is not None:
+        if (
+            module is model
+            or _ATTRIBUTE in vars(module)
+            or any(parameter.requires_grad for parameter in module.parameters())
+        ):
             vars(module)[_ATTRIBUTE] = link
 
 
-def inherit(ledger: Ledger, model: nn.Module) -> None:
-    """Add the steps that the model took under other ledgers. Their budgets stay theirs."""
+def inherit(ledger: Ledger, model: nn.Module) -> int:
+    """Add the steps that the model took under other ledgers, and count the new ones. Budgets stay behind."""
+    known = ledger.steps
     for spent in _spent_on(model, apart_from=ledger):
         if spent.streams or spent.history:
             ledger.join(dataclasses.replace(spent, budget=None))
+    return ledger.steps - known
 
 
 def ledger_for(model: nn.Module) -> Ledger:

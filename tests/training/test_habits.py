@@ -87,15 +87,26 @@ def test_leaving_after_an_update_and_looking_at_norms_are_fine():
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_gradients_that_are_thrown_away_again_and_again_are_refused(strategy):
-    run = Census(batch_size=2, strategy=strategy)
-    with pytest.warns(UserWarning, match="skipped"), pytest.raises(PrivacyError, match="threw away"):
-        for number, batch in enumerate(run.loader):
+@pytest.mark.parametrize("batch_size", [2, 20])  # Within a pass over the loader, and from pass to pass.
+def test_gradients_that_are_thrown_away_are_warned(strategy, batch_size):
+    run = Census(batch_size=batch_size, strategy=strategy)
+    with pytest.warns(UserWarning, match="thrown away"):
+        for number, batch in enumerate(batch for _ in range(8) for batch in run.loader):
             run.optimizer.zero_grad()
             run.backward(batch)
             if number % 4 == 3:
                 run.optimizer.step()
-    assert run.accounted == len(run.members) == 1
+
+
+@pytest.mark.parametrize("large", [True, False])
+def test_choosing_draws_by_their_size_is_refused_even_if_it_leaves_no_gap(large):
+    run = Census()
+    with no_warning(), pytest.raises(PrivacyError, match="chooses them by their size"):
+        for _ in range(500):
+            batch = next(iter(run.loader))
+            if len(batch) > 6 if large else len(batch) < 4:
+                run.step(batch)
+    assert run.accounted < 40
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

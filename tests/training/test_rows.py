@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import gc
 import io
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -110,6 +112,7 @@ COPIES = {
     "types": lambda x: x.half().to("cpu", torch.float64, non_blocking=True),
     "arithmetic": lambda x: (2 * x.T.contiguous() - torch.zeros(len(x))).T / 2,
     "staged": lambda x: torch.empty(x.shape, dtype=x.dtype).copy_(x),
+    "masked": lambda x: x.index_put_((x == 0,), torch.zeros(int((x == 0).sum())).double()),
     "deep": copy.deepcopy,
     "shallow": copy.copy,
     "columns": lambda x: torch.cat([x[:, :7], x[..., 7:]], 1),
@@ -137,11 +140,15 @@ def ends_swapped(x):
     return x
 
 
-def test_padding_that_is_changed_at_random_outside_torch():
-    def noisy(loader):
-        return (through_numpy(batch) * (1 + torch.rand(len(batch), 1)) for batch in loader)
+def jittered(x):
+    """The copies that are padding then differ from their records."""
+    return x * (1 + torch.rand(len(x), 1))
 
-    assert Census(**PADDED).train(3, noisy).members == drawn()
+
+def test_padding_that_is_changed_at_random_outside_torch_is_taken_to_be_last():
+    with pytest.warns(UserWarning, match="no longer show which rows are padding"):
+        run = Census(**PADDED).train(3, lambda loader: map(jittered, map(through_numpy, loader)))
+    assert run.members == drawn()
 
 
 @pytest.mark.parametrize(
@@ -152,39 +159,120 @@ def test_padding_that_is_changed_at_random_outside_torch():
         lambda x: x.index_select(0, torch.randperm(len(x))),
         lambda x: x.T[..., torch.randperm(len(x)).tolist()].T,
         lambda x: x.flip(0),
+        lambda x: x.roll(2, 0),
+        reversed,
+        lambda x: x.gather(0, torch.randperm(len(x))[:, None].expand_as(x)),
     ],
 )
 @pytest.mark.parametrize("mode", [None, "hooks"])
 def test_rows_are_followed_when_the_loop_reorders_them(reorder, mode):
-    run = Census(grad_sample_mode=mode, **PADDED).train(3, lambda loader: map(reorder, loader))
+    run = Census(grad_sample_mode=mode, **PADDED).train(3, lambda loader: map(jittered, map(reorder, loader)))
     assert run.members == drawn()
 
 
 @pytest.mark.parametrize(
     "reorder",
     [
-        lambda x: x.roll(2, 0),
-        reversed,
         ends_swapped,
+        lambda x: x.scatter(0, torch.arange(len(x)).flip(0)[:, None].expand_as(x), x),
+        lambda x: rnn.pack_sequence(list(x.flip(0)[:, None])).data,
         lambda x: through_numpy(x).flip(0),
         lambda x: torch.stack(list(x)[::-1]),
         lambda x: torch.cat([x[3:], x[:3]]),
-        lambda x: x.gather(0, torch.arange(len(x)).flip(0)[:, None].expand_as(x)),
     ],
 )
-def test_a_reordering_that_cannot_be_followed_matters_only_with_padding(reorder):
-    assert Census().train(3, lambda loader: map(reorder, loader)).members == drawn()
+@pytest.mark.parametrize("options", [{}, PADDED])
+def test_padding_is_found_by_its_values_where_the_order_is_lost(reorder, options):
+    assert Census(**options).train(3, lambda loader: map(reorder, loader)).members == drawn()
+
+
+def test_padding_is_found_in_a_packed_sequence():
+    class Unpacking(nn.Linear):
+        def forward(self, packed):
+            return super().forward(rnn.pad_packed_sequence(packed, batch_first=True)[0][:, 0])
+
+    def packed(x):
+        return rnn.pack_padded_sequence(x[torch.randperm(len(x))][:, None], [1] * len(x), batch_first=True)
+
+    run = Census(model=Unpacking(84, 1, bias=False).double(), **PADDED)
+    assert run.train(3, lambda loader: map(packed, loader)).members == drawn()
+
+
+def test_padding_that_is_moved_and_changed_is_refused():
     run = Census(**PADDED)
     with pytest.raises(PrivacyError, match="reordered"):
-        run.train(3, lambda loader: map(reorder, loader))
-    assert run.members == drawn()[: len(run.members)]
+        run.train(3, lambda loader: (jittered(batch.sort(0).values) for batch in loader))
+    assert not run.members
+
+
+def test_a_dimension_as_long_as_the_batch_is_not_taken_for_its_rows():
+    def mirrored_twice_at_random(x):
+        square = x.view(6, 14, 6)
+        return jittered(torch.where(torch.rand(6, 1, 1) < 0.5, square.flip(-1).flip(2), square).flatten(1))
+
+    assert Census(**PADDED).train(3, lambda loader: map(mirrored_twice_at_random, loader)).members == drawn()
+
+
+def test_a_buffer_that_is_refilled_forgets_its_batch():
+    run = Census(**PADDED)
+    buffer = next(iter(Census(**PADDED).loader)).clone()
+    assert run.train(3, lambda loader: (batch + 0 * buffer.normal_() for batch in loader)).members == drawn()
+
+
+class Both(tuple):
+    def __new__(cls, x, count):
+        return super().__new__(cls, (x, count))
+
+    x = property(lambda self: self[0])
+
+
+class Attributes(dict):
+    def __init__(self, x, count):
+        super().__init__(x=x, count=count)
+        self.__dict__ = self
+
+
+class Delegating:
+    def __init__(self, x, count):
+        self.inner = Attributes(x, count)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Noted(list):
+    def __init__(self, x, count):
+        super().__init__([x, count])
+        self.note = "kept"
+
+    x = property(lambda self: self.note and self[0])
+
+
+@pytest.mark.parametrize("options", [{}, PADDED])
+@pytest.mark.parametrize("kind", [Both, Attributes, Delegating, Noted])
+def test_batches_of_the_users_own_classes(kind, options):
+    def inputs(loader):
+        for batch in loader:
+            assert type(batch) is kind and (not options or len(batch.x) == 6)
+            yield batch.x
+
+    loader = DataLoader(records(20), 5, collate_fn=lambda items: kind(torch.stack(items), len(items)))
+    assert Census(loader=loader, **options).train(3, inputs).members == drawn()
+
+
+def cut_in(x):
+    x[:, :10] = x[torch.arange(len(x)).roll(1), :10]
+    return x
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda x: x[torch.zeros(len(x), dtype=torch.long)], "some repeat"),
+        (lambda x: x.gather(0, torch.zeros_like(x).long()), "some repeat"),
         (lambda x: 0.5 * x + 0.5 * x.flip(0), "several records"),
+        (lambda x: torch.lerp(x, x.roll(1, 0), 0.5), "several records"),
+        (cut_in, "several records"),
     ],
 )
 def test_a_record_in_two_rows_is_refused(change, message):
@@ -268,3 +356,17 @@ def test_compiled_code_takes_marked_batches():
     run = Census(**PADDED)
     run.model = torch.compile(run.model, backend="aot_eager")
     assert run.train(2).train(1, lambda loader: map(doubled, loader)).members == drawn()
+
+
+def test_a_compiled_step():
+    run = Census(**PADDED)
+    run.step = torch.compile(run.step, backend="eager")
+    assert run.train(3).members == drawn() and run.accounted == 12
+
+
+def test_the_loader_does_not_keep_the_model():
+    run = Census().train()
+    loader, model = run.loader, weakref.ref(run.model._module)
+    del run
+    gc.collect()
+    assert model() is None and len(list(loader)) == 4

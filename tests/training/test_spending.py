@@ -15,6 +15,8 @@ from dpgrad import PrivacyError
 from tests.support.census import SIGMA, Census, records
 from tests.support.runs import Run, network
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model brings")
+
 
 def by_hand(model, **options):
     return dpgrad.DPOptimizer(
@@ -69,9 +71,30 @@ NEXT_MODELS = {
 @pytest.mark.parametrize("how", NEXT_MODELS)
 def test_a_new_engine_goes_on_from_what_the_model_has_spent(how):
     first = Run(target_epsilon=3, steps=3).train(3)
-    second = Run(model=NEXT_MODELS[how](first.model), noise_multiplier=2.0).train(2)
+    with pytest.warns(UserWarning, match="brings 3 private steps"):
+        second = Run(model=NEXT_MODELS[how](first.model), noise_multiplier=2.0).train(2)
     assert second.history == [*first.history, (2.0, 0.25, 2)] and len(first.engine.accountant) == 3
     assert Run(engine=first.engine, model=second.model).history == second.history
+
+
+def test_a_frozen_part_has_spent_nothing_until_it_is_trained():
+    backbone = nn.Linear(3, 3).double().requires_grad_(False)
+
+    def with_new_head():
+        model = nn.Sequential(backbone, nn.Linear(3, 2).double())
+        return Run(model=model, optimizer=torch.optim.SGD(model[1].parameters()))
+
+    def epoch(run):
+        for batch in run.loader:
+            run.backward(batch)
+            run.optimizer.step()
+
+    epoch(with_new_head())
+    second = with_new_head()
+    assert second.history == []
+    backbone.requires_grad_()
+    epoch(second)
+    assert with_new_head().history == [(1.0, 0.25, 4)]
 
 
 def test_a_notebook_cell_that_is_run_again():

@@ -1,0 +1,11 @@
+"""Tensors that know which microbatch they hold, and in which order of rows.
+
+The private loader marks what it yields. The mark follows the values through copies, devices and arithmetic,
+and is taken off at the model's entrance, so the model pays nothing. A result that no longer has all the rows
+is a plain tensor, and so is whatever is pickled.
+"""
+
+from dpgrad.marks.following import Mark, Order, Unknown, joined
+from dpgrad.marks.tensors import Marked, marked, marks_in, unmarked
+
+__all__ = ["Mark", "Marked", "Order", "Unknown", "joined", "marked", "marks_in", "unmarked"]
