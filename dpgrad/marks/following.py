@@ -47,18 +47,20 @@ def after(name: str, args: Any, kwargs: Any, sources: list[Source], result: Tens
     if name in _FILLS or name.startswith("new_") or name.endswith("_like"):
         return None
     if name == "copy_" or (name == "__setitem__" and is_everything(args[1])):
-        values = (
-            args[2] if name == "__setitem__" else args[1] if len(args) > 1 else next(iter(kwargs.values()))
-        )
+        values = (*args, *kwargs.values())[1 if name == "copy_" else 2]
         return _placed(*sources[-1], result) if sources[-1][0] is values else None
     if leads and name in _OF_FIRST:
         return _placed(first, mark._replace(order=_order_after(name, args, kwargs, first, mark)), result)
     if name in _OF_FIRST and name != "__getitem__":  # A table's rows do follow the index.
         return None
-    if leads and name in _WRITES and len(args) > 2 and isinstance(args[2], Tensor):  # noqa: SIM102
-        if mark.dim in _moved_dims(name, args, kwargs, first.ndim) and mark.order is not Unknown.MIXED:
-            # Rows may trade places. If they come one by one, without a mark, nothing is known.
-            return mark._replace(order=Unknown.MOVED) if sources[-1][0] is args[2] else None
+    writes_tensor = leads and name in _WRITES and len(args) > 2 and isinstance(args[2], Tensor)
+    if (
+        writes_tensor
+        and mark.order is not Unknown.MIXED
+        and mark.dim in _moved_dims(name, args, kwargs, first.ndim)
+    ):
+        # Rows may trade places. If they come one by one, without a mark, nothing is known.
+        return mark._replace(order=Unknown.MOVED) if sources[-1][0] is args[2] else None
     return _placed(*(sources[0] if len(sources) == 1 else _combined(sources)), result)
 
 
@@ -120,9 +122,9 @@ def _order_after(name: str, args: Any, kwargs: Any, tensor: Tensor, mark: Mark) 
         if not torch.equal(lowest, highest):
             return Unknown.MIXED
         index = lowest
-    return (
-        tuple(order[place] for place in index.flatten().tolist()) if index.numel() == rows else Unknown.MOVED
-    )
+    if index.numel() != rows:
+        return Unknown.MOVED
+    return tuple(order[place] for place in index.flatten().tolist())
 
 
 def _moved_dims(name: str, args: Any, kwargs: Any, ndim: int) -> dict[int, Any]:

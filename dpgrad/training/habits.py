@@ -24,6 +24,10 @@ _UNFINISHED = (
     "A logical batch was left after {} of its {} microbatches, so it made no update. Large batches are "
     f"dropped more often in this way, and the sampling is then not what is accounted. {_REMEDY}"
 )
+_ACCUMULATION = (
+    "Accelerate's gradient accumulation would throw the gradients of most batches away. Leave "
+    "gradient_accumulation_steps at 1. For a larger batch, raise batch_size and set max_physical_batch_size."
+)
 # By Chernoff's bound, an honest loop passes this at a step with a probability below 2 exp(-26), or 1e-11.
 _SURPRISE = 26
 
@@ -34,9 +38,7 @@ class Habits:
         self._released: Draw | None = None
         self._discarded: Draw | None = None  # The last whose gradients were computed and then thrown away.
         self._wasted_before = False  # Whether there was such a draw before the last update too.
-        self._drawn = self._chances = (
-            0  # The units in the draws that were stepped on, and in their populations.
-        )
+        self._drawn = self._chances = 0  # Units in the draws that were stepped on, and in their populations.
         self._settings: tuple[Draw, dict[str, Any]] | None = None  # At the draw's first step.
         self._told: set[str] = set()
 
@@ -92,12 +94,8 @@ class Habits:
         wasted = lost is not None and lost is not draw and lost.state is not Draw.State.RELEASED
         again, self._wasted_before = wasted and self._wasted_before, wasted
         follows = wasted and lost is not None and _steps_from(lost, draw) > 0
-        if follows and _accelerate_accumulates():
-            raise PrivacyError(
-                "backward() ran on batches of the private loader whose gradients zero_grad() then threw "
-                "away, as Accelerate accumulates them. Leave gradient_accumulation_steps at 1. For a larger "
-                "batch, raise batch_size and set max_physical_batch_size."
-            )
+        if wasted and _accelerate_accumulates():
+            raise PrivacyError(_ACCUMULATION)
         if again or follows or (self._released is not None and _steps_from(self._released, draw) > 1):
             warnings.warn(
                 "A batch of the private loader was skipped, or its gradients were thrown away. Epsilon "
@@ -134,6 +132,13 @@ class Habits:
                 "Step it only when optimizer.steps has grown.",
                 stacklevel=2,
             )
+
+
+def refuse_skipped_update(wrapped_optimizer: object) -> None:
+    """Accelerate's optimizer does nothing while it accumulates, though the step would be charged."""
+    state = getattr(wrapped_optimizer, "gradient_state", None)
+    if not getattr(state, "sync_gradients", True):
+        raise PrivacyError(_ACCUMULATION)
 
 
 def _steps_from(earlier: Draw, later: Draw) -> int:

@@ -16,7 +16,7 @@ from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.mechanism.randomness import Randomness, new_secret
 from dpgrad.mechanism.sampling import Poisson, Sampling
-from dpgrad.training import privacy_state, spending
+from dpgrad.training import habits, privacy_state, spending
 from dpgrad.training.run import Run, Stage, run_of
 from dpgrad.training.settings import Settings
 from dpgrad.training.supply import Supply
@@ -197,6 +197,7 @@ class DPOptimizer(Optimizer):
                 "GradScaler (float16 loss scaling) skips steps and changes its scale by what the records "
                 "hold, without noise. Train in bfloat16, which needs no scaler."
             )
+        habits.refuse_skipped_update(self.original_optimizer)
         if self._run.stage is not Stage.CLOSED:
             _tracker_for(self.original_optimizer, self.loss_reduction)
 

@@ -6,6 +6,7 @@ from torch import nn
 
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.training import two_pass
 from tests.support import models, reference
 from tests.support.interpreter import DEVICE, gpu_path
 from tests.support.tiny import Net, sequences, squares
@@ -105,7 +106,16 @@ def test_a_llama_is_the_same_on_both_paths(precision, clipping):
 @pytest.mark.cuda
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("count", [40, 130])
-def test_a_steady_step_never_waits_for_the_device(device, strategy, count):
+def test_a_steady_step_waits_for_the_device_only_to_compare_two_passes(device, strategy, count, monkeypatch):
+    def compared(*arguments, differ=two_pass._differ):
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("default")
+        try:
+            return differ(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    monkeypatch.setattr(two_pass, "_differ", compared)
     model, batch = exactly_representable(4, count)
     batch = {name: values.to(device) for name, values in batch.items()}
     made = reference.made_private(model.to(device), batch, noise_multiplier=1.0, strategy=strategy)

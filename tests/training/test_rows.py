@@ -1,6 +1,7 @@
 """Each release holds the records of one draw once, however the loop collates, copies and reorders them."""
 
 import collections
+import contextlib
 import copy
 import gc
 import io
@@ -18,7 +19,7 @@ from torch.nn.utils import rnn
 from torch.utils.data import DataLoader
 
 from dpgrad import PrivacyError
-from tests.support.census import Census, records
+from tests.support.census import Census, counter, records
 
 PADDED = {"max_physical_batch_size": 6, "pad_batches": True}
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -331,6 +332,21 @@ def test_accelerates_accumulation_is_refused(accelerator, steps, zero_first):
                 optimizer.step()
                 optimizer.zero_grad()
     assert not run.members and run.accounted == 0
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_accelerates_accumulation_is_refused_if_it_has_prepared_first(accelerator, steps):
+    accelerator, model = accelerator(cpu=True, gradient_accumulation_steps=steps), counter()
+    prepared = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(records(20), 5)
+    )
+    run = Census(**dict(zip(["model", "optimizer", "loader"], prepared, strict=True)))
+    refusal = pytest.raises(PrivacyError, match="gradient_accumulation_steps")
+    with refusal if steps > 1 else contextlib.nullcontext():
+        for batch in run.loader:
+            with accelerator.accumulate(run.model):
+                run.step(batch)
+    assert run.members == (drawn(1) if steps == 1 else []) and run.accounted == len(run.members)
 
 
 def test_a_marked_batch_is_an_ordinary_tensor_to_the_user_and_the_model():
