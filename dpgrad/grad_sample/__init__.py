@@ -1,4 +1,4 @@
-"""Each record's gradient, from a model's ordinary forward and backward passes. Nothing here is private."""
+"""Each record's gradient, from a model's ordinary forward and backward passes. Privacy is not its job."""
 
 from dpgrad.grad_sample.module import GradSampleModule
 from dpgrad.grad_sample.validator import ModuleValidator

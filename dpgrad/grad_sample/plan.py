@@ -81,9 +81,7 @@ class Site:
 class Plan:
     indices: list[int]  # The trainable parameters.
     sites: dict[nn.Module, Site] = field(default_factory=dict)
-    operations: dict[Any, Layout] = field(
-        default_factory=dict
-    )  # Of the operations on `RecordCopies` tensors.
+    operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.

@@ -56,9 +56,7 @@ class Outputs:
             if any(tensor.requires_grad for tensor in trees.tensors(leaves[0]))
         }
         self.time_first: set[int] = set()
-        self.repeatable = (
-            True  # False if chance shapes the outputs in a way that `WithoutChance` cannot stop.
-        )
+        self.repeatable = True  # False if the outputs are random even under `WithoutChance`.
         self._paths = trees.paths(survey.first.output)
 
     def keep_only_pair(self) -> None:
@@ -110,15 +108,13 @@ def mixed_inside(
 ) -> str | None:
     """The first tensor at these modules whose absolute sum over the batch is not that over its parts."""
     whole, *parts = survey.recordings
-    for (module, side), (count, absolute_sum) in whole.absolute_sums.items():
+    for (module, side), (count, total) in whole.absolute_sums.items():
         if module not in modules or side not in sides:
             continue
-        counts, absolute_sums = zip(
-            *(part.absolute_sums.get((module, side), (0, 0.0)) for part in parts), strict=True
-        )
+        counts, sums = zip(*(part.absolute_sums.get((module, side), (0, 0.0)) for part in parts), strict=True)
         layouts = survey.layouts["module"][module].values()
         regular = sum(counts) == count and not any(Kind.IRREGULAR in layout.inputs for layout in layouts)
-        if regular and abs(sum(absolute_sums) - absolute_sum) > min(tolerance, 0.1) * absolute_sum:
+        if regular and abs(sum(sums) - total) > min(tolerance, 0.1) * total:
             return f"The {side} of {whole.structure.label(module)}"
     return None
 
@@ -126,11 +122,10 @@ def mixed_inside(
 def agree(survey: Survey, again: Recording) -> bool:
     """Whether the first recording came out the same under another seed."""
     first, tolerance = survey.first, survey.tolerance / 10
-    absolute_sums = (
-        (absolute_sum, again.absolute_sums.get(key, (0, 0.0))[1])
-        for key, (_, absolute_sum) in first.absolute_sums.items()
+    sums = (
+        (total, again.absolute_sums.get(key, (0, 0.0))[1]) for key, (_, total) in first.absolute_sums.items()
     )
-    if any(abs(absolute_sum - other) > tolerance * absolute_sum for absolute_sum, other in absolute_sums):
+    if any(abs(total - other) > tolerance * total for total, other in sums):
         return False
     pairs = zip(trees.tensors(first.output), trees.tensors(again.output), strict=True)
     return not any(differ(a.detach(), b.detach(), tolerance) for a, b in pairs if a.requires_grad)

@@ -252,7 +252,7 @@ class Tap:
         return None if bound.kwargs else list(bound.args)
 
     def receive_compiled(self, inputs: Tensor, backprop: Tensor) -> None:
-        """Backward's side of a call that torch.compile compiled."""
+        """Backward's side of a call inside a compiled graph."""
         call, site = self.taps.call, self.site
         if call is None or site is None:
             raise PrivacyError(
