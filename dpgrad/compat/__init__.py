@@ -4,7 +4,7 @@ from torch import nn
 
 from dpgrad.compat.loaders import BatchMemoryManager, DPDataLoader, wrap_data_loader
 from dpgrad.compat.parallel import DifferentiallyPrivateDistributedDataParallel, FSDP2Wrapper
-from dpgrad.grad_sample.module import Hooks  # Released pickles name it here.
+from dpgrad.grad_sample.module import Hooks as Hooks  # Released pickles name it here.
 
 __all__ = [
     "DPGRU",
@@ -15,7 +15,6 @@ __all__ = [
     "DPMultiheadAttention",
     "DifferentiallyPrivateDistributedDataParallel",
     "FSDP2Wrapper",
-    "Hooks",
     "wrap_data_loader",
 ]
 

@@ -1,5 +1,6 @@
 """Pads a batch after it was collated, so that the padding is last whatever the collate function does."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, MutableMapping
@@ -32,17 +33,16 @@ class Collator:
         count = len(items)
         if self._rows is None or count == self._rows:
             return self._collate(items), count
-        spare = copy.copy(items[0])  # A collate function may take its items apart.
+        # The trial comes first, because a collate function may write each batch into the same buffer. It gets
+        # copies, because it may take its items apart.
+        if self._layout is None:
+            with contextlib.suppress(_NoRows):
+                two, three = (self._collate([copy.copy(items[0]) for _ in range(n)]) for n in (2, 3))
+                self._layout = _layout_of(two, three)
         batch = self._collate(items)
-        if self._layout is None or not _fits(batch, self._layout, count):
-            try:
-                self._layout = _layout_of(
-                    *(self._collate([copy.copy(spare) for _ in range(n)]) for n in (2, 3))
-                )
-            except _NoRows:
-                self._layout = None
         if self._layout is not None and _fits(batch, self._layout, count):
             return _padded(batch, self._layout, [row % count for row in range(self._rows)]), self._rows
+        self._layout = None  # The next batch gets a trial of its own.
         warnings.warn(
             "pad_batches has no effect on these batches, because they do not hold one row for each record. "
             "Collate into tensors with a dimension for the records, or drop pad_batches.",

@@ -50,6 +50,12 @@ def test_padding_with_a_collate_function_that_sorts(workers, strategy):
     assert Census(loader=loader, strategy=strategy, **PADDED).train(3).members == drawn()
 
 
+def test_padding_with_a_collate_function_that_reuses_its_buffer():
+    buffer = torch.empty(6, 84, dtype=torch.float64)
+    loader = DataLoader(records(20), 5, collate_fn=lambda items: torch.stack(items, out=buffer[: len(items)]))
+    assert Census(loader=loader, **PADDED).train(3).members == drawn()
+
+
 Pair = collections.namedtuple("Pair", "x names")
 
 
