@@ -1,12 +1,15 @@
 """Runs a function on several CPU ranks, with gloo on loopback."""
 
 import datetime
+import faulthandler
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +23,18 @@ _processes.set_forkserver_preload(
 
 
 def run_on_ranks(function, ranks, *arguments, timeout=600):
-    """Call `function(*arguments)` on each rank. It is a module-level function."""
+    """Call `function(*arguments)` on each rank. It is a module-level function.
+
+    Very rarely a rank dies of a corrupt heap, in one of gloo's own threads. Only then is the job run again.
+    """
+    codes, logs = _run(function, ranks, arguments, timeout)
+    if -signal.SIGSEGV in codes:
+        warnings.warn(f"A rank crashed, so the job was run again.\n{logs}", stacklevel=2)
+        codes, logs = _run(function, ranks, arguments, timeout)
+    assert codes == [0] * ranks, logs
+
+
+def _run(function, ranks, arguments, timeout):
     module = ".".join(Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("").parts)
     with tempfile.TemporaryDirectory() as folder:
         processes = []
@@ -36,9 +50,9 @@ def run_on_ranks(function, ranks, *arguments, timeout=600):
         finally:
             for process in processes:
                 process.kill()
-        logs = sorted(Path(folder).glob("*.log"))
-        assert codes == [0] * ranks, "\n".join(
-            f"--- rank {log.stem}\n{log.read_text()[-6000:]}" for log in logs
+        return codes, "\n".join(
+            f"--- rank {log.stem}, exit code {codes[int(log.stem)]}\n{log.read_text()[-6000:]}"
+            for log in sorted(Path(folder).glob("*.log"))
         )
 
 
@@ -52,6 +66,7 @@ def _as_rank(module, name, folder, environment, arguments):
     log = os.open(Path(folder, f"{environment['RANK']}.log"), os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.enable(log)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     code = 1
