@@ -163,7 +163,16 @@ class _Trial:
         tracker = tracker_in(private)
         settings = Settings(0.0, Clipping("flat", bound), 1, reduction == "mean")
         randomness = Randomness(*new_secret(), secure=False)
-        run = Run(tracker, settings, randomness, Ledger(), None, strategy="one_pass", same_records=True)
+        run = Run(
+            tracker,
+            settings,
+            randomness,
+            Ledger(),
+            None,
+            strategy="one_pass",
+            same_records=True,
+            as_written=True,
+        )
 
         def private_sum(members: list[int]) -> Tensor:
             self._backward(members)

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode  # Sees each operator below autograd, after functions have been taken apart.
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -185,3 +187,19 @@ def admit_to_compiled_code(cls: type[Tensor]) -> None:
 def is_view_of(tensor: Tensor, other: Tensor) -> bool:
     """Whether the two share their storage."""
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
+    """An operator's name, its parameters with their defaults, and those of them that it writes to."""
+    arguments = operator._schema.arguments
+    written = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    return operator.overloadpacket.__name__, {a.name: a.default_value for a in arguments}, written
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()

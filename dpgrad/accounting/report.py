@@ -25,6 +25,11 @@ _STATEMENTS = {
     "Batches have a fixed size, so their steps are accounted at rate 1, and no amplification by sampling "
     "is claimed for them.",
 }
+_LOSS = {
+    True: "Checked: every step followed the records to the loss, which was a sum of per-record terms.",
+    False: "Not checked: the records could not be followed to the loss in every step. The guarantee holds "
+    "only if it was a sum of per-record terms.",
+}
 
 
 def privacy_report(
@@ -38,6 +43,7 @@ def privacy_report(
     clipping: str,
     secure_mode: bool,
     budget: Budget | None = None,
+    loss_checked: bool = False,
 ) -> dict[str, Any]:
     """The guarantee and its conditions, as strict JSON values. An infinite epsilon is the string "inf".
 
@@ -82,11 +88,13 @@ def privacy_report(
         "steps": sum(steps for _, _, steps in history),
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
+        "loss_checked": bool(loss_checked),
+        "loss": _LOSS[bool(loss_checked)],
         "accountant": name_of(accountant),
         "budget": None if budget is None else {"epsilon": budget.epsilon, "delta": budget.delta},
         "history": [list(run) for run in history],
         "warnings": warnings,
-        "not_covered": _not_covered(unit, secure_mode),
+        "not_covered": _not_covered(unit, secure_mode, loss_checked),
     }
 
 
@@ -103,7 +111,7 @@ def _bound(value: Any) -> float | list[float] | None:
     return require_number("max_grad_norm", value)
 
 
-def _not_covered(unit: str, secure_mode: bool) -> list[str]:
+def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
     items = [
         f"Anyone or anything that spans more than one {unit}: that protection is weaker.",
         "The size of the data set, which is treated as public.",
@@ -111,7 +119,9 @@ def _not_covered(unit: str, secure_mode: bool) -> list[str]:
         "Other uses of the same data that are not in the history, such as tuning, evaluation, "
         "preprocessing or building a vocabulary.",
         "The data on which the starting weights were trained.",
-        "A loss, written outside the model, in which one record's term depends on other records.",
+        "A branch in the training code, or a value from outside torch, that depends on other records."
+        if loss_checked
+        else "A loss, written outside the model, in which one record's term depends on other records.",
         "Anyone who knows the random seed or which records were drawn, or who can watch the machine.",
     ]
     if not secure_mode:

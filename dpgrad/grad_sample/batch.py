@@ -12,6 +12,7 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import Scope
 from dpgrad.forms import (
     Form,
     cheapest,
@@ -52,6 +53,7 @@ class Batch:
         self.topology, self.indices, self.rows, self.scale = topology, indices, rows, scale
         self.real = slice(rows) if real is None else real
         self.calls = 0
+        self.scope = Scope(rows)  # Its microbatch's, if that is known.
         self.backlog = Backlog(topology.parameters[0])
         self._receiver: Callable[[int, Form], None] | None = None
         self.clear()
@@ -62,6 +64,8 @@ class Batch:
         self.held: dict[int, list[Form]] = {}
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
         self.refusal: str | None = None
+        self.doubt: str | None = "no gradient came through the model's outputs"  # Why the loss is unchecked.
+        self.judged = False
         self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
         self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
@@ -155,11 +159,6 @@ class Batch:
             return self.measured.get(index)
         self.held[index] = merge(forms)
         return measure(self.held[index])
-
-    def held_bytes(self) -> int:
-        tensors = (tensor for forms in self.held.values() for form in forms for tensor in tensors_of(form))
-        storages = {id(storage := tensor.untyped_storage()): storage for tensor in tensors}
-        return sum(storage.nbytes() for storage in storages.values())
 
     def norms(self) -> Tensor:
         return self.measures()[0].sum(0).clamp(min=0).sqrt()

@@ -2,13 +2,14 @@
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private
+from dpgrad.flow import Memory
 from dpgrad.forms import DenseForm, Form, full_precision, wide
 from dpgrad.forms.products import lengths
 from dpgrad.grad_sample.backlog import MOST_LAYERS
@@ -28,9 +29,11 @@ class Call:
         batch: Batch,
         loss_reduction: str,
         on_backward: Callable[["Call"], None] | None,
+        memory: Memory | None = None,
     ) -> None:
         self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
-        self.rows = batch.rows
+        self.rows, self.memory = batch.rows, memory
+        self.order: Sequence[int] = range(batch.rows)  # Each row's place in the batch's scope.
         self.rows_in_view = batch.rows  # 1 inside a module that runs once per record.
         # Stands in for the parameters, so that backward reaches every tap.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)

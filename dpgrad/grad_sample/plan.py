@@ -2,13 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from dpgrad import torch_private
 from dpgrad.distributed import Topology
 from dpgrad.distributed.tensor_parallel import Split
-from dpgrad.grad_sample.axes import Layout
+from dpgrad.flow.trace import Cause
+from dpgrad.grad_sample.axes import Layout, Role
 from dpgrad.layers import Rule
 
 # A parameter's place in a module's table, and its index in the topology.
@@ -34,6 +36,22 @@ class Structure:
         for module in self.names:
             for child in module.children():
                 self.parents.setdefault(child, module)
+        self._children = [torch_private.own_modules(module).copy() for module in self.names]
+        slots = (slot for slots in self.own.values() for slot in slots)
+        self._unsharded = [slot for slot in slots if topology.places[slot[2]].unit is None]
+
+    def with_other_children(self) -> nn.Module | None:
+        """A module in which another has been replaced. Each step asks first, so a GPU waits for this."""
+        if list(map(torch_private.own_modules, self.names)) == self._children:
+            return None
+        if list(self.root.modules()) == list(self.names):
+            return None
+        pairs = zip(self.names, self._children, strict=True)
+        return next(module for module, children in pairs if torch_private.own_modules(module) != children)
+
+    def replaced_slots(self) -> list[Slot]:
+        parameters, table = self.topology.parameters, torch_private.own_parameters
+        return [slot for slot in self._unsharded if table(slot[0]).get(slot[1]) is not parameters[slot[2]]]
 
     def label(self, module: nn.Module) -> str:
         name = self.names[module]
@@ -68,13 +86,25 @@ class Site:
     expands: bool = False
     # The module is a transformers model, whose loss is to be taken per record.
     has_loss: bool = False
+    # Its own code calls torch's mean losses, whose targets lie so. They are taken per record too.
+    mean_losses: list[str | None] = field(default_factory=list)
     # The layout of each call, by `call_site()`; and the one layout, if all calls agree.
     layouts: dict[Any, Layout] = field(default_factory=dict)
     layout: Layout | None = None
 
     @property
     def only_rule(self) -> bool:
-        return self.per_record is None and not (self.copied or self.expands or self.has_loss)
+        return self.per_record is None and not (
+            self.copied or self.expands or self.has_loss or self.mean_losses
+        )
+
+
+class Output(NamedTuple):
+    """How one of the model's outputs depends on the records."""
+
+    role: Role
+    time_first: bool = False
+    coupled: Cause | None = None  # Why a scalar is no sum of per-record terms.
 
 
 @dataclass
@@ -83,6 +113,10 @@ class Plan:
     sites: dict[nn.Module, Site] = field(default_factory=dict)
     operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
+    outputs: dict[tuple[Any, ...], Output] = field(default_factory=dict)  # By path, unless they are constant.
+    reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
+    checked_at: int = 0  # The last step at which the model was found not to mix records.
+    widest: int = 0  # The greatest length at which padding was found not to matter.
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
@@ -94,10 +128,14 @@ class Plan:
 
     def keep_branches_of(self, earlier: "Plan") -> None:
         """Keep what an earlier plan proved about layers that this one's trial runs did not reach."""
-        for module, site in self.sites.items():
-            old = earlier.sites.get(module)
-            if old is not None and site.rule and old.rule and site.layout is None and not site.layouts:
-                site.layout, site.layouts, site.split = old.layout, old.layouts, old.split
+        for module, old in earlier.sites.items():
+            site = self.sites.setdefault(module, Site())
+            copied = list(dict.fromkeys(site.copied + old.copied))
+            if module in earlier.reached and module not in self.reached:
+                self.sites[module] = site = old
+            site.copied = copied
+        self.reached |= earlier.reached
+        self.outputs = earlier.outputs | self.outputs
         self.operations = earlier.operations | self.operations
         self.uses += Counter({index: count for index, count in earlier.uses.items() if not self.uses[index]})
 

@@ -11,12 +11,14 @@ from dpgrad import marks, torch_private, trees
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import inputs
+from dpgrad.flow import Memory
+from dpgrad.grad_sample import inputs, outputs
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.plan import Structure
-from dpgrad.grad_sample.probe.plan_cache import PlanCache
-from dpgrad.grad_sample.taps.copies import RecordCopies, scalars_expanded
+from dpgrad.grad_sample.probe.plan_cache import Occasion, PlanCache
+from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.grad_sample.validator import ModuleValidator
 
@@ -41,12 +43,13 @@ def waiting_trackers() -> "list[Tracker]":
 class Owner(Protocol):
     """Whoever uses a tracker's batches up, and so decides which forward passes belong to one."""
 
-    @property
-    def largest_batch(self) -> int | None:
-        """The most rows that can be expected, if that is known."""
+    memory: Memory | None  # Without one, the loss is not judged.
+
+    def occasion(self, arguments: Any, rows: int) -> Occasion:
+        """A forward pass begins. Its arguments still have their marks."""
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
-        """A forward pass begins. Its arguments still have their marks."""
+        """That pass has a plan now."""
 
     def output_for(self, call: Call, arguments: Any, output: Any) -> Any:
         """What the forward pass is to return."""
@@ -77,6 +80,7 @@ class Tracker:
         self._owner: Owner | None = None
         self._open: Batch | None = None  # That of the last forward pass, while there is no owner.
         self._arguments: Any = None  # Of the running forward pass, as they were given.
+        self._trimmed: Trimmed | None = None  # What that pass's batch gave without its padding.
         self._again = False  # Whether that pass has to be repeated.
         self._finishing = False
         self._undo = self._attach()
@@ -149,10 +153,19 @@ class Tracker:
         if self._again:  # The root's `forward` was looked up before this hook could put its tap back.
             return arguments
         rows, owner = self.inputs.rows(arguments), self._owner
-        always_one_row = owner is not None and owner.largest_batch == rows == 1
-        plan = self.plans.get(arguments, rows, indices, always_one_row=always_one_row)
+        now = Occasion() if owner is None else owner.occasion(given, rows)
+        plan, self._trimmed = self.plans.get(arguments, rows, indices, now)
         batch = self._own_batch(rows, indices) if owner is None else owner.batch_for(given, rows, indices)
-        self.taps.activate(Call(self.structure, plan, batch, self.loss_reduction, self._on_backward))
+        call = Call(
+            self.structure,
+            plan,
+            batch,
+            self.loss_reduction,
+            self._on_backward,
+            None if owner is None else owner.memory,
+        )
+        outputs.read_rows(call, given)
+        self.taps.activate(call)
         return arguments
 
     def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
@@ -171,12 +184,16 @@ class Tracker:
         if call.failures:
             return self._retried(call, *given)
         call.batch.calls += 1
-        output = scalars_expanded(output)
-        for tensor in trees.tensors(output):
-            if not isinstance(tensor, RecordCopies) and tensor.grad_fn is not None:
+        output = outputs.pooled_copies_expanded(call, output)
+        for tensor in map(carrier, trees.tensors(output)):
+            if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._at_output(call))
                 call.returned = True
-        return output if self._owner is None else self._owner.output_for(call, (args, kwargs), output)
+        if self._owner is not None:
+            output = self._owner.output_for(call, (args, kwargs), output)
+        elif not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
+            return output
+        return outputs.followed(call, output, self._trimmed) if call.rows else output
 
     def _retried(self, call: Call, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""
@@ -205,6 +222,7 @@ class Tracker:
         self.taps.activate(call)
         self._finish_later()
         if call.wanted:
+            outputs.read_verdict(call)
             self._on_backward(call)
 
     def _on_backward(self, call: Call) -> None:
@@ -251,8 +269,12 @@ class Tracker:
                 raise PrivacyError(
                     f"`{name}` received a gradient that belongs to no record: it is used outside the model's "
                     "forward(), such as in a penalty in the loss, or its .grad was set by hand or left over. "
-                    "Move the use into the model, use the optimizer's weight_decay for a penalty, and call "
-                    "optimizer.zero_grad() before each batch."
+                    "Move the use into the model, and call optimizer.zero_grad() before each batch. A "
+                    "penalty on the weights needs no records, so add its gradient after the noise, which is "
+                    "exact. For a pull toward fixed weights, as in FedProx: "
+                    "`optimizer.attach_step_hook(lambda o: [p.grad.add_(p.detach() - w, alpha=mu) for p, w "
+                    "in zip(o.params, anchors)])`. For a pull toward zero, the optimizer's weight_decay does "
+                    "the same."
                 )
         if batch.refusal:
             raise PrivacyError(batch.refusal)

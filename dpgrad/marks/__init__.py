@@ -2,10 +2,21 @@
 
 The private loader marks what it yields. The mark follows the values through copies, devices and arithmetic,
 and is taken off at the model's entrance, so the model pays nothing. A result that no longer has all the rows
-is a plain tensor, and so is whatever is pickled.
+keeps only its trace, as the model's outputs do, so that `flow/` sees the loss. Whatever is pickled is plain.
 """
 
 from dpgrad.marks.following import Mark, Order, Unknown, joined
-from dpgrad.marks.tensors import Marked, marked, marks_in, unmarked
+from dpgrad.marks.tensors import Marked, marked, marks_in, scope_of, traced, unmarked
 
-__all__ = ["Mark", "Marked", "Order", "Unknown", "joined", "marked", "marks_in", "unmarked"]
+__all__ = [
+    "Mark",
+    "Marked",
+    "Order",
+    "Unknown",
+    "joined",
+    "marked",
+    "marks_in",
+    "scope_of",
+    "traced",
+    "unmarked",
+]

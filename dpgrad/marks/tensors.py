@@ -1,44 +1,51 @@
-"""The tensor class that carries a mark, and putting marks on a batch and taking them off."""
+"""The tensor class that carries a mark and a trace, and putting them on a batch and taking them off."""
 
 import copy
+import weakref
 from collections import OrderedDict, UserDict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from dpgrad import torch_private, trees
+from dpgrad import flow, torch_private, trees
+from dpgrad.flow import owners
+from dpgrad.flow.calls import VIEWS
+from dpgrad.flow.follower import tensors_in
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Escape
 from dpgrad.marks import following
 from dpgrad.marks.following import Mark
 from dpgrad.mechanism.sampling import Microbatch
 
-# The getters whose results hold the tensor's own values.
-_VIEWS = {"T", "mT", "H", "mH", "data", "real"}
+_scopes: "weakref.WeakKeyDictionary[Microbatch, flow.Scope]" = weakref.WeakKeyDictionary()
 
 
 class Marked(Tensor):
-    mark: Mark
+    """It has a mark, a trace, or both."""
+
+    mark: Mark | None = None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = [] if torch.compiler.is_compiling() else _tensors_in((*args, *kwargs.values()))
-        sources = [(tensor, tensor.mark) for tensor in given if type(tensor) is Marked]
-        if not sources:
+        given = [] if torch.compiler.is_compiling() else tensors_in((*args, *kwargs.values()))
+        ours = [tensor for tensor in given if type(tensor) is Marked]
+        if not ours:
             with torch_private.without_subclass_dispatch():
                 return func(*args, **kwargs)
+        sources = [(tensor, tensor.mark) for tensor in ours if tensor.mark is not None]
         # They are plain meanwhile, and not copies, so that a change in place and a gradient still reach them.
         try:
-            for tensor, _ in sources:
+            for tensor in ours:
                 tensor.__class__ = Tensor  # type: ignore[assignment]
-            result = func(*args, **kwargs)
+            result = flow.followed(func, args, kwargs)
             name = getattr(func, "__name__", "")
             changed = [t for t in _made_by(func, name, args, result, given) if type(t) is Tensor]
-            marks = [following.after(name, args, kwargs, sources, tensor) for tensor in changed]  # type: ignore[arg-type]
+            marks = [_mark_after(name, args, kwargs, sources, tensor) for tensor in changed]
         finally:
-            for tensor, _ in sources:
+            for tensor in ours:
                 tensor.__class__ = Marked
         for target, mark in zip(changed, marks, strict=True):
             _set(target, mark)
@@ -53,31 +60,51 @@ class Marked(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         plain = copy.deepcopy(self.as_subclass(Tensor).detach(), memo)
+        flow.set_trace(plain, flow.trace_of(self))
         return _set(plain.requires_grad_(self.requires_grad), self.mark)
+
+
+def scope_of(microbatch: Microbatch) -> flow.Scope:
+    return _scopes.setdefault(microbatch, flow.Scope(microbatch.rows))
 
 
 def marked(batch: Any, microbatch: Microbatch) -> Any:
     """The batch, with a mark on each ordinary tensor that has a dimension for the rows."""
-    torch_private.admit_to_compiled_code(Marked)
-    order = tuple(range(microbatch.rows))
+    order, scope = tuple(range(microbatch.rows)), scope_of(microbatch)
 
     def convert(node: Any, *, in_place: bool) -> Any:
         """A tensor may be the data set's own, so an alias is marked, if its container can be rebuilt."""
         if type(node) in (Tensor, Marked):
-            dim = _row_dim(node.as_subclass(Tensor), microbatch)
-            return (
-                node
-                if dim is None
-                else _set(node if in_place else node.as_subclass(Tensor), Mark(microbatch, order, dim))
-            )
+            dim = _row_dim(plain := node.as_subclass(Tensor), microbatch)
+            if dim is None:
+                return node
+            trace = flow.Trace(scope, owners.along(order, plain.shape, dim))
+            return traced(node if in_place else plain, trace, Mark(microbatch, order, dim))
         in_place = in_place or not (
             type(node) in (dict, list, tuple, OrderedDict) or isinstance(node, UserDict)
         )
         parts = trees.children(node) or {}
+        if not isinstance(node, (list, tuple)) or len(node) != microbatch.rows:
+            scope.escapes += [_from_collation(key, part) for key, part in parts.items() if _is_number(part)]
         new = {key: convert(part, in_place=in_place) for key, part in parts.items()}
         return trees.changed(node, {key: part for key, part in new.items() if part is not parts[key]})
 
     return convert(batch, in_place=False)
+
+
+def _is_number(part: Any) -> bool:
+    return type(part) in (int, float) or (type(part) is Tensor and part.ndim == 0 and part.is_cpu)
+
+
+def _from_collation(key: Any, number: Any) -> Escape:
+    return Escape(float(number), Place(f"collate_fn, as the batch's entry `{key}`,", "", 0))
+
+
+def traced(tensor: Tensor, trace: flow.Trace, mark: Mark | None = None) -> Tensor:
+    """The tensor itself, followed from now on."""
+    torch_private.admit_to_compiled_code(Marked)
+    flow.set_trace(tensor, trace)
+    return _set(tensor, mark)
 
 
 def unmarked(tree: Any) -> Any:
@@ -90,7 +117,15 @@ def unmarked(tree: Any) -> Any:
 
 
 def marks_in(tree: Any) -> list[Mark]:
-    return [leaf.mark for leaf in trees.leaves(tree) if type(leaf) is Marked]
+    return [leaf.mark for leaf in trees.leaves(tree) if type(leaf) is Marked and leaf.mark is not None]
+
+
+def _mark_after(name: str, args: Any, kwargs: Any, sources: list[Any], tensor: Tensor) -> Mark | None:
+    if args and tensor is args[0] and "mark" not in vars(tensor):  # Only a whole copy brings a mark.
+        sources = (
+            sources if name == "copy_" or (name == "__setitem__" and following.is_everything(args[1])) else []
+        )
+    return following.after(name, args, kwargs, sources, tensor) if sources else None
 
 
 def _row_dim(tensor: Tensor, microbatch: Microbatch) -> int | None:
@@ -113,28 +148,19 @@ def _set(tensor: Tensor, mark: Mark | None) -> Tensor:
         vars(tensor).pop("mark", None)
     else:
         vars(tensor)["mark"] = mark
-    tensor.__class__ = Tensor if mark is None else Marked
+    tensor.__class__ = Tensor if mark is None and flow.trace_of(tensor) is None else Marked
     return tensor
 
 
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Quicker than `trees.tensors`, because each operation waits for it."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            found += _tensors_in(value)
-    return found
-
-
 def _made_by(func: Any, name: str, args: Any, result: Any, given: list[Tensor]) -> list[Tensor]:
-    """The tensors that an operation made, and the one that it overwrote if that has or gets a mark."""
-    if name == "tolist" or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _VIEWS):
+    """The tensors that an operation made, and the one that it overwrote."""
+    if name == "tolist" or (name == "__get__" and getattr(func.__self__, "__name__", "") not in VIEWS):
         return []
-    if torch_private.in_backward():
+    if torch_private.in_backward() and not torch.is_grad_enabled():
         return []
     if name == "__setitem__" or (args and result is args[0]):
-        copies = name == "copy_" or (name == "__setitem__" and following.is_everything(args[1]))
-        return [args[0]] if copies or "mark" in vars(args[0]) else []
-    return [made for made in _tensors_in([result]) if not any(made is tensor for tensor in given)]
+        return [args[0]]
+    made = [made for made in tensors_in([result]) if not any(made is tensor for tensor in given)]
+    return made or [
+        tensor for tensor in given if tensor is result and "mark" not in vars(tensor)
+    ]  # As `out`.

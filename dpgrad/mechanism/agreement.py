@@ -24,11 +24,13 @@ class _Term(NamedTuple):
 
 
 def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: int) -> None:
-    """Raise on every rank if any two differ."""
+    """Raise on every rank if any two differ. A loss that one rank could not check is unchecked on all."""
     if hosts.alone:
         return
     terms = _terms(total, noise_multiplier, stream)
-    for term, (low, high) in zip(terms, hosts.extremes([term.value for term in terms]), strict=True):
+    *extremes, (_, unchecked) = hosts.extremes([*(term.value for term in terms), total.unchecked])
+    total.unchecked = bool(unchecked)
+    for term, (low, high) in zip(terms, extremes, strict=True):
         # A noise multiplier that each rank calibrated for itself may differ in its last digits.
         if not math.isclose(low, high, rel_tol=1e-9 if term.shown else 0):
             values = f" ({low:.10g} on one, {high:.10g} on another)" if term.shown else ""

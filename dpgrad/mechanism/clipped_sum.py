@@ -33,6 +33,7 @@ class ClippedSum:
         self.draw: Draw | None = None if first is None else first.draw
         self.parts = 0 if first is None else first.parts
         self.added = 0  # Microbatches.
+        self.unchecked = False  # Whether the records could not be followed to the loss of one of them.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
         self._sums = sums_for(topology, indices, defer=defer_reduction)
         self._weights: dict[int, Weights] = {}

@@ -30,12 +30,14 @@ class Setup:
     max_grad_norm: float
     clipping: str
     secure_mode: bool
+    loss_checked: bool = False  # In every step. A state that lacks this is from before the check existed.
 
     def after(self, earlier: "Setup | None") -> "Setup":
         """For a history that began under `earlier`, or unknown settings: it claims what holds for both."""
         secure = self.secure_mode and earlier is not None and earlier.secure_mode
         sampling = self.sampling if earlier is None or earlier.sampling == "poisson" else earlier.sampling
-        return dataclasses.replace(self, sampling=sampling, secure_mode=secure)
+        checked = self.loss_checked and earlier is not None and earlier.loss_checked
+        return dataclasses.replace(self, sampling=sampling, secure_mode=secure, loss_checked=checked)
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,10 @@ class Ledger:
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
         self.setup = setup.after(self.setup) if self.steps else setup
+
+    def doubt_loss(self) -> None:
+        """A step was taken whose loss is not known to be a sum of per-record terms."""
+        self.setup = self.setup and dataclasses.replace(self.setup, loss_checked=False)
 
     def saved(self) -> dict[str, Any]:
         return {

@@ -41,6 +41,8 @@ def release(
     )
     if ledger.setup is not None:
         ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)
+    if total.unchecked:
+        ledger.doubt_loss()
 
     next_bound = None
     if clipping.adaptive is not None:

@@ -144,6 +144,18 @@ class Draw:
         return [own[len(own) * part // parts : len(own) * (part + 1) // parts] for part in range(parts)]
 
 
+@dataclass(frozen=True)
+class Padding:
+    """The collate function gave this row `count` positions along `dim`, to be as wide as the others."""
+
+    row: int
+    count: int
+    width: int
+    dim: int
+    left: bool
+    values: tuple[float, ...] = ()  # What it padded with.
+
+
 @dataclass(frozen=True, eq=False)
 class Microbatch:
     """One of a draw's `parts`. Each of its first `real` rows is a unit of its own. The rest are padding."""
@@ -153,6 +165,13 @@ class Microbatch:
     parts: int
     rows: int
     real: int
+    padding: Padding | None = None  # Of its shortest record, if the others decide how far that is padded.
+    fixed_rows: bool = False  # Whether all are padded to one number of rows.
+
+    @property
+    def rows_vary(self) -> bool:
+        """Whether one more unit in the data set could mean one more row."""
+        return isinstance(self.draw.sampling, Poisson) and not self.fixed_rows
 
     @property
     def last(self) -> bool:

@@ -14,6 +14,7 @@ from dpgrad.distributed import Topology
 from dpgrad.errors import require_count
 from dpgrad.mechanism.sampling import Draw, Microbatch
 from dpgrad.training.padding import Collator
+from dpgrad.training.stretching import Measuring
 from dpgrad.training.supply import Supply
 
 KEPT_OPTIONS = (
@@ -72,17 +73,20 @@ class _Workers:
 
     def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
         options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
-        options["collate_fn"] = Collator(loader.collate_fn, cut.limit if cut.pad else None)
+        options["collate_fn"] = Measuring(
+            Collator(loader.collate_fn, cut.limit if cut.pad else None), loader.collate_fn
+        )
         self._microbatches, self.source = microbatches, loader.collate_fn
         self._loader = data.DataLoader(loader.dataset, batch_sampler=_Indices(), **options)
 
     def epoch(self) -> Iterator[tuple[Any, Microbatch]]:
         notes: deque[tuple[Draw, int, int, int]] = deque()
         indices: Any = self._loader.batch_sampler
+        cut = self._microbatches.cut
         indices.current = self._microbatches.epoch(notes)
-        for batch, rows in self._loader:
+        for batch, rows, padding in self._loader:
             draw, part, parts, real = notes.popleft()
-            yield batch, Microbatch(draw, part, parts, rows, real)
+            yield batch, Microbatch(draw, part, parts, rows, real, padding, cut.pad and rows == cut.limit)
 
 
 class _Indices:

@@ -45,6 +45,7 @@ class Match(NamedTuple):
 class Mismatch(NamedTuple):
     reason: str
     by_count: bool = False
+    other_size: bool = False
 
 
 class Matcher:
@@ -99,14 +100,15 @@ class Matcher:
             )
         if fitting:
             return _by_values(fitting[0], arguments, dim, moved=False)._replace(by_count=True)
-        return Mismatch(_other_size(rows, self._waiting[-1][1]) if self._waiting else FOREIGN, by_count=True)
+        found = _other_size(rows, self._waiting[-1][1]) if self._waiting else Mismatch(FOREIGN)
+        return found._replace(by_count=True)
 
 
 def by_marks(found: list[Mark], arguments: Any, rows: int, dim: int) -> Match | Mismatch:
     """`dim` is the dimension of the model's inputs that holds the rows."""
     fitting = [mark for mark in found if mark.microbatch.rows == rows]
     if not fitting:
-        return Mismatch(_other_size(rows, found[0].microbatch))
+        return _other_size(rows, found[0].microbatch)
     microbatch = fitting[0].microbatch
     if any(mark.microbatch is not microbatch for mark in fitting):
         return Mismatch(
@@ -164,9 +166,12 @@ def _rows_first(arguments: Any, dim: int) -> Iterator[Tensor]:
             yield values.reshape(len(values), -1).nan_to_num()
 
 
-def _other_size(rows: int, microbatch: Microbatch) -> str:
-    return (
-        f"The model ran on {rows} rows, but the private loader's batch has {microbatch.rows} records. Pass "
-        "each batch whole, with one row per record (set batch_first=False if records lie along dimension 1), "
-        "and use max_physical_batch_size to split it."
+def _other_size(rows: int, microbatch: Microbatch) -> Mismatch:
+    return Mismatch(
+        f"The model ran on {rows} rows, but the private loader's batch has {microbatch.rows} records. Each "
+        "record needs one row of its own in the model's first input. A batch of graphs, a list of tensors "
+        "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, "
+        "stack them, and pass a mask. Set batch_first=False if they lie along dimension 1. To split a "
+        "batch, use max_physical_batch_size.",
+        other_size=True,
     )

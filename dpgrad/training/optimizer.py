@@ -84,7 +84,7 @@ class DPOptimizer(Optimizer):
         if supply is not None:
             kind = "poisson" if isinstance(supply.sampling, Poisson) else "fixed"
             ledger.begin(
-                Setup(kind, supply.sampling.population.size, bounded.bound, clipping, bool(secure_mode))
+                Setup(kind, supply.sampling.population.size, bounded.bound, clipping, bool(secure_mode), True)
             )
         group[privacy_state.KEY] = ""  # A flattened state is read back only under the keys that groups have.
         self._hooks: list[Callable[[DPOptimizer], None]] = []

@@ -21,9 +21,12 @@ from dpgrad import kernels, marks, torch_private
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import Memory, weights
+from dpgrad.flow.places import Place
 from dpgrad.forms import DenseForm
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.probe.plan_cache import Occasion
 from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.mechanism import agreement
 from dpgrad.mechanism.clipped_sum import ClippedSum
@@ -58,6 +61,7 @@ class Run:
     """Without a `supply`, the user's own batches are the logical batches, and are accounted at rate 1.
 
     `same_records` says that forward passes before one backward pass share their records even so.
+    With `as_written`, torch's mean losses outside the model are left as they are, and no loss is refused.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class Run:
         defer_reduction: bool = False,
         largest_batch: int | None = None,
         same_records: bool = False,
+        as_written: bool = False,
     ) -> None:
         self.tracker, self.settings, self.ledger, self.supply = tracker, settings, ledger, supply
         self.largest_batch = largest_batch
@@ -82,6 +87,9 @@ class Run:
             kernels.settle(topology.device, topology.on_all_ranks)
         self.stage = Stage.IDLE
         self.steps = 0  # The updates made so far.
+        self._taken = 0  # Those of them that this run made.
+        self.memory = None if as_written else Memory(tracker.loss_reduction)
+        self._found: Match | Mismatch | None = None  # What the running forward pass is on.
         self._habits = Habits() if supply is None else supply.habits
         self.skips: deque[bool] = deque()  # Without a supply: whether each coming step only adds to the sum.
         self._position = 0  # The updates made in this epoch.
@@ -97,10 +105,21 @@ class Run:
 
     # Forward and backward, as the tracker reports them
 
+    def occasion(self, arguments: Any, rows: int) -> Occasion:
+        found = self._found = self._match(arguments, rows)
+        now = Occasion(self._taken + 1, self.largest_batch == rows == 1)
+        if isinstance(found, Mismatch):
+            return now._replace(mismatch=found.reason if found.other_size else None)
+        if found is None:
+            return now
+        padding = found.microbatch.padding
+        padding = padding and dataclasses.replace(padding, row=found.order.index(padding.row))
+        return now._replace(padding=padding, padded_in_loop=found.by_count and padding is None)
+
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
         self._drop_released()
-        found, batch = self._match(arguments, rows), self.open_batch
+        found, batch = self._found, self.open_batch
         if batch is not None and (batch.rows, batch.indices) == (rows, indices):
             if self._continues(batch, found):
                 return batch
@@ -113,7 +132,13 @@ class Run:
             self._matches[batch] = found
         else:
             self._open = batch
+        if isinstance(found, Match):
+            batch.scope = marks.scope_of(found.microbatch)
+            if found.by_count:
+                batch.scope.spilled = batch.scope.spilled or Place("the loop, before the model", "", 0)
         if isinstance(found, Match) and self.supply is not None:
+            assert self.memory is not None
+            self.memory.rows_vary = found.microbatch.rows_vary
             self._matches[batch] = found
             self.supply.matcher.use(found.microbatch)
         self._settle_earlier(self._microbatch_of(batch))
@@ -227,9 +252,11 @@ class Run:
         self._pending.remove(batch)
         batch.backlog.catch_up()
         summed, batch.phase = batch.summed, Phase.TAKEN
-        self.tracker.refuse_faults(batch)
         if isinstance(found := self._matches.get(batch), Mismatch):
-            raise PrivacyError(found.reason)
+            batch.refusal = found.reason
+        if batch.refusal and batch.doubt is weights.EARLIER_STEPS:
+            self.ledger.doubt_loss()
+        self.tracker.refuse_faults(batch)
         if not summed:
             if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
                 _read_grad_samples(batch)
@@ -249,6 +276,14 @@ class Run:
                 self._mechanism.hosts, total, settings.noise_multiplier, self.ledger.next_stream
             )
         total.admit(microbatch, batch.indices)
+        if batch.doubt and batch.rows and self.memory is not None:
+            total.unchecked = True
+            self.memory.warn_once(
+                "doubt",
+                f"The loss could not be checked: {batch.doubt}. The guarantee holds only if it is a "
+                f"{self.tracker.loss_reduction} of per-record terms, and the report will say so. Test it "
+                "with dpgrad.check.",
+            )
         return total, total.weigh(batch.measures(), batch.scale, batch.real, last=last)
 
     def _release(self) -> None:
@@ -258,7 +293,7 @@ class Run:
             self._tie(total.indices)
         bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self._mechanism)
         self._total, self.stage = None, Stage.RELEASED
-        self.steps += 1
+        self.steps, self._taken = self.steps + 1, self._taken + 1
         if bound is not None:
             self.settings = dataclasses.replace(settings, clipping=settings.clipping.with_bound(bound, []))
         if total.draw is not None and self.supply is not None:

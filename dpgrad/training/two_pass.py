@@ -18,7 +18,7 @@ from dpgrad.errors import require_choice
 from dpgrad.forms import Form, full_precision, sketch_of
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
-from dpgrad.grad_sample.taps.copies import RecordCopies
+from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
 from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.mechanism.clipped_sum import ClippedSum
 
@@ -67,15 +67,19 @@ class Strategy:
 
 def gated(summer: Summer, call: Call, output: Any) -> Any:
     """The output, cut from the model's graph by a node that runs the passes itself."""
-    found = {
-        id(t): t for t in trees.tensors(output) if not isinstance(t, RecordCopies) and t.grad_fn is not None
-    }
+    found = {id(t): live for t in trees.tensors(output) if (live := carrier(t)).grad_fn is not None}
     if not found:
         return output
     edges = [get_gradient_edge(tensor) for tensor in found.values()]
     cut = _Gate.apply(call.anchor, (summer, call, edges), *(tensor.detach() for tensor in found.values()))
     by_id = dict(zip(found, cut, strict=True))
-    return trees.with_tensors(lambda tensor: by_id.get(id(tensor), tensor), output)
+
+    def replaced(tensor: Tensor) -> Tensor:
+        if id(tensor) in by_id and isinstance(tensor, RecordCopies):
+            return RecordCopies.of(call, by_id[id(tensor)], tensor.sources)
+        return by_id.get(id(tensor), tensor)
+
+    return trees.with_tensors(replaced, output)
 
 
 class _Gate(torch.autograd.Function):

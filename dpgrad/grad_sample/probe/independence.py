@@ -1,5 +1,6 @@
 """Refuses a model in which one record's output depends on the others, or that stores what it saw."""
 
+import itertools
 from collections.abc import Container
 from typing import Any, NoReturn
 
@@ -10,9 +11,14 @@ from torch.nn.utils import rnn
 
 from dpgrad import trees
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import Trace
+from dpgrad.flow.owners import COUPLED, TOTAL
+from dpgrad.flow.places import Place
 from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.outputs import named
+from dpgrad.grad_sample.plan import Output, Structure
 from dpgrad.grad_sample.probe.recording import Recording
-from dpgrad.grad_sample.probe.survey import Survey
+from dpgrad.grad_sample.probe.survey import Survey, tolerance_for
 
 
 def by_record(leaf: Any, role: Role, rows: int, *, time_first: bool = False) -> Tensor:
@@ -40,7 +46,7 @@ def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
 
 
 class Outputs:
-    """The differentiable outputs of the model: their places among its leaves, and their roles."""
+    """The outputs of the model: their places among its leaves, and the roles of the differentiable ones."""
 
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
@@ -50,20 +56,38 @@ class Outputs:
                 "The number of the model's outputs changes with the number of records. Return tensors "
                 "with one row per record."
             )
+        columns = dict(enumerate(zip(*self.runs, strict=True)))
+        self.all_roles = {
+            place: survey.role_of(leaves) for place, leaves in columns.items() if trees.tensors(leaves[0])
+        }
         self.roles = {
-            place: survey.role_of(leaves)
-            for place, leaves in enumerate(zip(*self.runs, strict=True))
-            if any(tensor.requires_grad for tensor in trees.tensors(leaves[0]))
+            place: role
+            for place, role in self.all_roles.items()
+            if any(tensor.requires_grad for tensor in trees.tensors(columns[place][0]))
         }
         self.time_first: set[int] = set()
         self.repeatable = True  # False if the outputs are random even under `WithoutChance`.
-        self._paths = trees.paths(survey.first.output)
+        self.paths = trees.paths(survey.first.output)
+        self.pair = self.runs[
+            survey.rows.index(2) if 2 in survey.rows else 0
+        ]  # Of the first and last record.
+        # What the traces say of the outputs without rows, and the scalars that come from the others alone.
+        self.traces: dict[int, Trace] = {}
+        self.derived: set[int] = set()
 
-    def keep_only_pair(self) -> None:
-        """Free the outputs that verification does not compare with."""
-        self.runs = [run if place == 1 else [] for place, run in enumerate(self.runs)]
-        for recording in self.survey.recordings:
-            recording.output = None
+    def planned(self) -> dict[tuple[Any, ...], Output]:
+        found = {}
+        for place, role in self.all_roles.items():
+            trace = self.traces.get(place)
+            if isinstance(role, int) or role is Kind.PACKED:
+                found[self.paths[place]] = Output(role, place in self.time_first)
+            elif trace is not None:
+                if place not in self.roles:  # A count, say.
+                    role = Kind.SUM if trace.worst == TOTAL else Kind.IRREGULAR
+                found[self.paths[place]] = Output(
+                    role, coupled=trace.cause if trace.worst == COUPLED else None
+                )
+        return found
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         return [place for place, role in self.roles.items() if role in kinds]
@@ -88,6 +112,15 @@ class Outputs:
                 return place
         return None
 
+    def differ_from(self, alone: list[Any]) -> int | None:
+        """The first output that is not the same for the whole batch's last record when that runs alone."""
+        for place in self.batched:
+            if trees.tensors(alone[place])[0].ndim == trees.tensors(self.runs[0][place])[0].ndim:
+                last = self.rows_of(self.runs[0], place, self.survey.rows[0])[-1:]
+                if differ(last, self.rows_of(alone, place, 1), self.survey.tolerance):
+                    return place
+        return None
+
     def _changes(self, place: int) -> bool:
         whole, *parts = (
             self.rows_of(run, place, n) for run, n in zip(self.runs, self.survey.rows, strict=True)
@@ -96,8 +129,7 @@ class Outputs:
         return any(differ(expected, found, self.survey.tolerance) for expected, found in pairs)
 
     def name(self, place: int) -> str:
-        path = self._paths[place]
-        return f"The model's output `{'.'.join(map(str, path))}`" if path else "The model's output"
+        return f"The {named(self.paths[place])}"
 
 
 def mixed_inside(
@@ -119,9 +151,9 @@ def mixed_inside(
     return None
 
 
-def agree(survey: Survey, again: Recording) -> bool:
-    """Whether the first recording came out the same under another seed."""
-    first, tolerance = survey.first, survey.tolerance / 10
+def agree(first: Recording, again: Recording) -> bool:
+    """Whether a recording came out the same under another seed."""
+    tolerance = tolerance_for(first) / 10
     sums = (
         (total, again.absolute_sums.get(key, (0, 0.0))[1]) for key, (_, total) in first.absolute_sums.items()
     )
@@ -131,11 +163,16 @@ def agree(survey: Survey, again: Recording) -> bool:
     return not any(differ(a.detach(), b.detach(), tolerance) for a, b in pairs if a.requires_grad)
 
 
-def refuse_mixing(culprit: str) -> NoReturn:
-    raise PrivacyError(
+class Unsound(PrivacyError):
+    """The model mixes or stores records. No other number of them would change that."""
+
+
+def refuse_mixing(culprit: str, crossing: Place | None = None) -> NoReturn:
+    where = "at or just before that point" if crossing is None else f"(the first is {crossing})"
+    raise Unsound(
         f"{culprit} for one record depends on the other records of the batch: the model mixes records, so "
-        "one record's influence cannot be bounded. Remove the operation across the batch at or just before "
-        "that point, or set batch_first=False if the records lie along dimension 1."
+        "one record's influence cannot be bounded. Remove the operation across the batch "
+        f"{where}, or set batch_first=False if the records lie along dimension 1."
     )
 
 
@@ -162,13 +199,23 @@ def refuse_batch_terms(outputs: Outputs) -> None:
             )
 
 
-def refuse_leaks(survey: Survey) -> None:
-    """A buffer that ends up different after different records has stored something about them."""
-    for recording in survey.recordings[1:]:
-        for name, values in survey.first.buffers.items():
-            other = recording.buffers[name]
-            if values.shape != other.shape or not torch.allclose(values, other, 0, 0, equal_nan=True):
-                raise PrivacyError(
-                    f"`{name}` is updated from the batch during forward, without noise, so it would leak "
-                    "the records. Remove that update."
-                )
+def refuse_leaks(structure: Structure, stores: list[dict[str, Tensor]]) -> None:
+    """A buffer or a weight that ends up different after different records has stored something about them."""
+    for first, other in itertools.pairwise(stores):
+        for name in first | other:
+            if name not in first or name not in other or not _equal(first[name], other[name]):
+                refuse_store(structure, name)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def refuse_store(structure: Structure, name: str) -> NoReturn:
+    what = (
+        "is changed by the forward pass" if name in structure.topology.names else "is updated during forward"
+    )
+    raise Unsound(
+        f"`{name}` {what}, from the batch and without noise, so it would leak the records. Remove that "
+        "update, or make it on public data before make_private."
+    )

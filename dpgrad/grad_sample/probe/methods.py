@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dpgrad.errors import PrivacyError
+from dpgrad.flow.mean_losses import RECORDS_FIRST
 from dpgrad.grad_sample.axes import Kind, Layout
 from dpgrad.grad_sample.plan import Plan, Site, Slot, Structure
 from dpgrad.grad_sample.probe.survey import Survey
@@ -16,8 +17,14 @@ from dpgrad.layers import Rule
 class MethodChoice:
     """Starts from the fastest plan. Verification then sends single parameters to slower methods."""
 
-    def __init__(self, structure: Structure, survey: Survey, indices: list[int]) -> None:
-        self.structure, self.survey, self.indices = structure, survey, indices
+    def __init__(
+        self,
+        structure: Structure,
+        survey: Survey,
+        indices: list[int],
+        mean_losses: dict[nn.Module, list[str | None]],
+    ) -> None:
+        self.structure, self.survey, self.indices, self.mean_losses = structure, survey, indices, mean_losses
         self.many = len(survey.recordings) > 1
         self.trainable = set(indices)
         self.looped: set[nn.Module] = set()
@@ -129,6 +136,9 @@ class MethodChoice:
             self._copy(index, looped, inside, plan)
         for module in record_loss.outermost_models(structure.root):
             site_of(module).has_loss = True
+        for module in self.survey.first.mean_losses:
+            site_of(module).mean_losses = self.mean_losses.get(module, [RECORDS_FIRST])
+        plan.reached = set().union(*(recording.reached for recording in self.survey.recordings))
         for module in (
             self.survey.first.boundaries.union(structure.topology.units) - inside - {structure.root}
         ):

@@ -1,21 +1,39 @@
-"""Keeps one plan for each kind of call of a model, and has a new one made when none fits."""
+"""Keeps one plan for each kind of call of a model, has one made when none fits, and repeats the checks."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dpgrad import torch_private, trees
+from dpgrad import trees
 from dpgrad.distributed import unsupported
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import inputs
+from dpgrad.grad_sample import inputs, lengths
+from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.plan import Plan, Structure
+from dpgrad.grad_sample.probe import padding as padding_trial
 from dpgrad.grad_sample.probe.probe import Probe
+from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.layers.registry import BY_USERS
+from dpgrad.mechanism.sampling import Padding
 
 _MOST_PLANS = 32
+
+
+class Occasion(NamedTuple):
+    """What a tracker's owner knows about a forward pass."""
+
+    step: int = 1
+    always_one_row: bool = False
+    padding: Padding | None = None
+    padded_in_loop: bool = (
+        False  # The loader has not seen these tensors, so their mask must show the padding.
+    )
+    mismatch: str | None = None  # Why the rows are not the loader's records.
 
 
 class PlanCache:
@@ -26,14 +44,6 @@ class PlanCache:
         self.probing = False
         self.unplanned: dict[int, nn.Module | None] = {}  # Where the plan has just failed on this batch.
         self._by_kind: dict[Any, Plan] = {}
-        # Each step looks for changes before its first operation, so a GPU waits for that.
-        self._children = [torch_private.own_modules(module).copy() for module in structure.names]
-        self._slots = [
-            (module, name, self.topology.parameters[index])
-            for slots in structure.own.values()
-            for module, name, index in slots
-            if self.topology.places[index].unit is None
-        ]
 
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""
@@ -43,26 +53,54 @@ class PlanCache:
         """The model computes something else than when its plans were proved."""
         self._by_kind.clear()
 
-    def get(self, arguments: Any, rows: int, indices: list[int], *, always_one_row: bool) -> Plan:
+    def get(
+        self, arguments: Any, rows: int, indices: list[int], now: Occasion
+    ) -> tuple[Plan, Trimmed | None]:
+        """The plan, and what a trial without this batch's padding has shown, if one was due."""
         kind = self._kind(arguments, indices)
-        known = self._by_kind.get(kind)
-        if known is not None and not self.unplanned and (known.for_many or always_one_row):
-            return known
-        if self.topology.in_lockstep:  # Every rank probes the same records, and so reaches the same plan.
-            most = int(self.topology.highest(rows, None)[0])
-            if known is None or most > 1:
-                arguments, rows = self._of_fullest_rank(arguments, rows), most
-        if rows == 0 or (known is not None and rows == 1 and not self.unplanned):
-            return known or Plan(indices)
+        plan = self._by_kind.get(kind)
+        proved = plan is not None and not self.unplanned and (plan.for_many or now.always_one_row)
+        due = not proved or (plan is not None and now.step >= 2 * plan.checked_at)
+        lockstep, padding, own = self.topology.in_lockstep, now.padding, True
+        if now.padded_in_loop and due:
+            padding = lengths.by_mask(arguments)
+        if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
+            arguments, rows, padding, own = self._of_fullest_rank(arguments, rows, padding)
+        if rows == 0 or (plan is not None and rows == 1 and not self.unplanned and not now.always_one_row):
+            return plan or Plan(indices), None
+        if due:
+            with self._trials(indices, now) as trials:
+                probe = Probe(trials, self.reader, arguments, rows, always_one_row=now.always_one_row)
+                if plan is not None and proved:
+                    plan.outputs |= probe.examined().outputs.planned()
+                else:
+                    plan = self._kept(kind, probe.plan(indices, self.unplanned))
+            plan.checked_at, plan.widest = now.step, 0
+        assert plan is not None
+        if padding is None or padding.width <= plan.widest or (lockstep and not due):
+            return plan, None
+        with self._trials(indices, now) as trials, trials.every_module_tapped():
+            trimmed = padding_trial.tried(trials, self.reader, arguments, rows, padding)
+        plan.widest = padding.width
+        return plan, trimmed if own else None
+
+    @contextlib.contextmanager
+    def _trials(self, indices: list[int], now: Occasion) -> Iterator[Trials]:
         ModuleValidator.validate(self.structure.root, strict=True)
         unsupported.refuse_callers(self.topology.wrapper)
-        self.probing = True
+        trials, self.probing = Trials(self.structure, self.taps, indices, self.loss_reduction, 0), True
         try:
-            probe = Probe(self.structure, self.taps, indices, self.loss_reduction)
-            plan = probe.plan(self.reader, arguments, rows, self.unplanned)
+            with trials.set_up():
+                yield trials
+        except PrivacyError as error:
+            if now.mismatch is None:
+                raise
+            raise PrivacyError(now.mismatch) from error  # What the probe made of such rows would mislead.
         finally:
             self.probing = False
-        if known is not None and known.for_many:
+
+    def _kept(self, kind: Any, plan: Plan) -> Plan:
+        if (known := self._by_kind.get(kind)) is not None and known.for_many:
             plan.keep_branches_of(known)
         self.newest = self._by_kind[kind] = plan
         if len(self._by_kind) > _MOST_PLANS:
@@ -71,7 +109,11 @@ class PlanCache:
 
     def _kind(self, arguments: Any, indices: list[int]) -> tuple[Any, ...]:
         structure, device = self.structure, self.topology.device.type
-        self._refuse_changes()
+        if structure.with_other_children() is not None or structure.replaced_slots():
+            raise PrivacyError(
+                "The model's modules or parameters were replaced after it was made private. Add adapters, "
+                "resize embeddings and apply `fully_shard` first, and make the model private last."
+            )
         return (
             inputs.signature(arguments),
             tuple(indices),
@@ -82,23 +124,16 @@ class PlanCache:
             tuple(rule.forms for rule in BY_USERS.values()),
         )
 
-    def _of_fullest_rank(self, arguments: Any, rows: int) -> Any:
-        _, theirs = self.topology.highest(rows, trees.with_tensors(lambda t: t.detach().cpu(), arguments))
+    def _of_fullest_rank(
+        self, arguments: Any, rows: int, padding: Padding | None
+    ) -> tuple[Any, int, Padding | None, bool]:
+        """Its arguments, rows and padding, and whether they are this rank's."""
+        mine = trees.with_tensors(lambda t: t.detach().cpu(), arguments), rows, padding, self.topology.rank
+        _, (theirs, rows, padding, rank) = self.topology.highest(rows, mine)
         ours = iter(trees.tensors(arguments))
 
         def placed(tensor: Tensor) -> Tensor:
             own = next(ours)
             return tensor.to(own.device).requires_grad_(own.requires_grad)
 
-        return trees.with_tensors(placed, theirs)
-
-    def _refuse_changes(self) -> None:
-        modules = self.structure.names
-        same = list(map(torch_private.own_modules, modules)) == self._children
-        same = same or list(self.structure.root.modules()) == list(modules)
-        same = same and all(torch_private.own_parameters(m).get(name) is p for m, name, p in self._slots)
-        if not same:
-            raise PrivacyError(
-                "The model's modules or parameters were replaced after it was made private. Add adapters, "
-                "resize embeddings and apply `fully_shard` first, and make the model private last."
-            )
+        return trees.with_tensors(placed, theirs), rows, padding, rank == self.topology.rank

@@ -1,163 +1,124 @@
-"""Trial runs on a few records of the first batch: they make the plan, and prove it before it is used."""
+"""Trial runs on a batch and on parts of it: they make the plan, and prove it before it is used."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import nn
 
 from dpgrad import trees
-from dpgrad.distributed.topology import local_part
-from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.inputs import Inputs, Picker
-from dpgrad.grad_sample.plan import Plan, Structure
-from dpgrad.grad_sample.probe import independence
+from dpgrad.grad_sample.plan import Plan
+from dpgrad.grad_sample.probe import contagion, independence
 from dpgrad.grad_sample.probe.methods import MethodChoice
-from dpgrad.grad_sample.probe.recording import Recording
-from dpgrad.grad_sample.probe.repeatable import restoring
-from dpgrad.grad_sample.probe.survey import Survey
+from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.probe.verification import Verifier
-from dpgrad.grad_sample.taps.installed import Taps
-from dpgrad.layers import rule_for
 
-# Parameters of up to this many values in all are copied, so that a forward that changes them is undone.
-_COPIED_VALUES = 1 << 22
+# How many seeds are tried, to reach the layers that a model skips at random.
+_SEEDS, _SEEDS_AFTER_A_MISS = 24, 256
+
+
+class Examined(NamedTuple):
+    pick: Picker
+    outputs: independence.Outputs
 
 
 class Probe:
-    def __init__(self, structure: Structure, taps: Taps, indices: list[int], reduction: str) -> None:
-        self.structure, self.taps, self.indices, self.reduction = structure, taps, indices, reduction
-        self.topology, self.root = structure.topology, structure.root
-        trainable = set(indices)
-        self.rules = {
-            module: rule
-            for module in structure.names
-            if any(slot[2] in trainable for slot in structure.slots(module))
-            and (rule := rule_for(module)) is not None
-        }
+    """`always_one_row` says that no larger batch will come, in which mixing would show."""
 
-    def plan(self, inputs: Inputs, arguments: Any, rows: int, unplanned: dict[int, nn.Module | None]) -> Plan:
+    def __init__(
+        self, trials: Trials, inputs: Inputs, arguments: Any, rows: int, *, always_one_row: bool
+    ) -> None:
+        self.trials, self.inputs, self.arguments, self.rows = trials, inputs, arguments, rows
+        self.always_one_row = always_one_row
+
+    def plan(self, indices: list[int], unplanned: dict[int, nn.Module | None]) -> Plan:
         """A verified plan for such arguments. `unplanned` is where an earlier plan failed on them."""
-        pair = [0, rows - 1]
-        others = [(rows - 1) * quarter // 4 or 1 for quarter in (1, 2, 3)]
-        if unplanned and rows > 5:  # Any record may be the one that took the new path.
-            others = list(range(1, rows - 1))
-        batches = [pair + others, pair, others] if rows > 1 else [[0]]
-        with torch.compiler.set_stance("force_eager"), self._gradients_set_aside():
-            with self._every_module_tapped():
-                with self._weights_watched() as settled:
-                    pick, recordings = self._recordings(inputs, arguments, rows, batches, settled)
-                survey = Survey(recordings)
-                outputs = independence.Outputs(survey)
-                if rows > 1:
-                    self._refuse_dependence(outputs, pick, batches)
-            outputs.keep_only_pair()
-            choice = MethodChoice(self.structure, survey, self.indices)
-            unseen = [(i, module) for i, module in unplanned.items() if not survey.layouts["module"][module]]
-            choice.loop_over(unseen, again=False)
-            plan = Verifier(self.taps, outputs, pick, pair[:rows], self.reduction).settled(choice)
-        plan.rows, plan.saved_bytes = rows, survey.first.saved_bytes / survey.first.rows
-        plan.half_precision = survey.first.half_precision
+        trials, first = self.trials, self.examined()
+        draws = first.outputs.survey.first.draws
+        plan = self._verified(first, indices, {} if draws else unplanned)
+        wanted = {owner for index in indices for owner in trials.structure.owners(index)}
+        for trials.seed in range(1, _SEEDS_AFTER_A_MISS if unplanned else _SEEDS) if draws else ():
+            if wanted <= plan.reached:
+                break
+            with trials.every_module_tapped():
+                records = [0, self.rows - 1][: self.rows]
+                reached = trials.recorded(first.pick(records), len(records)).reached
+            if (reached & wanted) - plan.reached:
+                earlier, plan = plan, self._verified(self.examined(), indices, {})
+                plan.keep_branches_of(earlier)
         return plan
 
-    @contextlib.contextmanager
-    def _gradients_set_aside(self) -> Iterator[None]:
-        kept = [parameter.grad for parameter in self.topology.parameters]
-        for parameter in self.topology.parameters:
-            parameter.grad = None
+    def _verified(
+        self, examined: Examined, indices: list[int], unplanned: dict[int, nn.Module | None]
+    ) -> Plan:
+        (pick, outputs), trials = examined, self.trials
+        survey = outputs.survey
+        choice = MethodChoice(trials.structure, survey, indices, trials.mean_losses)
+        unseen = [(i, module) for i, module in unplanned.items() if not survey.layouts["module"][module]]
+        choice.loop_over(unseen, again=False)
+        plan = Verifier(trials, outputs, pick, [0, self.rows - 1][: self.rows]).settled(choice)
+        plan.rows, plan.saved_bytes = self.rows, survey.first.saved_bytes / survey.first.rows
+        plan.half_precision, plan.outputs = survey.first.half_precision, outputs.planned()
+        return plan
+
+    def examined(self) -> Examined:
+        """Refuse a model that mixes records or stores them. This takes forward passes only."""
+        with self.trials.every_module_tapped():
+            pick, batches, survey = self.trials.survey(self.inputs, self.arguments, self.rows)
+            if self.rows > 1:
+                return Examined(pick, self._independent(pick, batches, independence.Outputs(survey)))
+            contagion.refuse_stores(self.trials, survey, pick)
+            if self.always_one_row:
+                self._try_twice(pick)
+            return Examined(pick, independence.Outputs(survey))
+
+    def _try_twice(self, pick: Picker) -> None:
+        """A model that was written for one record may fail on two, and then it mixes none."""
+        batches = [[0, 0], [0], [0]]
         try:
-            yield
-        finally:
-            self.taps.activate(None)
-            for parameter, gradient in zip(self.topology.parameters, kept, strict=True):
-                parameter.grad = gradient
+            outputs = independence.Outputs(self.trials.surveyed(pick, batches))
+            if outputs.batched and not outputs.survey.squeezes:
+                self._independent(pick, batches, outputs)
+        except independence.Unsound:
+            raise
+        except Exception:
+            return
 
-    @contextlib.contextmanager
-    def _every_module_tapped(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for module in self.structure.names.keys() - self.taps.installed.keys():
-                self.taps.install(module)
-                stack.callback(self.taps.remove, module)
-            yield
-
-    @contextlib.contextmanager
-    def _weights_watched(self) -> Iterator[Callable[[], None]]:
-        """Refuse a forward pass that keeps changing weights. A constraint that settles at once is fine."""
-
-        def weights() -> list[Tensor]:
-            return [local_part(parameter.detach()) for parameter in self.topology.parameters]
-
-        small = sum(weight.numel() for weight in weights()) <= _COPIED_VALUES
-        originals = [weight.clone() for weight in weights()] if small else []
-        sums: list[Tensor] = []
-
-        def settled() -> None:
-            sums[:] = [weight.sum().nan_to_num() for weight in weights()]
-
-        yield settled
-        for name, before, weight in zip(self.topology.names, sums, weights(), strict=True):
-            if not torch.equal(before, weight.sum().nan_to_num()):
-                for changed, original in zip(weights(), originals, strict=False):
-                    changed.copy_(original)
-                raise PrivacyError(
-                    f"`{name}` is changed by the forward pass, without noise, so it would leak the records. "
-                    "Remove that update, or make it after optimizer.step()."
-                )
-
-    def _recordings(
-        self, inputs: Inputs, arguments: Any, rows: int, batches: list[list[int]], settled: Callable[[], None]
-    ) -> tuple[Picker, list[Recording]]:
-        first_error = None
-        for pick in inputs.pickers(arguments, rows):
-            try:
-                first = self._recorded(pick, batches[0])
-                settled()
-                return pick, [first, *(self._recorded(pick, records) for records in batches[1:])]
-            except (PrivacyError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                first_error = first_error or error
-        self._recorded(lambda _: arguments, list(range(rows)))  # The model's own error shows here.
-        raise PrivacyError(
-            f"The model runs on this batch of {rows} records, but fails on a part of them with "
-            f"{first_error!r}, so their independence cannot be checked. Let it take any number of records "
-            "along dimension 0 of its tensors, or along dimension 1 with batch_first=False."
-        ) from first_error
-
-    def _recorded(self, pick: Picker, records: list[int], seed: int = 0) -> Recording:
-        args, kwargs = pick(records)
-        recording = Recording(self.structure, self.rules, len(records), self.reduction)
-        self.taps.observer = recording.observe
-        try:
-            with restoring(self.root, self.topology.device, seed):
-                with saved_tensors_hooks(recording.count_and_drop, lambda _: torch.empty(0)), recording:
-                    recording.output = self.root(*args, **kwargs)
-                recording.buffers = {name: buffer.clone() for name, buffer in self.root.named_buffers()}
-        finally:
-            self.taps.observer = None
-        return recording
+    def _independent(
+        self, pick: Picker, batches: list[list[int]], outputs: independence.Outputs
+    ) -> independence.Outputs:
+        trials, pair = self.trials, next(records for records in batches if len(records) == 2)
+        independence.refuse_leaks(trials.structure, [r.stored for r in outputs.survey.recordings])
+        found = contagion.Contagion(trials, outputs.survey, pick, pair)
+        if found.mean_losses != trials.mean_losses:  # The survey took them in another way.
+            trials.mean_losses = found.mean_losses
+            outputs = independence.Outputs(trials.surveyed(pick, batches))
+        self._refuse_dependence(outputs, pick, batches)
+        found.refuse_mixing(outputs)
+        independence.refuse_batch_terms(outputs)
+        return outputs
 
     def _refuse_dependence(
         self, outputs: independence.Outputs, pick: Picker, batches: list[list[int]]
     ) -> None:
-        survey = outputs.survey
-        independence.refuse_leaks(survey)
+        """By the values, which also show mixing through integers, such as an expert's capacity."""
+        survey, trials = outputs.survey, self.trials
         place = outputs.depend_on_others()
+        if place is None and self.rows > 2:
+            with contextlib.suppress(Exception):  # The model may need two records.
+                place = outputs.differ_from(trees.leaves(trials.recorded(pick(batches[0][-1:]), 1).output))
         inner = independence.mixed_inside(survey, 10 * survey.tolerance, survey.first.rules, ("input",))
         if place is not None or inner is not None or outputs.of_kind(Kind.IRREGULAR):
-            outputs.repeatable = independence.agree(survey, self._recorded(pick, batches[0], seed=1))
+            again = trials.recorded(pick(batches[0]), survey.rows[0], trials.seed + 1)
+            outputs.repeatable = independence.agree(survey.first, again)
         if outputs.repeatable and (place is not None or inner is not None):
             culprit = independence.mixed_inside(survey, survey.tolerance / 10, survey.first.structure.names)
             independence.refuse_mixing(culprit or inner or outputs.name(place or 0))
         if not outputs.repeatable:  # Only batches of one size get the same random draws.
-            varied = trees.leaves(self._recorded(pick, batches[1] + [0] * len(batches[2])).output)
+            kept, rows = survey.rows[1], survey.rows[0]
+            varied = trees.leaves(trials.recorded(pick(batches[1] + [0] * (rows - kept)), rows).output)
             for place in outputs.batched:
-                first, second = (
-                    outputs.rows_of(run, place, survey.rows[0]) for run in (outputs.runs[0], varied)
-                )
-                if independence.differ(first[:2], second[:2], survey.tolerance):
+                first, second = (outputs.rows_of(run, place, rows) for run in (outputs.runs[0], varied))
+                if independence.differ(first[:kept], second[:kept], survey.tolerance):
                     independence.refuse_mixing(outputs.name(place))
-        independence.refuse_batch_terms(outputs)

@@ -15,12 +15,15 @@ from dpgrad import torch_private, trees
 from dpgrad.distributed import tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import mean_losses
 from dpgrad.forms import wide
 from dpgrad.grad_sample.axes import Kind, call_site, ranks_of
 from dpgrad.grad_sample.plan import Structure
-from dpgrad.grad_sample.probe.repeatable import WithoutChance
+from dpgrad.grad_sample.probe.repeatable import generators_of, states_of
+from dpgrad.grad_sample.probe.unwritten import Unwritten
 from dpgrad.grad_sample.taps import record_loss
 from dpgrad.grad_sample.taps.copies import in_place, is_constant
+from dpgrad.grad_sample.taps.record_loss import Averaging
 from dpgrad.grad_sample.taps.tap import Tap
 from dpgrad.layers import Rule
 from dpgrad.layers.replay import verify
@@ -42,12 +45,64 @@ class Seen:
     untracked: bool = False
 
 
-class Recording(WithoutChance):
-    """What one forward pass did. It is the observer of every module's tap, and sees every operation."""
+class Observer(Unwritten):
+    """Every module's tap reports to it in a trial run. It takes the model's own mean losses per record."""
 
-    def __init__(self, structure: Structure, rules: dict[nn.Module, Rule], rows: int, reduction: str) -> None:
-        super().__init__()
-        self.structure, self.rules, self.rows, self.reduction = structure, rules, rows, reduction
+    def __init__(
+        self, structure: Structure, rows: int, reduction: str, known: dict[nn.Module, list[str | None]]
+    ) -> None:
+        super().__init__(structure)
+        self.rows, self.reduction, self._known = rows, reduction, known
+        self.stack: list[nn.Module] = []
+        self.mean_losses: dict[nn.Module, list[str | None]] = defaultdict(
+            list
+        )  # By the module that calls them.
+        self.targets: list[int] = []  # How many each of the model's losses over classes counted.
+        self._with_loss = set(record_loss.outermost_models(structure.root))
+
+    def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if func in mean_losses.FUNCTIONS and (named := mean_losses.arguments_of(func, args, kwargs)):
+            with torch_private.without_torch_function():
+                self.targets.append(int((named["target"] != named.get("ignore_index", -100)).sum()))
+        if not self.stack or (arguments := record_loss.is_free_mean(func, args, kwargs)) is None:
+            return super().run(func, name, args, kwargs)
+        arrangement = self.arrangement(arguments)
+        self.mean_losses[self.stack[-1]].append(arrangement)
+        return record_loss.in_order(func, arguments, arrangement, Averaging(self.rows, self.reduction))
+
+    def arrangement(self, arguments: dict[str, Any]) -> str | None:
+        known = self._known.get(self.stack[-1], [mean_losses.RECORDS_FIRST])
+        return known[min(len(self.mean_losses[self.stack[-1]]), len(known) - 1)]
+
+    def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def through(self, tap: Tap, args: Any, kwargs: Any) -> Any:
+        self.stack.append(tap.module)
+        try:
+            if tap.module in self._with_loss:
+                return record_loss.with_labels(tap.plain, args, kwargs, Averaging(self.rows, self.reduction))
+            return tap.plain(*args, **kwargs)
+        finally:
+            self.stack.pop()
+
+    def count_and_drop(self, tensor: Tensor) -> None:
+        """Takes the place of saving a tensor for backward."""
+
+
+class Recording(Observer):
+    """What one forward pass did. It sees every module's call, and every operation."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        rules: dict[nn.Module, Rule],
+        rows: int,
+        reduction: str,
+        known: dict[nn.Module, list[str | None]],
+    ) -> None:
+        super().__init__(structure, rows, reduction, known)
+        self.rules = rules
         # By kind of call ("operation", "module" or "rule"), module and key.
         self.seen: dict[tuple[str, Any, Any], list[Seen]] = defaultdict(list)
         self.users: dict[int, set[tuple[nn.Module, ...]]] = defaultdict(set)  # The stack at each use.
@@ -62,15 +117,13 @@ class Recording(WithoutChance):
         self._storages = WeakIdKeyDictionary()  # Those that are counted already, or hold weights.
         self.half_precision = False
         self.output: Any = None
-        self.buffers: dict[str, Tensor] = {}
-        self._with_loss = set(record_loss.outermost_models(structure.root))
-        self._stack: list[nn.Module] = []
+        self.draws = False  # Whether it used Python's or NumPy's chance.
         self._grad_modes = [True]
         self._indices: dict[int, int] = {}
         self._routed = WeakIdKeyDictionary()  # Tensor -> depth of the module in which it was routed.
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **kwargs)
+        result = super().run(func, name, args, kwargs)
         with torch_private.without_torch_function():
             leaves, outputs = trees.leaves((args, kwargs)), trees.leaves(result)
             made = [leaf for leaf in (leaves[:1] if in_place(name) else outputs) if isinstance(leaf, Tensor)]
@@ -81,7 +134,7 @@ class Recording(WithoutChance):
             seen = Seen(described(leaves), described(outputs), bool(depths), untracked)
             self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
             if _routes(name, leaves, kwargs):
-                depths.append(len(self._stack))
+                depths.append(len(self.stack))
             for tensor in made:
                 self.half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
                 if depths:
@@ -89,12 +142,12 @@ class Recording(WithoutChance):
             if not is_constant(name) and any(tensor.is_floating_point() for tensor in made):
                 for leaf in leaves:
                     if id(leaf) in self._indices:
-                        self.users[self._indices[id(leaf)]].add(tuple(self._stack))
+                        self.users[self._indices[id(leaf)]].add(tuple(self.stack))
                         self.checkpointing.update(self._starting_checkpoints())
         return result
 
     def _starting_checkpoints(self) -> Iterator[nn.Module]:
-        modules, inside = reversed(self._stack), False
+        modules, inside = reversed(self.stack), False
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             inside |= frame.f_globals.get("__name__") == "torch.utils.checkpoint"
@@ -110,7 +163,7 @@ class Recording(WithoutChance):
     def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
         module = tap.module
         with torch_private.without_torch_function():
-            if not self._stack or module in self.structure.topology.units:
+            if not self.stack or module in self.structure.topology.units:
                 for owner, name, index in self.structure.slots(module):
                     parameter = torch_private.own_parameters(owner)[name]
                     self._indices[id(parameter)] = index
@@ -129,16 +182,14 @@ class Recording(WithoutChance):
                 kind: Seen(described(leaves), [], bool(self._routing_depths(leaves)))
                 for kind, leaves in calls.items()
             }
-        self._stack.append(module)
+        generators = [] if self.stack else generators_of(module)
+        states = states_of(generators)
         self._grad_modes.append(torch.is_grad_enabled())
         try:
-            if module in self._with_loss:
-                output = tap.forward(self.rows, self.reduction, args, kwargs)
-            else:
-                output = tap.plain(*args, **kwargs)
+            output = self.through(tap, args, kwargs)
         finally:
-            self._stack.pop()
             self._grad_modes.pop()
+        self.draws |= states != states_of(generators)
         with torch_private.without_torch_function():
             outputs = described(trees.leaves(output), values=True)
             for kind, seen in entered.items():
@@ -149,8 +200,11 @@ class Recording(WithoutChance):
                 self._check_rule(module, calls["rule"], output)
         return output
 
+    @property
+    def reached(self) -> set[nn.Module]:
+        return {module for kind, module, _ in self.seen if kind == "module"}
+
     def count_and_drop(self, tensor: Tensor) -> None:
-        """Takes the place of saving a tensor for backward."""
         with torch_private.without_torch_function(), torch.no_grad():
             local = local_part(tensor)
             if local.layout == torch.strided and not local.is_nested:
@@ -168,9 +222,9 @@ class Recording(WithoutChance):
     def _leave(self, module: nn.Module, output: Any) -> None:
         self._weigh(module, "output", output)
         for tensor in trees.tensors(output):
-            if self._routed.get(tensor, 0) > len(self._stack):
+            if self._routed.get(tensor, 0) > len(self.stack):
                 # Values are taken to be back in their rows, which verification tests. Indices never are.
-                self._routed[tensor] = len(self._stack)
+                self._routed[tensor] = len(self.stack)
                 if tensor.is_floating_point():
                     del self._routed[tensor]
 

@@ -1,8 +1,9 @@
 """Trial runs that leave no trace, and that chance does not disturb."""
 
 import contextlib
+import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,28 +40,80 @@ class WithoutChance(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+_Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.set_state if hasattr(generator, "set_state") else generator.setstate)(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        _set_state(generator, type(generator.bit_generator)(seed).state)
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+
+
+def generators_of(model: nn.Module) -> list[Any]:
+    """Python's and NumPy's global generators, and those that the model's modules keep."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    own = [v for v in values if isinstance(v, _Generator) and not isinstance(v, random.SystemRandom)]
+    return [random, np.random, *own]
+
+
+def states_of(generators: list[Any]) -> bytes:
+    return pickle.dumps([_state(g) for g in generators if not isinstance(g, torch.Generator)])
+
+
+@contextlib.contextmanager
+def undisturbed(device: torch.device, generators: Sequence[Any] = (random, np.random)) -> Iterator[None]:
+    """Put the states of these generators and of torch's back afterwards."""
+    states = [_state(generator) for generator in generators]
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+            yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            _set_state(generator, state)
+
+
 @contextlib.contextmanager
 def restoring(model: nn.Module, device: torch.device, seed: int = 0) -> Iterator[None]:
-    """Seed every global random state, and put it and the model's buffers back afterwards."""
+    """Seed every random state. Afterwards put them back, and the model's buffers, flags and counters too."""
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    states = random.getstate(), np.random.get_state()
-    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    numbers = [
+        (
+            vars(module),
+            {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)},
+        )
+        for module in model.modules()
+    ]
+    generators = generators_of(model)
     try:
-        with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            for accelerator in accelerators:
-                state = torch.Generator(accelerator).manual_seed(seed).get_state()
-                torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+        with undisturbed(device, generators):
+            for generator in (*generators, torch.default_generator):
+                _seed(generator, seed)
+            if device.type not in ("cpu", "meta"):
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        for attributes, saved_numbers in numbers:
+            attributes.update(saved_numbers)
         for module, name, buffer, saved in buffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)

@@ -1,4 +1,4 @@
-"""Finds where the records lie in every call of a forward pass, by running it on 5, 2 and 3 of them.
+"""Finds where the records lie in every call of a forward pass, by running it on a batch and on its parts.
 
 A dimension holds the records if it grows with their number. Nothing is assumed from its position, so
 flattened tokens, time-first tensors and a length equal to the batch size are all read correctly.
@@ -16,15 +16,19 @@ from dpgrad.grad_sample.axes import Kind, Layout, Role
 from dpgrad.grad_sample.probe.recording import Recording, Seen, Shape, described
 
 
+def tolerance_for(recording: Recording) -> float:
+    fast_products = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    on_gpu = recording.structure.topology.device.type != "cpu"  # Convolutions use TF32 by default.
+    return 5e-2 if recording.half_precision else 5e-3 if fast_products or on_gpu else 1e-4
+
+
 class Survey:
     """The layouts that the recordings agree on. The first has the records of the others together."""
 
     def __init__(self, recordings: list[Recording]) -> None:
         self.recordings, self.first = recordings, recordings[0]
         self.rows = [recording.rows for recording in recordings]
-        fast_products = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        on_gpu = self.first.structure.topology.device.type != "cpu"  # Convolutions use TF32 by default.
-        self.tolerance = 5e-2 if self.first.half_precision else 5e-3 if fast_products or on_gpu else 1e-4
+        self.tolerance = tolerance_for(self.first)
         self.layouts: dict[str, dict[Any, dict[Any, Layout]]] = defaultdict(lambda: defaultdict(dict))
         for key in dict.fromkeys(key for recording in recordings for key in recording.seen):
             self.layouts[key[0]][key[1]][key[2]] = self._layout(
@@ -51,6 +55,20 @@ class Survey:
             if len(layouts) == 1 and (agreed := layouts.pop()) is not None:
                 return agreed._replace(flat=flat, untracked=model.untracked)
         return Layout((Kind.IRREGULAR,) * len(model.inputs), (Kind.IRREGULAR,) * len(model.outputs))
+
+    @property
+    def squeezes(self) -> bool:
+        """Whether a module's tensors have fewer dimensions for one record, as after `squeeze()`."""
+        ranks: dict[nn.Module, set[frozenset[Any]]] = defaultdict(set)
+        for recording in self.recordings:
+            own = defaultdict(set)
+            for (kind, module, _), run in recording.seen.items():
+                for seen in run if kind == "module" else ():
+                    leaves = (*seen.inputs[:1], *seen.outputs[:1])
+                    own[module].add(tuple(len(leaf.sizes) for leaf in leaves if isinstance(leaf, Shape)))
+            for module, found in own.items():
+                ranks[module].add(frozenset(found))
+        return any(len(found) > 1 for found in ranks.values())
 
     def returns_unbatched(self, module: nn.Module) -> bool:
         """Whether the module returns a tensor with one row, whatever the number of records."""

@@ -1,5 +1,6 @@
 """Proves a plan with private passes on two records, and sends what fails to a slower method."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -9,11 +10,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad import torch_private, trees
 from dpgrad.distributed import tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
+from dpgrad.forms import Form, tensors_of
 from dpgrad.grad_sample.axes import Kind, Layout, packed_like, unpacked
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.call import Call
@@ -21,9 +24,9 @@ from dpgrad.grad_sample.inputs import Picker
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe import independence
 from dpgrad.grad_sample.probe.methods import MethodChoice
-from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
+from dpgrad.grad_sample.probe.trials import Trials
+from dpgrad.grad_sample.probe.unwritten import Unwritten
 from dpgrad.grad_sample.taps.copies import scalars_expanded
-from dpgrad.grad_sample.taps.installed import Taps
 
 
 class _Misfit(Exception):
@@ -33,13 +36,39 @@ class _Misfit(Exception):
         self.call, self.failures, self.escaped = call, failures, escaped
 
 
+class _Taker:
+    """Takes a trial's forms, and counts the bytes that one pass would hold."""
+
+    def __init__(self, batch: Batch, used_once: set[int]) -> None:
+        self.batch, self.used_once = batch, used_once
+        self.uses, self.bytes = Counter[int](), 0
+        self._counted = WeakIdKeyDictionary()
+
+    def __call__(self, index: int, form: Form) -> None:
+        self.uses[index] += 1
+        for storage in (tensor.untyped_storage() for tensor in tensors_of(form)):
+            self.bytes += 0 if storage in self._counted else storage.nbytes()
+            self._counted[storage] = True
+        if index not in self.used_once:
+            self.batch.hold(index, form)
+            return
+        squares_B, magnitudes_B = self.batch.measure_now(form)
+        earlier = self.batch.measured.get(index, (0, 0))
+        self.batch.measured[index] = squares_B + earlier[0], magnitudes_B + earlier[1]
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
 class Verifier:
-    def __init__(
-        self, taps: Taps, outputs: independence.Outputs, pick: Picker, pair: list[int], reduction: str
-    ) -> None:
-        self.taps, self.outputs, self.pick, self.pair, self.reduction = taps, outputs, pick, pair, reduction
-        self.structure, self.tolerance = outputs.survey.first.structure, outputs.survey.tolerance
-        self.topology = self.structure.topology
+    def __init__(self, trials: Trials, outputs: independence.Outputs, pick: Picker, pair: list[int]) -> None:
+        self.trials, self.taps, self.outputs, self.pick, self.pair = trials, trials.taps, outputs, pick, pair
+        self.structure, self.topology, self.tolerance = (
+            trials.structure,
+            trials.topology,
+            outputs.survey.tolerance,
+        )
         self.scalars = outputs.of_kind(Kind.MEAN, Kind.SUM) if outputs.repeatable else []
         self.suspect: int | None = None  # A scalar output whose gradient was not the records' own.
 
@@ -79,7 +108,7 @@ class Verifier:
                 spoiled_L &= self._pass(plan, records, batched)[1][:, 1 - tainted].isfinite()
             _require_none(call, spoiled_L)
         # A scalar cannot be seeded by record, so its gradient is compared with that of a record alone.
-        for place in self.scalars:
+        for place in sorted(set(self.scalars) - self.outputs.derived):
             call, squares_LB = self._pass(plan, self.pair, [place])
             found_L = squares_LB[:, 0].abs().sqrt() * (2 if self.outputs.roles[place] is Kind.MEAN else 1)
             alone_L = self._pass(plan, self.pair[:1], [place])[1][:, 0].abs().sqrt()
@@ -97,32 +126,50 @@ class Verifier:
         """One private forward and backward pass from the outputs at `places`, and its squared norms."""
         rows, (args, kwargs) = len(records), self.pick(records)
         batch = Batch(self.topology, plan.indices, rows, 1)
-        call = Call(self.structure, plan, batch, self.reduction, None)
+        call, taker = (
+            Call(self.structure, plan, batch, self.trials.reduction, None),
+            _Taker(batch, self._used_once(plan)),
+        )
         self.taps.activate(call)
-        with restoring(self.structure.root, self.topology.device), WithoutChance():
+        with Unwritten(self.structure).trial(self.trials.seed), batch.diverted(taker):
             leaves = trees.leaves(scalars_expanded(self.structure.root(*args, **kwargs)))
             with torch_private.without_torch_function():
-                seeded = [self._seeded(leaves[place], place, rows, tainted) for place in places]
-                edges = [get_gradient_edge(tensor) for tensor, _ in seeded if tensor.requires_grad]
-                seeds = [seed for tensor, seed in seeded if tensor.requires_grad]
+                live = [place for place in places if trees.tensors(leaves[place])[0].requires_grad]
+                edges = [get_gradient_edge(trees.tensors(leaves[place])[0]) for place in live]
+                seeds = [self._seed(leaves[place], place, rows, tainted) for place in live]
+                leaves = [_detached(leaf) for leaf in self.trials.thinned(leaves, rows)]
             if edges:  # Edges, unlike tensors, leave the mode on while checkpoints are recomputed.
                 torch.autograd.backward(edges, seeds)
+            del edges, seeds
         self.taps.activate(None)
         self.topology.reshard()
         self._require_no_escape(call)
         if plan.for_many and records == self.pair and self.outputs.repeatable:
             self._require_same_outputs(call, leaves)
-        plan.uses |= Counter({index: len(forms) for index, forms in batch.held.items()})
-        plan.held_bytes = max(plan.held_bytes, batch.held_bytes() / rows)
+        plan.uses |= taker.uses
+        plan.held_bytes = max(plan.held_bytes, taker.bytes / rows)
         tensor_parallel.refuse_diverging_copies(self.topology, batch.held)
         squares_LB = batch.measures()[0]
         batch.held = {}
         return call, squares_LB
 
-    def _seeded(self, leaf: Any, place: int, rows: int, tainted: int | None) -> tuple[Tensor, Tensor]:
+    def _used_once(self, plan: Plan) -> set[int]:
+        """The parameters whose one form can be measured and dropped, as two passes would do it."""
+        if self.topology.tensor is not None:
+            return set()
+        calls = Counter[int]()
+        for (kind, module, _), run in self.outputs.survey.first.seen.items():
+            if kind == "rule" and module in plan.sites:
+                calls.update({index: len(run) for _, _, index in plan.sites[module].covered})
+        slower = {slot[2] for site in plan.sites.values() for slot in site.copied + (site.per_record or [])}
+        return {index for index, count in calls.items() if count == 1} - slower
+
+    def _seed(self, leaf: Any, place: int, rows: int, tainted: int | None) -> Tensor:
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
         # Uneven, because a norm layer or a softmax would turn a constant into zeros.
-        seed = torch.arange(tensor.numel(), device=tensor.device).cos().to(tensor.dtype).view(tensor.shape)
+        sizes = math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:])
+        seed = torch.outer(*(torch.arange(n, device=tensor.device).cos().to(tensor.dtype) for n in sizes))
+        seed = seed.view(tensor.shape)
         role = self.outputs.roles[place]
         if tainted is not None and isinstance(role, int):
             Layout((), (), time_first=place in self.outputs.time_first).stacked(seed, role, rows)[tainted] = (
@@ -135,7 +182,7 @@ class Verifier:
         if isinstance(tensor, DTensor):
             whole = DTensor.from_local(seed, tensor.device_mesh, [Replicate()])
             seed = whole.redistribute(placements=tensor.placements)
-        return tensor, seed
+        return seed
 
     def _require_no_escape(self, call: Call) -> None:
         escaped = [index for index, p in enumerate(self.topology.parameters) if p.grad is not None]
@@ -148,7 +195,7 @@ class Verifier:
 
     def _require_same_outputs(self, call: Call, leaves: list[Any]) -> None:
         for place in self.outputs.batched + self.scalars:
-            runs = (leaves, self.outputs.runs[1])
+            runs = (leaves, self.outputs.pair)
             found, wanted = (local_part(trees.tensors(run[place])[0].detach()) for run in runs)
             if found.shape != wanted.shape or independence.differ(found, wanted, self.tolerance):
                 sites = call.plan.sites.values()

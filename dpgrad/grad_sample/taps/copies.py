@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpgrad import torch_private, trees
+from dpgrad import marks, torch_private, trees
+from dpgrad.flow.calls import VIEWS
 from dpgrad.forms import OuterForm, RowsForm
 from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.taps import returned
 
 # Functions that are too large to be one operation: each of their steps is.
 OPENED = (F.multi_head_attention_forward,)
@@ -67,10 +69,16 @@ class RecordCopies(Tensor):
             return torch_private.body_of(func)(*args, **kwargs)
         if name == "register_hook":
             return args[0].copies.register_hook(*args[1:], **kwargs)
+        if marks.Marked in types:  # It takes its own class off, and then this is asked again.
+            return NotImplemented
         leaves = trees.leaves((args, kwargs))
         copied = [leaf for leaf in leaves if isinstance(leaf, RecordCopies)]
         key = call_site(), ranks_of(leaves)
         layout = copied[0].call.plan.operations.get(key) if copied else None
+        if layout is None and copied and copied[0].call.returned and torch.is_grad_enabled():
+            with torch_private.without_subclass_dispatch():
+                if _computes(func, name) and (found := _outside(func, (args, kwargs), leaves)) is not None:
+                    return found[0]
         if layout is not None and layout.untracked and not torch.is_grad_enabled():
             layout = None  # Such as spectral norm's power iteration, which is to run once.
         with torch_private.without_subclass_dispatch():
@@ -90,6 +98,22 @@ class RecordCopies(Tensor):
                         call.fail(sources)
             # If a gradient comes back this way, the tripwire reports it.
             return func(*args, **kwargs)
+
+
+def _computes(func: Any, name: str) -> bool:
+    return not is_constant(name) and (func.__name__ not in ("__get__", "__set__") or name in VIEWS)
+
+
+def _outside(func: Any, arguments: Any, leaves: list[Any]) -> list[Any] | None:
+    copied = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, RecordCopies)}
+    call = next(iter(copied.values())).call
+    sources = frozenset().union(*(leaf.sources for leaf in copied.values()))
+    copies = {place: leaf.copies for place, leaf in copied.items()}
+
+    def run(layout: Layout, given: list[Any]) -> Any:
+        return _apply(call, sources, layout, func, arguments, given)
+
+    return returned.per_record(call, name_of(func), func, arguments, copies, run)
 
 
 class _Tripwire(torch.autograd.Function):
@@ -247,3 +271,8 @@ def scalars_expanded(tree: Any) -> Any:
     return trees.mapped(
         lambda x: expanded(x) if isinstance(x, RecordCopies) and x.copies.ndim == 1 else x, tree
     )
+
+
+def carrier(tensor: Tensor) -> Tensor:
+    """The tensor through which this one's gradient goes."""
+    return tensor.copies if isinstance(tensor, RecordCopies) else tensor

@@ -1,23 +1,33 @@
-"""A transformers model's own loss, taken per record.
+"""torch's mean losses over classes, taken per record where the model itself calls them.
 
-Those models average over all tokens of the batch, so one long record would scale the others'
-gradients. Their labels are passed as a tensor subclass, which sees the call of the loss function.
+The module that calls one runs under a torch function mode, which sees the call. A transformers model is
+spared the mode's cost for each operation: its labels are passed as a tensor subclass instead.
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from dpgrad import torch_private, trees
+from dpgrad import flow, torch_private, trees
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import mean_losses
 from dpgrad.grad_sample.taps.copies import name_of
 
-_LOSSES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
-# The other losses that these models use weigh every element alike.
+# The other losses that transformers' models use weigh every element alike.
 _EVEN_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)
+
+
+class Averaging(NamedTuple):
+    """`memory` is None in a trial run, which says nothing to the user."""
+
+    rows: int
+    reduction: str
+    memory: flow.Memory | None = None
 
 
 def outermost_models(module: nn.Module) -> list[nn.Module]:
@@ -29,77 +39,92 @@ def outermost_models(module: nn.Module) -> list[nn.Module]:
     return [model for child in module.children() for model in outermost_models(child)]
 
 
-def with_labels(forward: Any, args: Any, kwargs: dict[str, Any], rows: int, reduction: str) -> Any:
+def is_free_mean(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
+    """The arguments, if this is a mean loss with a gradient that no labels of ours will see."""
+    if func not in mean_losses.FUNCTIONS or (named := mean_losses.arguments_of(func, args, kwargs)) is None:
+        return None
+    return None if isinstance(named["target"], _Labels) or not named["input"].requires_grad else named
+
+
+def in_order(func: Any, arguments: dict[str, Any], arrangement: str | None, by: Averaging) -> Tensor:
+    """A loss on one record's targets alone has no `arrangement`, and stays as it is."""
+    if arrangement is None or torch.Size(mean_losses.targets_shape(arguments)).numel() % by.rows:
+        return func(**arguments)
+    return mean_losses.per_record(func, arguments, by.rows, arrangement, by.memory)
+
+
+class PerRecord(TorchFunctionMode):
+    """`arrangements` are those of the calls in turn. The last one holds for all that follow."""
+
+    def __init__(self, arrangements: Sequence[str | None], by: Averaging) -> None:
+        super().__init__()
+        self.arrangements, self.by, self.calls = arrangements, by, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (arguments := is_free_mean(func, args, kwargs or {})) is None:
+            return func(*args, **(kwargs or {}))
+        self.calls += 1
+        return in_order(
+            func, arguments, self.arrangements[min(self.calls, len(self.arrangements)) - 1], self.by
+        )
+
+
+def with_labels(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], by: Averaging) -> Any:
     """Call `forward`, so that its loss is the mean (or sum) over the records of each record's mean."""
     names = list(inspect.signature(forward).parameters) if len(args) > 1 else []
 
     def marked(name: str, value: Any) -> Any:
         is_label = "label" in name or name in ("start_positions", "end_positions")
-        return _Labels.of(value, rows, reduction) if is_label and isinstance(value, Tensor) else value
+        return _Labels.of(value, by) if is_label and isinstance(value, Tensor) else value
 
     args = [marked(names[place], value) if place < len(names) else value for place, value in enumerate(args)]
     output = forward(
         *args, **{name: marked(name, v) for name, v in kwargs.items() if name != "num_items_in_batch"}
     )
-    return trees.mapped(lambda leaf: leaf.as_subclass(Tensor) if isinstance(leaf, _Labels) else leaf, output)
+    return trees.mapped(_plain, output)
+
+
+def _plain(leaf: Any) -> Any:
+    return flow.aliased(leaf, Tensor) if isinstance(leaf, _Labels) else leaf
 
 
 class _Labels(Tensor):
-    rows: int  # 0 once the labels were picked by a mask, and no longer lie in rows.
-    reduction: str
+    by: Averaging  # Of no rows once the labels were picked by a mask.
 
     @staticmethod
-    def of(tensor: Tensor, rows: int, reduction: str) -> Tensor:
+    def of(tensor: Tensor, by: Averaging) -> Tensor:
         if type(tensor) is not Tensor:
             return tensor
-        labels = tensor.as_subclass(_Labels)
-        labels.rows, labels.reduction = rows, reduction
+        labels = flow.aliased(tensor, _Labels)
+        labels.by = by
         return labels
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = trees.leaves((args, kwargs))
         labels = next(leaf for leaf in leaves if isinstance(leaf, _Labels))
+        by = labels.by
         with torch_private.without_subclass_dispatch():
             dtype = labels.dtype
             masked = name_of(func) == "masked_select" or (
                 name_of(func) == "__getitem__"
                 and any(isinstance(leaf, Tensor) and leaf.dtype == torch.bool for leaf in leaves[1:])
             )
-            args, kwargs = trees.mapped(
-                lambda leaf: leaf.as_subclass(Tensor) if isinstance(leaf, _Labels) else leaf,
-                (args, kwargs or {}),
-            )
-        if func in _LOSSES:
-            return _per_record(func, _LOSSES[func].bind(*args, **kwargs).arguments, labels)
+            args, kwargs = trees.mapped(_plain, (args, kwargs or {}))
+        if func in mean_losses.FUNCTIONS and (arguments := mean_losses.arguments_of(func, args, kwargs)):
+            if by.rows == 0 or torch.Size(mean_losses.targets_shape(arguments)).numel() % by.rows:
+                raise PrivacyError(
+                    "The model's own loss averages over labels picked from the whole batch, which couples "
+                    "the records. Call it without labels, and compute the loss from its logits."
+                )
+            mean = mean_losses.per_record(func, arguments, by.rows, mean_losses.RECORDS_FIRST, by.memory)
+            return mean * by.rows if by.reduction == "sum" else mean
         result = func(*args, **kwargs)
         if func in _EVEN_LOSSES:
-            summed = labels.reduction == "sum" and kwargs.get("reduction") == "mean"
-            return result * labels.rows if summed else result
+            return result * by.rows if by.reduction == "sum" and kwargs.get("reduction") == "mean" else result
 
         def passed_on(leaf: Any) -> Any:
             derived = isinstance(leaf, Tensor) and leaf.dtype == dtype and not leaf.requires_grad
-            return _Labels.of(leaf, 0 if masked else labels.rows, labels.reduction) if derived else leaf
+            return _Labels.of(leaf, by._replace(rows=0) if masked else by) if derived else leaf
 
         return trees.mapped(passed_on, result)
-
-
-def _per_record(function: Any, arguments: dict[str, Any], labels: _Labels) -> Tensor:
-    target, rows = arguments["target"], labels.rows
-    if arguments.get("reduction", "mean") != "mean":
-        return function(**arguments)
-    if rows == 0 or target.numel() % rows:
-        raise PrivacyError(
-            "The model's own loss averages over labels picked from the whole batch, which couples the "
-            "records. Call it without labels, and compute a mean of per-record means from its logits."
-        )
-    losses_BT = function(**{**arguments, "reduction": "none"}).reshape(rows, -1)
-    if target.is_floating_point():
-        means_B = losses_BT.mean(1)
-    else:
-        counted = target != arguments.get("ignore_index", -100)
-        if arguments.get("weight") is not None:
-            counted = counted * arguments["weight"][target * counted]
-        counts_B = counted.reshape(rows, -1).sum(1)
-        means_B = losses_BT.sum(1) / counts_B.masked_fill(counts_B == 0, 1)
-    return means_B.mean() if labels.reduction == "mean" else means_B.sum()

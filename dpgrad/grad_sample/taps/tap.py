@@ -92,8 +92,8 @@ class Tap:
         with torch_private.substituted(self._copies(call, site)):
             if site.per_record is not None:
                 output = self._per_record(call, site, args, kwargs)
-            elif site.has_loss:
-                output = self.forward(call.rows_in_view, call.loss_reduction, args, kwargs)
+            elif site.has_loss or site.mean_losses:
+                output = self._with_own_loss(call, site, args, kwargs)
             else:
                 output = self._by_rule(call, site, args, kwargs)
         output = expanded(output) if site.expands else output
@@ -101,9 +101,12 @@ class Tap:
 
     _outside_graph = torch.compiler.disable(_eager)
 
-    def forward(self, rows: int, reduction: str, args: Any, kwargs: Any) -> Any:
-        """The module's own forward, with a transformers loss taken per record."""
-        return record_loss.with_labels(self.plain, args, kwargs, max(rows, 1), reduction)
+    def _with_own_loss(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
+        by = record_loss.Averaging(max(call.rows_in_view, 1), call.loss_reduction, call.memory)
+        with record_loss.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():
+            if site.has_loss:
+                return record_loss.with_labels(self.plain, args, kwargs, by)
+            return self._by_rule(call, site, args, kwargs)
 
     def _copied_in_backward(self, call: Call, site: Site, output: Any) -> Any:
         """The output, such that the parameters are `RecordCopies` again when backward recomputes it."""
@@ -162,9 +165,7 @@ class Tap:
         def forward(*args: Any, **kwargs: Any) -> Any:
             rows, call.rows_in_view = call.rows_in_view, 1
             try:
-                if site.has_loss:
-                    return self.forward(1, call.loss_reduction, args, kwargs)
-                return self.plain(*args, **kwargs)
+                return self._with_own_loss(call, site, args, kwargs)
             finally:
                 call.rows_in_view = rows
 

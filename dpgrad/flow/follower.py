@@ -1,0 +1,188 @@
+"""Shows each of torch's operators to its rule, and keeps the results' traces."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from dpgrad import torch_private
+from dpgrad.flow import arithmetic, moves, places  # noqa: F401 (the rules register themselves)
+from dpgrad.flow import owners as own
+from dpgrad.flow.operation import RULES, Operation, Rule
+from dpgrad.flow.owners import COUPLED, LOST, TOTAL
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Scope
+from dpgrad.flow.trace import Cause, Trace, set_trace, trace_of, write
+
+# A plain tensor with a longer history than this is taken to come from the model.
+_LONGEST_HISTORY = 32
+
+
+class _Operator(NamedTuple):
+    name: str
+    parameters: dict[str, Any]  # With their defaults.
+    written: list[str]
+    rule: Rule | None
+
+
+@functools.lru_cache(4096)
+def _operator(func: Any) -> _Operator:
+    name, parameters, written = torch_private.schema_of(func)
+    name = name if name.endswith("__") else name.removesuffix("_")
+    rule = RULES.get(name)
+    if rule is None and torch.Tag.pointwise in func.tags:
+        rule = arithmetic.entry_by_entry
+    if rule is None and any(part in name for part in arithmetic.BY_FIRST_DIMENSION):
+        rule = arithmetic.by_first_dimension
+    return _Operator(name, parameters, [] if torch.Tag.inplace_view in func.tags else written, rule)
+
+
+class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
+    """`asked` is the function that the user called, and `numbers` are the numbers among its arguments.
+
+    Inside a model, a plain tensor with a gradient comes from parameters. Outside, it may be a lost output.
+    """
+
+    def __init__(self, asked: str = "", numbers: Sequence[float] = (), *, inside: bool = False) -> None:
+        super().__init__()
+        self.asked, self.numbers, self.inside = asked, numbers, inside
+        frame = places.users_frame() if numbers else None
+        self.literals = [number for number in numbers if frame and places.is_literal(number, frame)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch_private.without_torch_function():
+            tensors = tensors_in((*args, *kwargs.values()))
+            traces = {id(tensor): trace for tensor in tensors if (trace := trace_of(tensor))}
+            result = func(*args, **kwargs)
+            if traces:
+                self._follow(_operator(func), args, kwargs, tensors, traces, result)
+        return result
+
+    def _follow(
+        self, operator: _Operator, args: Any, kwargs: Any, tensors: list[Tensor], traces: Any, result: Any
+    ) -> None:
+        arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
+        written = tensors_in(arguments[name] for name in operator.written)
+        outputs = tensors_in([result]) or written
+        if not outputs:
+            return
+        if "out" in operator.written:
+            traces.pop(id(arguments.pop("out")), None)
+        scope = _scope_of(traces.values())
+        op = Operation(operator.name, self.asked, arguments, outputs, traces, scope, self.literals)
+        if scope is not None:
+            self._add_strangers(op, tensors)
+        for output, trace in zip(outputs, _by_rule(operator.rule, op), strict=True):
+            (write if any(output is tensor for tensor in written) else set_trace)(output, trace)
+
+    def _add_strangers(self, op: Operation, tensors: list[Tensor]) -> None:
+        """Give a trace to each argument that has none of this scope, but may depend on the records."""
+        scope = op.scope
+        for tensor in tensors:
+            trace = op.trace(tensor)
+            if trace is not None and trace.scope is not scope:
+                op.traces[id(tensor)] = _lost(scope, tensor, "a value from another batch")
+            elif trace is None and scope.memory is not None and not self.inside:
+                if tensor.grad_fn is not None and _may_come_from_model(tensor.grad_fn):
+                    reason = "a tensor that the model did not return, or that compiled code made"
+                    op.traces[id(tensor)] = _lost(scope, tensor, reason)
+        if scope.escapes and scope.memory is not None:
+            for value in op.arguments.values():
+                if (number := self._number(value, op)) is not None:
+                    escape = scope.escape_behind(number, op.place(), factor=op.name in ("mul", "div"))
+                    if escape is not None:
+                        cause = Cause(escape.place, kind=escape.kind)
+                        op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
+
+    def _number(self, value: Any, op: Operation) -> float | None:
+        if isinstance(value, Tensor):
+            plain = value.ndim == 0 and not (op.trace(value) or value.requires_grad or value.is_complex())
+            return float(value) if plain else None
+        given = type(value) in (int, float) and value in self.numbers and value not in self.literals
+        return value if given and op.out.is_floating_point() | isinstance(value, float) else None
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Quicker than `trees.tensors`, because each operation waits for it."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(value)
+    return found
+
+
+def history(node: Node | None, ends: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """This autograd node and those behind it, without those for which `ends` holds and what they hide."""
+    seen, waiting = set(), [node]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and not ends(node):
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+def note_output(tensor: Tensor) -> None:
+    """The loss's own part of the graph ends at this tensor."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.metadata["dpgrad output"] = True  # type: ignore[index]
+
+
+def is_output(node: Node) -> bool:
+    return "dpgrad output" in node.metadata  # type: ignore[operator]
+
+
+def _may_come_from_model(node: Node) -> bool:
+    return any(
+        count >= _LONGEST_HISTORY
+        or is_output(earlier)
+        or isinstance(earlier, torch.autograd.function.BackwardCFunction)
+        for count, earlier in enumerate(history(node))
+    )
+
+
+def _scope_of(traces: Iterable[Trace]) -> Any:
+    return max((trace.scope for trace in traces), key=lambda scope: scope.number, default=None)
+
+
+def _lost(scope: Scope, tensor: Tensor, reason: str) -> Trace:
+    return Trace(scope, own.everywhere(LOST, tensor.ndim), cause=Cause(Place(reason, "", 0)))
+
+
+def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:
+    if not op.traces:
+        return [None] * len(op.outputs)
+    if rule is not None:
+        try:
+            found = rule(op)
+        except (ValueError, IndexError, KeyError, TypeError, RuntimeError, ZeroDivisionError):
+            pass  # An unusual use of the operator. The user's program must go on.
+        else:
+            traces = found if isinstance(found, list) else [found] * len(op.outputs)
+            if len(traces) == len(op.outputs):
+                return [_fitted(op, *pair) for pair in zip(traces, op.outputs, strict=True)]
+    arguments = tensors_in(op.arguments.values())
+    coupled = [t for a in arguments if (t := op.trace(a)) and t.worst == COUPLED and a.requires_grad]
+    if coupled:
+        return [
+            Trace(op.scope, own.everywhere(COUPLED, out.ndim), cause=coupled[0].cause) for out in op.outputs
+        ]
+    return [op.lost(out.ndim) for out in op.outputs]
+
+
+def _fitted(op: Operation, trace: Trace | None, output: Tensor) -> Trace | None:
+    if trace is None:
+        return None
+    shape = trace.owners.shape
+    if len(shape) == output.ndim and all(
+        size in (1, full) for size, full in zip(shape, output.shape, strict=True)
+    ):
+        return trace
+    if trace.owners.size == 1:
+        return Trace(op.scope, trace.owners.reshape((1,) * output.ndim), trace.terms, trace.cause)
+    return op.lost(output.ndim)

@@ -1,0 +1,148 @@
+"""What is known of a followed tensor, and where that is kept."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpgrad import torch_private
+from dpgrad.flow import owners as own
+from dpgrad.flow.owners import LOST, NOBODY, Owners
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Scope
+from dpgrad.flow.weights import UNIT, Terms
+
+# A write that changes the owners of a part of a larger storage loses the records.
+_LARGEST_WRITE = 1 << 24
+
+
+class Cause(NamedTuple):
+    """Why entries are not one row's. `pool` made a figure of several rows, and `place` made it worse."""
+
+    place: Place
+    pool: Place | None = None
+    kind: str = ""  # Names the remedy, if the usual one does not fit.
+
+
+@dataclass(eq=False)
+class Trace:
+    scope: Scope
+    owners: Owners
+    terms: Terms = UNIT
+    cause: Cause | None = None
+    ragged: bool = False  # The number of its entries depends on the records' values.
+    sorted_by: Place | None = None  # The order of its rows does.
+    root: float | None = None  # It is a norm over several rows, and this power of it is a total.
+    worst: int = field(init=False)  # The lowest code, or NOBODY if no entry depends on several rows.
+
+    def __post_init__(self) -> None:
+        self.worst = int(self.owners.min(initial=NOBODY))
+
+    @property
+    def is_clean(self) -> bool:
+        return self.worst == NOBODY
+
+    def dim_of(self, order: Any, shape: Any) -> int | None:
+        """The dimension that has exactly these rows, in this order."""
+        for dim, size in enumerate(self.owners.shape):
+            if size % len(order) == 0 and (self.owners >> 1 == own.along(order, shape, dim) >> 1).all():
+                return dim
+        return None
+
+
+class _Written(NamedTuple):
+    """A storage's owners after a write. They hold for all its views whose own traces are older."""
+
+    number: int
+    trace: Trace  # Flat, or of one entry.
+    itemsize: int
+
+
+_traces = WeakIdKeyDictionary()  # By tensor: its trace, and the number of writes that its storage had then.
+_written = WeakIdKeyDictionary()
+
+
+def trace_of(tensor: Tensor) -> Trace | None:
+    trace, number = _traces.get(tensor) or (None, 0)
+    if _written and (written := _written.get(storage_of(tensor))) and written.number != number:
+        trace = _seen_through(written, tensor)
+        _traces[tensor] = trace, written.number
+    return trace
+
+
+def set_trace(tensor: Tensor, trace: Trace | None) -> None:
+    written = _written.get(storage_of(tensor)) if _written else None
+    if trace is not None or written is not None or tensor in _traces:
+        _traces[tensor] = trace, 0 if written is None else written.number
+
+
+def aliased(tensor: Tensor, cls: type[Tensor]) -> Any:
+    """`as_subclass`, with the trace."""
+    alias = tensor.as_subclass(cls)
+    set_trace(alias, trace_of(tensor))
+    return alias
+
+
+def write(tensor: Tensor, new: Trace | None) -> None:
+    """The tensor was changed in place, and so perhaps its base and other views of that."""
+    old, storage = trace_of(tensor), storage_of(tensor)
+    same = old is new or (old and new and old.scope is new.scope and _same(old.owners, new.owners))
+    with torch_private.without_torch_function():
+        base = torch_private.base_of(tensor)
+        if same and base is not None and new is not None and (whole := trace_of(base)) is not None:
+            set_trace(base, Trace(whole.scope, whole.owners, new.terms, whole.cause, whole.ragged))
+        if not same and storage is not tensor:
+            number = 1 + (_written[storage].number if storage in _written else 0)
+            _written[storage] = _Written(number, _stored(tensor, base, old, new), tensor.element_size())
+    set_trace(tensor, new)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """The tensor itself stands in for a storage that it does not have."""
+    with torch_private.without_torch_function():
+        try:
+            return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        except RuntimeError:
+            return tensor
+
+
+def _same(first: Owners, second: Owners) -> bool:
+    return first is second or bool((first == second).all())
+
+
+def _stored(tensor: Tensor, base: Tensor | None, old: Trace | None, new: Trace | None) -> Trace:
+    model = new or old
+    assert model is not None
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    codes = own.everywhere(NOBODY, tensor.ndim) if new is None else new.owners
+    rest = None if base is None or base.numel() == tensor.numel() else trace_of(base)
+    if codes.size == 1 and tensor.numel() == size:
+        return Trace(model.scope, codes.reshape(1), model.terms, model.cause)
+    if size > _LARGEST_WRITE or (base is not None and base.element_size() != tensor.element_size()):
+        cause = Cause(Place("a write into a large tensor", "", 0))
+        return Trace(model.scope, own.everywhere(LOST, 1), cause=cause)
+    flat = np.full(size, NOBODY, np.int32)
+    if rest is not None and base is not None and rest.scope is model.scope:
+        _strided(flat, base)[...] = rest.owners
+    _strided(flat, tensor)[...] = codes
+    return Trace(model.scope, flat, model.terms, model.cause or (rest.cause if rest else None))
+
+
+def _strided(flat: Owners, tensor: Tensor) -> Owners:
+    strides = [stride * flat.itemsize for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, flat.dtype, flat, int(tensor.storage_offset()) * flat.itemsize, strides)
+
+
+def _seen_through(written: _Written, tensor: Tensor) -> Trace | None:
+    whole = written.trace
+    with torch_private.without_torch_function():
+        if whole.owners.size == 1:
+            codes = whole.owners.reshape((1,) * tensor.ndim)
+        elif tensor.element_size() != written.itemsize or not tensor.numel():
+            codes = own.everywhere(LOST if tensor.numel() else NOBODY, tensor.ndim)
+        else:
+            codes = own.compact(_strided(whole.owners, tensor))
+    return None if (codes == NOBODY).all() else Trace(whole.scope, codes, whole.terms, whole.cause)

@@ -1,0 +1,54 @@
+"""Whether the tensor from which backward starts is a sum of per-record terms, and what to say if not."""
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from dpgrad.flow import weights
+from dpgrad.flow.follower import history, is_output
+from dpgrad.flow.owners import COUPLED, LOST
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Verdict
+from dpgrad.flow.trace import Cause, Trace
+
+_WITHIN_RECORDS = "`loss = ((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()`"
+REMEDY = (
+    "Compute one loss for each record from that record alone, and average those. For losses and a mask of "
+    f"shape [records, tokens]: {_WITHIN_RECORDS}. Terms that compare records, such as in-batch negatives, "
+    "have to go, or to take what they compare from within the record."
+)
+
+
+def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
+    scope, memory = trace.scope, trace.scope.memory
+    assert memory is not None
+    if trace.worst == COUPLED and scope.rows > 1:
+        assert trace.cause is not None
+        return Verdict(refusal(trace.cause))
+    if trace.worst == LOST:
+        assert trace.cause is not None
+        return Verdict(doubt=f"the records were lost at {trace.cause.place}")
+    found = Verdict()
+    if memory.rows_vary and scope.rows > 1:
+        found = weights.judged(trace.terms, scope, memory, start)
+    own_backward = (n for n in history(loss.grad_fn, is_output) if isinstance(n, BackwardCFunction))
+    if (node := next(own_backward, None)) is not None:
+        return found._replace(doubt=f"`{node.name()}` has a backward of its own")
+    return found._replace(doubt=found.doubt or scope.doubt)
+
+
+def refusal(cause: Cause) -> str:
+    place, pool = cause.place, cause.pool
+    if cause.kind == "padding":
+        return (
+            "The loss depends on how far a record was padded, which the batch's longest record decides: "
+            f"{place} counts the padding. Average over each record's own positions: {_WITHIN_RECORDS}."
+        )
+    if pool is not None:
+        same_line = pool[1:] == place[1:]
+        source = f"`{pool.operation}` on that line" if same_line else str(pool)
+        what = f"{place} uses a figure that {source} took from several records"
+    elif cause.kind == "count":
+        what = f"{place} divides by a count over the whole batch"
+    else:
+        what = f"{place} combines several records"
+    return f"The loss couples the records: {what}. So one record changes the others' gradients. {REMEDY}"

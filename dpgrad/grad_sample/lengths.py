@@ -1,0 +1,67 @@
+"""Padding to the length of a batch's longest record, and taking it off again.
+
+The other records decide how much of it a record gets, so it must not change that record's gradient.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpgrad import trees
+from dpgrad.mechanism.sampling import Padding
+
+
+class Trimmed(NamedTuple):
+    """By path: the dimension along which each output shrank without the padding, and by how much."""
+
+    padding: Padding
+    dims: dict[tuple[Any, ...], tuple[int, int]]
+
+
+def without(padding: Padding, arguments: Any, rows_dim: int) -> Iterator[Any]:
+    """The padded record's arguments without its padding, in the ways that might be meant, likeliest first.
+
+    A tensor may be as wide by chance, as a translation's labels may. So those go first that hold the padding.
+    """
+    for everything in (False, True):
+        shorter = trees.with_tensors(functools.partial(_cut, padding, rows_dim, everything), arguments)
+        if shorter is not arguments:
+            yield shorter
+
+
+def _cut(padding: Padding, rows_dim: int, everything: bool, tensor: Tensor) -> Tensor:
+    dims = [dim for dim in range(tensor.ndim) if dim != rows_dim or (tensor.ndim == 1 and everything)]
+    exact = [dim for dim in dims if tensor.shape[dim] == padding.width]
+    found = exact or [dim for dim in dims if tensor.shape[dim] == padding.width - 1]  # Shifted, to predict.
+    count = padding.count - (not exact and not padding.left)
+    if (
+        tensor.is_floating_point() and tensor.ndim < 4
+    ):  # Otherwise it may be a mask, with the positions twice.
+        found = [padding.dim] if padding.dim in found else found[:1]
+    for dim in found if count else ():
+        size = tensor.shape[dim] - count
+        cut = tensor.narrow(dim, 0 if padding.left else size, count).unique()
+        if everything or (len(cut) == 1 and (cut.dtype == torch.bool or cut.item() in padding.values)):
+            tensor = tensor.narrow(dim, count if padding.left else 0, size).contiguous()
+    return tensor
+
+
+def by_mask(batch: Any) -> Padding | None:
+    """The most padded row, if the batch has a mask of attention or of padding, and one row fills it."""
+    for path, leaf in zip(trees.paths(batch), trees.leaves(batch), strict=True):
+        name = str(path[-1]) if path else ""
+        if isinstance(leaf, Tensor) and leaf.ndim == 2 and name in ("attention_mask", "mask"):
+            kept = leaf != 0
+            lengths, width = kept.sum(1), kept.shape[1]
+            row, length = int(lengths.argmin()), int(lengths.min())
+            left = not bool(kept[row, 0])
+            real = kept[row, width - length :] if left else kept[row, :length]
+            if 0 < length < width == int(lengths.max()) and bool(torch.all(real)):
+                wide = [t for t in trees.tensors(batch) if t.shape[:2] == leaf.shape]
+                fillers = (t[row][~kept[row]].unique().tolist() for t in wide)
+                values = tuple(found[0] for found in fillers if len(found) == 1)
+                return Padding(row, width - length, width, 1, left, values)
+    return None

@@ -1,0 +1,145 @@
+"""Gives the model's outputs their traces, so that the records are followed on to the loss."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from dpgrad import flow, marks, trees
+from dpgrad.flow import owners as own
+from dpgrad.flow.follower import note_output
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Escape, Verdict
+from dpgrad.flow.trace import Cause
+from dpgrad.flow.weights import Term
+from dpgrad.grad_sample.axes import Kind
+from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.lengths import Trimmed
+from dpgrad.grad_sample.plan import Output
+from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
+
+
+def named(path: tuple[Any, ...]) -> str:
+    return f"model's output `{'.'.join(map(str, path))}`" if path else "model's output"
+
+
+def read_rows(call: Call, arguments: Any) -> None:
+    """Take the rows' order from the inputs' traces, and let the loss be judged."""
+    batch = call.batch
+    for tensor in trees.tensors(arguments):
+        trace = flow.trace_of(tensor) if type(tensor) is marks.Marked else None
+        if trace is None or trace.scope.rows != call.rows or call.rows not in tensor.shape:
+            continue
+        if batch.scope.memory is None and not batch.calls:
+            batch.scope = trace.scope
+        if trace.scope is not batch.scope:
+            continue
+        if trace.worst in (own.TOTAL, own.COUPLED) and trace.cause and call.memory and call.rows > 1:
+            batch.refuse(
+                "A row of the model's inputs depends on other records, through "
+                f"{trace.cause.pool or trace.cause.place}, so one record's influence is not bounded. "
+                "Transform each record by itself, with statistics from public data."
+            )
+        elif trace.is_clean and trace.owners.size == call.rows == len(own.rows_in(trace.owners)):
+            call.order = (trace.owners.reshape(-1) >> 1).tolist()
+    batch.scope.memory = call.memory
+
+
+def read_verdict(call: Call) -> None:
+    """Backward has reached an output."""
+    batch = call.batch
+    verdict = batch.scope.running or Verdict(
+        doubt="backward() began at a plain tensor, such as compiled code makes"
+    )
+    if verdict.refusal:
+        batch.refuse(verdict.refusal)
+    batch.doubt, batch.judged = verdict.doubt or (batch.doubt if batch.judged else None), True
+
+
+def pooled_copies_expanded(call: Call, output: Any) -> Any:
+    """A scalar that holds both the records' mean and a parameter's copies becomes an ordinary one."""
+    if not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
+        return output
+    pairs = zip(trees.paths(output), trees.leaves(output), strict=True)
+    return trees.rebuilt(
+        output, [expanded(leaf) if path in call.plan.outputs else leaf for path, leaf in pairs]
+    )
+
+
+def followed(call: Call, output: Any, trimmed: Trimmed | None) -> Any:
+    """`trimmed` is set if this batch was used to test that padding does not matter."""
+    leaves, paths, made = trees.leaves(output), trees.paths(output), {}
+    has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
+    for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
+        tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
+        if type(tensor).__name__ == "AsyncCollectiveTensor" and not has_loss:
+            tensor = tensor.clone()  # Tensor parallelism's pending result.
+        if isinstance(tensor, RecordCopies):
+            note_output(tensor.copies)
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            continue
+        trace = _trace(call, call.plan.outputs.get(path), path, leaf)
+        if trace is not None and id(leaf) not in made:
+            alias = tensor.as_subclass(Tensor)
+            note_output(tensor)
+            if trimmed is not None and path in trimmed.dims and trace.is_clean:
+                trace = _with_padding(call, trace, alias, trimmed, *trimmed.dims[path])
+            marks.traced(alias, trace)
+            made[id(leaf)] = PackedSequence(alias, *leaf[1:]) if isinstance(leaf, PackedSequence) else alias
+        leaves[place] = made.get(id(leaf), leaf)
+    return trees.rebuilt(output, leaves)
+
+
+def _trace(call: Call, known: Output | None, path: tuple[Any, ...], leaf: Any) -> flow.Trace | None:
+    scope, order = call.batch.scope, call.order
+    if isinstance(leaf, PackedSequence):
+        rows = np.asarray(order)[slice(None) if leaf.sorted_indices is None else leaf.sorted_indices.tolist()]
+        codes = 2 * np.concatenate([rows[:count] for count in leaf.batch_sizes.tolist()]).astype(np.int32)
+        return flow.Trace(scope, codes.reshape(-1, *[1] * (leaf.data.ndim - 1)), ragged=True)
+    place = Place(f"the {named(path)}", "", 0)
+    if call.rows == 1:
+        return flow.Trace(scope, own.everywhere(0, leaf.ndim))
+    if known is None and not leaf.requires_grad:
+        return None
+    role, code = Kind.IRREGULAR if known is None else known.role, own.LOST
+    if known is not None and isinstance(role, int) and role < leaf.ndim and leaf.shape[role] % call.rows == 0:
+        return flow.Trace(scope, own.along(order, leaf.shape, role, time_first=known.time_first))
+    if known is not None and known.coupled is not None:
+        return flow.Trace(scope, own.everywhere(own.COUPLED, leaf.ndim), cause=known.coupled)
+    if role in (Kind.MEAN, Kind.SUM):
+        code = own.TOTAL
+    terms = (Term(-(role is Kind.MEAN), (), place),)
+    return flow.Trace(scope, own.everywhere(code, leaf.ndim), terms, Cause(place))
+
+
+def _with_padding(
+    call: Call, trace: flow.Trace, tensor: Tensor, trimmed: Trimmed, dim: int, count: int
+) -> flow.Trace:
+    """The padded positions of one record must get no gradient, and must not count in a mean."""
+    padding, rows_dim = trimmed.padding, trace.dim_of(call.order, tensor.shape)
+    if rows_dim is None or tensor.shape[rows_dim] != call.rows or rows_dim == dim:
+        return trace
+    index = [slice(None)] * tensor.ndim
+    index[rows_dim], index[dim] = (
+        slice(padding.row, padding.row + 1),
+        slice(count) if padding.left else slice(-count, None),
+    )
+    codes = own.spread(trace.owners, tensor.shape, [dim]).copy()
+    codes[tuple(index)] += 1
+    scope, place = trace.scope, Place("the padded length", "", 0)
+    scope.escapes += [Escape(tensor.shape[dim] - shift, place, "padding") for shift in (0, 1)]
+
+    def refuse_gradient(gradient: Tensor) -> None:
+        if gradient[tuple(index)].nan_to_num().any():
+            call.batch.refuse(
+                "The loss depends on how far a record was padded, which the batch's longest record decides: "
+                "the model's outputs at padded positions get a gradient. Mask them out of the loss, as "
+                "labels of -100 do. With padding on the left, also mask the first token, which is predicted "
+                "from a pad; or pad on the right."
+            )
+
+    if tensor.requires_grad:
+        tensor.register_hook(refuse_gradient)
+    return flow.Trace(scope, codes)

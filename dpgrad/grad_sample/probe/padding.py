@@ -1,0 +1,66 @@
+"""Tests that the model gives a record the same outputs, however far that is padded."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad import trees
+from dpgrad.errors import PrivacyError
+from dpgrad.grad_sample import lengths
+from dpgrad.grad_sample.inputs import Inputs
+from dpgrad.grad_sample.lengths import Trimmed
+from dpgrad.grad_sample.outputs import named
+from dpgrad.grad_sample.probe import independence
+from dpgrad.grad_sample.probe.recording import Recording
+from dpgrad.grad_sample.probe.survey import tolerance_for
+from dpgrad.grad_sample.probe.trials import Trials
+from dpgrad.mechanism.sampling import Padding
+
+
+def tried(trials: Trials, inputs: Inputs, arguments: Any, rows: int, padding: Padding) -> Trimmed | None:
+    """None if the model cannot run without the padding."""
+    pick = next(inputs.pickers(arguments, rows))
+    for records in ([padding.row], [padding.row] * 2):
+        for shorter in lengths.without(padding, pick(records), inputs.dim):
+            try:
+                runs = [trials.recorded(given, len(records)) for given in (shorter, pick(records))]
+            except (PrivacyError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                continue
+            again = functools.partial(trials.recorded, pick(records), len(records), trials.seed + 1)
+            return _compared(runs[0], runs[1], padding, again)
+    return None
+
+
+def _compared(short: Recording, long: Recording, padding: Padding, again: Callable[[], Recording]) -> Trimmed:
+    tolerance = tolerance_for(long) / (1 if long.half_precision else 5)
+    found: dict[tuple[Any, ...], tuple[int, int]] = {}
+    culprit = "own loss" if short.targets != long.targets else None
+    for path, ours, theirs in zip(
+        trees.paths(long.output), trees.leaves(short.output), trees.leaves(long.output), strict=False
+    ):
+        if type(ours) is type(theirs) is Tensor and theirs.requires_grad and ours.ndim == theirs.ndim:
+            dims = [dim for dim in range(ours.ndim) if ours.shape[dim] < theirs.shape[dim]]
+            if len(dims) == 1:
+                found[path] = dims[0], theirs.shape[dims[0]] - ours.shape[dims[0]]
+            for dim in dims if padding.left else ():
+                theirs = theirs.narrow(dim, theirs.shape[dim] - ours.shape[dim], ours.shape[dim])
+            if culprit is None and independence.differ(ours, theirs, tolerance):
+                culprit = named(path).removeprefix("model's ")
+    if culprit and independence.agree(long, again()):  # Random draws differ with the length.
+        remedy = (
+            "Pad on the right. With padding on the left, pass position ids, and give each record's first "
+            "token the label -100, because it is predicted from a pad"
+            if padding.left
+            else "Mask the padding out wherever the model mixes positions, and let nothing in it go by the "
+            "batch's length, as dynamic and longrope scaling do"
+        )
+        raise PrivacyError(
+            f"The model's {culprit} for a record depends on how far that is padded, which the batch's "
+            f"longest record decides. {remedy}. Or pad every record to one fixed length."
+        )
+    return Trimmed(padding, found)

@@ -1,0 +1,124 @@
+"""`RecordCopies` that the model returned, such as a likelihood's scale, where the loss uses them.
+
+No trial run has seen these operations. So each is first run on the tensor that the copies stand for, and the
+traces of that run say where the records lie.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad import flow, torch_private, trees
+from dpgrad.flow import owners as own
+from dpgrad.flow import places
+from dpgrad.flow.trace import Cause
+from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.call import Call
+
+_BROADCASTS = ("broadcast_tensors", "expand_as")
+# Runs the operation for each record: with this layout, and these leaves in the place of its own.
+Runner = Callable[[Layout, list[Any]], Any]
+
+
+def _averaged(call: Call, copies: Tensor, name: str) -> Tensor:
+    """The copies' mean, for a loss that has its records added up already."""
+    mean, cause = copies.mean(0), Cause(places.here(name))
+    flow.set_trace(mean, flow.Trace(call.batch.scope, own.everywhere(own.TOTAL, mean.ndim), (), cause))
+    return mean
+
+
+def per_record(
+    call: Call, name: str, func: Any, arguments: Any, copies: dict[int, Tensor], run: Runner
+) -> list[Any] | None:
+    """The operation's result in a list, or None if it cannot be split by record.
+
+    `copies` are those of the arguments' leaves, by their places.
+    """
+    leaves = trees.leaves(arguments)
+    traces = [flow.trace_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+    followed = [(leaf, trace) for leaf, trace in zip(leaves, traces, strict=True) if trace is not None]
+    if name == "backward" or any(not trace.is_clean for _, trace in followed):
+        means = [_averaged(call, copies[i], name) if i in copies else leaf for i, leaf in enumerate(leaves)]
+        with torch_private.without_dispatch_modes():
+            return [flow.followed(func, *trees.rebuilt(arguments, means))]
+    stand_ins = [
+        copies[i][0].detach()
+        if i in copies
+        else leaf.detach().clone()
+        if i == 0 and _is_tensor(leaf)
+        else leaf
+        for i, leaf in enumerate(leaves)
+    ]
+    args, kwargs = trees.rebuilt(arguments, stand_ins)
+    with torch.no_grad():
+        plain = func(*args, **kwargs)
+    results = trees.leaves(plain) if name != "__setitem__" else []
+    if name != "__setitem__" and not any(
+        _is_tensor(result) and result.is_floating_point() for result in results
+    ):
+        return [plain]
+    after = [flow.trace_of(result) if _is_tensor(result) else None for result in results]
+    if name in _BROADCASTS and followed:
+        shaped = next((trace for trace in after if trace), None) or followed[0][1]
+        after = [shaped] * len(results)
+    inputs = tuple(_role(call, *pair) for pair in zip(traces, leaves, strict=True))
+    layout = Layout(inputs, tuple(_role(call, *pair) for pair in zip(after, results, strict=True)))
+    if Kind.IRREGULAR in layout.inputs + layout.outputs or not results:
+        return None
+    with torch_private.without_dispatch_modes():
+        result = _checked(call, layout, leaves, copies, run, results)
+    for made, trace in zip(trees.leaves(result), after, strict=False):
+        if trace is not None and made is not None:
+            flow.set_trace(made, trace)
+    return None if result is None else [result]
+
+
+def _checked(
+    call: Call, layout: Layout, leaves: list[Any], copies: dict[int, Tensor], run: Runner, expected: list[Any]
+) -> Any:
+    """Plain labels, or copies that were expanded to the batch, have rows too. Only the values show that."""
+    rows = [
+        (leaf.ndim - role) for leaf, role in zip(leaves, layout.inputs, strict=True) if isinstance(role, int)
+    ]
+    roles, others = list(layout.inputs), list(leaves)
+    for place, leaf in enumerate(leaves):
+        if rows and roles[place] is Kind.FIXED and _is_tensor(leaf) and leaf.ndim:
+            dim = max(leaf.ndim - rows[0], 0)
+            if leaf.shape[dim] == call.rows:
+                roles[place] = dim
+                if place in copies:
+                    others[place] = copies[place].diagonal(0, 0, dim + 1).movedim(-1, dim)
+    if tuple(roles) == layout.inputs:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            return run(layout, leaves)
+        return None
+    for attempt, given in ((layout._replace(inputs=tuple(roles)), others), (layout, leaves)):
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            result = run(attempt, [given[0].clone() if _is_tensor(given[0]) else given[0], *given[1:]])
+            if all(map(_agree, trees.leaves(result), expected)):
+                return run(attempt, given)
+    return None
+
+
+def _agree(found: Tensor, wanted: Tensor) -> bool:
+    tolerance = 16 * torch.finfo(wanted.dtype).eps ** 0.75
+    close = found.shape == wanted.shape and torch.allclose(
+        found, wanted, tolerance, tolerance, equal_nan=True
+    )
+    return bool(close)
+
+
+def _role(call: Call, trace: flow.Trace | None, leaf: Any) -> Role:
+    if trace is None:
+        return Kind.FIXED
+    if trace.worst == own.TOTAL and trace.owners.size == 1 and len({term.power for term in trace.terms}) == 1:
+        return Kind.MEAN if trace.terms[0].power < 0 else Kind.SUM
+    dim = trace.dim_of(call.order, leaf.shape) if trace.is_clean and not trace.ragged else None
+    return Kind.IRREGULAR if dim is None else dim
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor)
