@@ -1,5 +1,6 @@
-"""`check`: tests a model together with its loss, the one part that the engine cannot see."""
+"""`check`: tests a model together with its loss, by their values."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad import kernels, marks, trees
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import GradSampleModule, ModuleValidator
+from dpgrad.grad_sample import GradSampleModule, ModuleValidator, lengths
 from dpgrad.grad_sample.inputs import Inputs
 from dpgrad.grad_sample.module import tracker_in
 from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
@@ -137,10 +138,10 @@ class _Trial:
             f"loss_fn(model, batch) must return one loss for any part of the batch, but gave {errors[0]!r}."
         ) from errors[0]
 
-    def _backward(self, records: list[int]) -> None:
+    def _backward(self, batch: Any) -> None:
         self.model.zero_grad()
         with restoring(self.model, self.parameters[0].device), WithoutChance():
-            loss = self.loss_fn(self.model, self.pick(records))
+            loss = self.loss_fn(self.model, batch)
             torch.autograd.backward([get_gradient_edge(loss)], [loss.new_ones(())])
 
     def _gradient(self) -> Tensor:
@@ -148,11 +149,28 @@ class _Trial:
         return torch.cat([part.flatten().double() for part in parts])
 
     def _plain_gradient(self, records: list[int]) -> Tensor:
-        self._backward(records)
+        self._backward(self.pick(records))
         return self._gradient().nan_to_num(torch.inf)
 
+    def _moved_by_padding(self) -> float:
+        """How much of the most padded record's gradient changes without its padding."""
+        padding = lengths.by_mask(self.pick(list(range(self.rows)))) if self.batch_first else None
+        for shorter in lengths.without(padding, self.pick([padding.row]), 0) if padding else ():
+            with contextlib.suppress(Exception):  # The model may take one length only.
+                self._backward(shorter)
+                bare, padded = self._gradient(), self._plain_gradient([padding.row])
+                return float(((bare - padded).norm() / bare.norm().clamp(min=1e-30)).nan_to_num())
+        return 0.0
+
     def measure(self, result: CheckResult, reduction: str) -> None:
-        records = list(range(self.rows))
+        records, tolerance = list(range(self.rows)), _TOLERANCES.get(self.parameters[0].dtype, 5e-2)
+        if (moved := self._moved_by_padding()) > max(tolerance, 1e-4):
+            result.problems.append(
+                f"A record's gradient changes by {moved:.2%} when it is not padded, and the batch's longest "
+                "record decides how far it is. Keep the padding out of the model's outputs and the loss: pad "
+                "on the right, with a mask and labels of -100. This does not matter if all records are "
+                "padded to one fixed length."
+            )
         norms = torch.stack([self._plain_gradient([record]).norm() for record in records])
         usable = norms.isfinite() & (norms > 0)
         bound = float(norms[usable].median()) if usable.any() else 1.0  # So that only some are clipped.
@@ -175,7 +193,7 @@ class _Trial:
         )
 
         def private_sum(members: list[int]) -> Tensor:
-            self._backward(members)
+            self._backward(self.pick(members))
             run.step()
             return self._gradient()
 
@@ -185,11 +203,11 @@ class _Trial:
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound
         result.error = float((found - expected).norm() / expected.norm().clamp(min=bound))
-        tolerance = _TOLERANCES.get(self.parameters[0].dtype, 5e-2)
         if not (result.error <= tolerance and result.sensitivity <= 1.01 + tolerance):
             result.problems.append(
-                f"The loss is not a {reduction} of per-record terms, so one record changes the others' "
-                "gradients and the guarantee does not hold. A mean over all tokens, class weights, and "
-                "contrastive or other batch-level terms all do that. Compute one loss per record, then take "
+                f"As written, the loss is not a {reduction} of per-record terms, so one record changes the "
+                "others' gradients. A mean over all tokens, class weights, and contrastive or other "
+                "batch-level terms all do that. Training takes torch's own mean losses per record, and "
+                "refuses any other such loss that it can follow. Compute one loss per record, then take "
                 f"their {reduction}; or set loss_reduction to match."
             )

@@ -5,18 +5,25 @@ import dataclasses
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _Stop = Callable[[Any], bool] | None
+# The commonest leaves, which are told quickly: a trial run lists the arguments of every operation.
+_LEAVES = frozenset({Tensor, type(None), bool, int, float, str, slice, torch.dtype, torch.device})
 
 
 def _children(node: Any, stop: _Stop) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(node, (Tensor, PackedSequence)) or (stop is not None and stop(node)):
+    if (
+        type(node) in _LEAVES
+        or isinstance(node, (Tensor, PackedSequence))
+        or (stop is not None and stop(node))
+    ):
         return None
     if isinstance(node, (tuple, list)):
         return enumerate(node)
-    if isinstance(node, MutableMapping):
+    if isinstance(node, (dict, MutableMapping)):
         return node.items()
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
@@ -34,7 +41,12 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 def leaves(tree: Any, stop: _Stop = None) -> list[Any]:
     parts = _children(tree, stop)
-    return [tree] if parts is None else [leaf for _, child in parts for leaf in leaves(child, stop)]
+    if parts is None:
+        return [tree]
+    found = []
+    for _, child in parts:
+        found += [child] if type(child) in _LEAVES else leaves(child, stop)
+    return found
 
 
 def paths(tree: Any, stop: _Stop = None) -> list[tuple[Any, ...]]:

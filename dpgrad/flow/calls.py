@@ -65,9 +65,15 @@ def _note_leaving(name: str, trace: Trace, result: Any) -> None:
 def _note_plain_tensors(name: str, tensors: list[Tensor]) -> None:
     """Once the records' values have left torch, a plain tensor in the loss may be any function of them."""
     live = next((trace for t in tensors if t.requires_grad and (trace := trace_of(t))), None)
-    if live is not None and live.scope.spilled and any(t.ndim and not trace_of(t) for t in tensors[name == "__setitem__" :]):
+    if (
+        live is not None
+        and live.scope.spilled
+        and any(t.ndim and not trace_of(t) for t in tensors[name == "__setitem__" :])
+    ):
         scope = live.scope
-        scope.doubt = f"{places.here(name)} takes a plain tensor, after the records left torch in {scope.spilled}"
+        scope.doubt = (
+            f"{places.here(name)} takes a plain tensor, after the records left torch in {scope.spilled}"
+        )
 
 
 def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Gives the model's outputs their traces, so that the records are followed on to the loss."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,11 @@ from dpgrad.flow.weights import Term
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.lengths import Trimmed
-from dpgrad.grad_sample.plan import Output
+from dpgrad.grad_sample.plan import Output, Path
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
 
 
-def named(path: tuple[Any, ...]) -> str:
+def named(path: Path) -> str:
     return f"model's output `{'.'.join(map(str, path))}`" if path else "model's output"
 
 
@@ -84,6 +85,8 @@ def followed(call: Call, output: Any, trimmed: Trimmed | None) -> Any:
         if trace is not None and id(leaf) not in made:
             alias = tensor.as_subclass(Tensor)
             note_output(tensor)
+            if alias.requires_grad and (lists := [p for p in call.plan.unsplit if path[: len(p)] == p]):
+                alias.register_hook(functools.partial(_refuse_list, call, lists[0]))
             if trimmed is not None and path in trimmed.dims and trace.is_clean:
                 trace = _with_padding(call, trace, alias, trimmed, *trimmed.dims[path])
             marks.traced(alias, trace)
@@ -92,7 +95,14 @@ def followed(call: Call, output: Any, trimmed: Trimmed | None) -> Any:
     return trees.rebuilt(output, leaves)
 
 
-def _trace(call: Call, known: Output | None, path: tuple[Any, ...], leaf: Any) -> flow.Trace | None:
+def _refuse_list(call: Call, path: Path, _: Tensor) -> None:
+    call.batch.refuse(
+        f"The loss uses the {named(path)}, a list that grows with the number of records, whose independence "
+        "cannot be checked. Return tensors with one row per record."
+    )
+
+
+def _trace(call: Call, known: Output | None, path: Path, leaf: Any) -> flow.Trace | None:
     scope, order = call.batch.scope, call.order
     if isinstance(leaf, PackedSequence):
         rows = np.asarray(order)[slice(None) if leaf.sorted_indices is None else leaf.sorted_indices.tolist()]

@@ -1,7 +1,7 @@
 """How each parameter of a model gets its per-record gradient, for one kind of input."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -9,12 +9,15 @@ from torch import nn
 from dpgrad import torch_private
 from dpgrad.distributed import Topology
 from dpgrad.distributed.tensor_parallel import Split
+from dpgrad.flow.mean_losses import RECORDS_FIRST
 from dpgrad.flow.trace import Cause
 from dpgrad.grad_sample.axes import Layout, Role
 from dpgrad.layers import Rule
 
 # A parameter's place in a module's table, and its index in the topology.
 Slot = tuple[nn.Module, str, int]
+# The keys that lead to one of the model's outputs.
+Path = tuple[Any, ...]
 
 
 class Structure:
@@ -113,7 +116,8 @@ class Plan:
     sites: dict[nn.Module, Site] = field(default_factory=dict)
     operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
-    outputs: dict[tuple[Any, ...], Output] = field(default_factory=dict)  # By path, unless they are constant.
+    outputs: dict[Path, Output] = field(default_factory=dict)  # Except constant ones.
+    unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
     checked_at: int = 0  # The last step at which the model was found not to mix records.
     widest: int = 0  # The greatest length at which padding was found not to matter.
@@ -126,18 +130,28 @@ class Plan:
     two_passes: bool | None = None  # What strategy="auto" chose, once it has.
     overwrites_gradients: bool = False  # Whether backward changes a layer's backprop, which is then copied.
 
-    def keep_branches_of(self, earlier: "Plan") -> None:
-        """Keep what an earlier plan proved about layers that this one's trial runs did not reach."""
+    def with_branches_of(self, earlier: "Plan") -> "Plan":
+        """With what an earlier plan proved about layers that this one's trial runs did not reach."""
+        sites = dict(self.sites)
         for module, old in earlier.sites.items():
-            site = self.sites.setdefault(module, Site())
-            copied = list(dict.fromkeys(site.copied + old.copied))
-            if module in earlier.reached and module not in self.reached:
-                self.sites[module] = site = old
-            site.copied = copied
-        self.reached |= earlier.reached
-        self.outputs = earlier.outputs | self.outputs
-        self.operations = earlier.operations | self.operations
-        self.uses += Counter({index: count for index, count in earlier.uses.items() if not self.uses[index]})
+            own = sites.get(module, Site())
+            site = old if module in earlier.reached and module not in self.reached else own
+            sites[module] = replace(site, copied=list(dict.fromkeys(own.copied + old.copied)))
+        unused = Counter({index: count for index, count in earlier.uses.items() if not self.uses[index]})
+        return replace(
+            self,
+            sites=sites,
+            operations=earlier.operations | self.operations,
+            uses=self.uses + unused,
+            outputs=earlier.outputs | self.outputs,
+            reached=earlier.reached | self.reached,
+        )
+
+    def mean_losses(self) -> dict[nn.Module, list[str | None]]:
+        """Those whose targets do not lie in the usual way."""
+        return {
+            m: site.mean_losses for m, site in self.sites.items() if set(site.mean_losses) - {RECORDS_FIRST}
+        }
 
     def describe(self, structure: Structure) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters."""

@@ -22,6 +22,12 @@ from dpgrad.mechanism.sampling import Microbatch
 # Further ahead than this, a microbatch is known by its marks only.
 _MOST_WAITING = 4096
 _ONE_ROW_EACH = "Transform each record by itself, and keep it in one row."
+_IN_ROWS = (
+    "Each record needs one row of its own in the model's first input. A batch of graphs, a list of tensors "
+    "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, stack "
+    "them, and pass a mask. Set batch_first=False if they lie along dimension 1. To split a batch, use "
+    "max_physical_batch_size."
+)
 FOREIGN = (
     "The model ran on a batch that the private loader did not yield, or that was stepped on already, so the "
     "sampling is not what is accounted. Iterate over the loader that the latest make_private returned in "
@@ -166,12 +172,14 @@ def _rows_first(arguments: Any, dim: int) -> Iterator[Tensor]:
             yield values.reshape(len(values), -1).nan_to_num()
 
 
+def as_list(arguments: Any, microbatch: Microbatch) -> str | None:
+    """What to say if the records came as a list, whose first tensor is as long as the list by chance."""
+    args, kwargs = arguments
+    lists = (value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple)))
+    found = any(len(value) == len(trees.tensors(value)) == microbatch.rows > 1 for value in lists)
+    return f"The model got a list with a tensor for each record. {_IN_ROWS}" if found else None
+
+
 def _other_size(rows: int, microbatch: Microbatch) -> Mismatch:
-    return Mismatch(
-        f"The model ran on {rows} rows, but the private loader's batch has {microbatch.rows} records. Each "
-        "record needs one row of its own in the model's first input. A batch of graphs, a list of tensors "
-        "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, "
-        "stack them, and pass a mask. Set batch_first=False if they lie along dimension 1. To split a "
-        "batch, use max_physical_batch_size.",
-        other_size=True,
-    )
+    sizes = f"The model ran on {rows} rows, but the private loader's batch has {microbatch.rows} records."
+    return Mismatch(f"{sizes} {_IN_ROWS}", other_size=True)

@@ -112,6 +112,7 @@ class Run:
             return now._replace(mismatch=found.reason if found.other_size else None)
         if found is None:
             return now
+        now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
         padding = found.microbatch.padding
         padding = padding and dataclasses.replace(padding, row=found.order.index(padding.row))
         return now._replace(padding=padding, padded_in_loop=found.by_count and padding is None)

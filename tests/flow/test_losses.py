@@ -15,8 +15,6 @@ from tests.support import losses, reference
 from tests.support.losses import COUPLING, HONEST, MEANS, batch_of, by_record, by_token, model_for, of_model
 from tests.support.tiny import Net
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is taken per record")
-
 
 def trained(loss, batch, model=None, epochs=1, **options):
     """The engine, after steps on `loss(model, batch)`."""
@@ -85,7 +83,9 @@ def test_torchs_means_are_taken_per_record(name, options):
 
 
 def with_own_loss(loss):
-    return Net(lambda s, x, tokens, label: loss(s.body(x), {"tokens": tokens, "label": label}), body=model_for())
+    return Net(
+        lambda s, x, tokens, label: loss(s.body(x), {"tokens": tokens, "label": label}), body=model_for()
+    )
 
 
 def own(model, batch):
@@ -116,7 +116,11 @@ def test_an_honest_loss_inside_the_model_is_exact(name):
 
 
 def test_a_changed_value_is_told_once_and_an_unchanged_one_is_the_same_to_the_bit():
-    loss, batch, model = of_model(MEANS["flattened"][0]), batch_of(even=True, dtype=torch.float32), model_for(torch.float32)
+    loss, batch, model = (
+        of_model(MEANS["flattened"][0]),
+        batch_of(even=True, dtype=torch.float32),
+        model_for(torch.float32),
+    )
     plain, values = loss(model, batch), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -143,7 +147,9 @@ def test_a_mean_under_a_sum_is_refused_and_a_sum_is_exact():
 
 
 @pytest.mark.filterwarnings("ignore:With poisson_sampling=False")
-@pytest.mark.parametrize("options", [{"poisson_sampling": False}, {"max_physical_batch_size": 4, "pad_batches": True}])
+@pytest.mark.parametrize(
+    "options", [{"poisson_sampling": False}, {"max_physical_batch_size": 4, "pad_batches": True}]
+)
 def test_a_sum_is_sound_where_the_number_of_rows_is_fixed(options):
     assert is_checked(trained(of_model(losses.a_sum), batch_of(), **options))
 
@@ -165,7 +171,11 @@ def test_a_count_from_the_collate_function_is_refused():
     model, loader = model_for(), reference.loader_over(batch_of(even=True))
     loader.collate_fn = collate
     made = dpgrad.PrivacyEngine().make_private(
-        module=model, optimizer=torch.optim.SGD(model.parameters()), data_loader=loader, noise_multiplier=1, max_grad_norm=1
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters()),
+        data_loader=loader,
+        noise_multiplier=1,
+        max_grad_norm=1,
     )
     with pytest.raises(PrivacyError, match="collate_fn"):
         reference.run_epoch(*made, of_model(lambda o, b: by_token(o, b)[0].sum() / b["count"]))
@@ -180,7 +190,9 @@ def test_a_discriminator_trains_beside_its_generator():
     generator = nn.Linear(3, 5).double()
     other = torch.optim.SGD(generator.parameters(), 0.1)
     engine, criterion = dpgrad.PrivacyEngine(accountant="rdp"), nn.BCEWithLogitsLoss()
-    model, optimizer, loader = reference.made_private(nn.Linear(5, 1).double(), batch_of(30), engine=engine, batch_size=6)
+    model, optimizer, loader = reference.made_private(
+        nn.Linear(5, 1).double(), batch_of(30), engine=engine, batch_size=6
+    )
     for batch in loader:
         optimizer.zero_grad()
         real = batch["x"][:, 0]
@@ -238,7 +250,11 @@ def test_what_the_report_says_of_the_loss_lasts_through_a_checkpoint(checked, tm
 
 
 def with_scale(shape):
-    return Net(lambda s, x: (s.body(x), s.log_scale), body=model_for(), log_scale=nn.Parameter(torch.full(shape, 0.3).double()))
+    return Net(
+        lambda s, x: (s.body(x), s.log_scale),
+        body=model_for(),
+        log_scale=nn.Parameter(torch.full(shape, 0.3).double()),
+    )
 
 
 LIKELIHOODS = {

@@ -38,10 +38,10 @@ def test_one_long_record_moves_a_language_model_by_the_bound_at_most():
     assert 0 < reference.distance(*sums) <= 5.0 * (1 + 1e-6)
 
 
-def test_a_token_mean_inside_the_model_is_refused():
+def test_a_token_mean_inside_the_model_is_taken_per_record():
     model = linears(lambda s, x, y: F.cross_entropy(s.first(x).flatten(0, 1), y.flatten()))
     targets = torch.zeros(5, 6, dtype=torch.long).masked_fill(torch.ones(5, 6).triu(1).bool(), -100)
-    assert_refused(model, lambda m, b: m(**b), sequences() | {"y": targets}, "couples the records")
+    reference.assert_exact(model, lambda m, b: m(**b), sequences() | {"y": targets})
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, F.binary_cross_entropy_with_logits])
@@ -74,9 +74,9 @@ def test_a_penalty_with_its_own_backward_is_not_dropped():
         optimizer.step()
 
 
-def test_a_parameter_that_the_model_returns_is_refused():
+def test_a_parameter_that_the_model_returns_is_exact():
     model = linears(lambda s, x: (s.first(x), s.scale * 2), scale=nn.Parameter(torch.ones(4)))
-    assert_refused(model, lambda m, b: torch.mul(*m(**b)).mean(), sequences(), "`scale`")
+    reference.assert_exact(model, lambda m, b: torch.mul(*m(**b)).mean(), sequences())
 
 
 def test_a_parameter_kept_outside_the_models_tables_is_refused():

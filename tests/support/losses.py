@@ -96,7 +96,9 @@ def ctc_on_joined_targets(out, b):
 def distillation(out, b, temperature=2.0):
     with torch.no_grad():
         teacher = F.layer_norm(b["x"] @ b["x"].new_ones(5, CLASSES).tril(), [CLASSES])[:, 0]
-    soft = F.kl_div((out[:, 0] / temperature).log_softmax(-1), (teacher / temperature).softmax(-1), reduction="batchmean")
+    soft = F.kl_div(
+        (out[:, 0] / temperature).log_softmax(-1), (teacher / temperature).softmax(-1), reduction="batchmean"
+    )
     return 0.7 * temperature**2 * soft + 0.3 * F.cross_entropy(out[:, 0], b["label"])
 
 
@@ -175,7 +177,9 @@ def hinge(out, b):
 @honest
 def margins(out, b):
     scores = out[:, 0].to(torch.promote_types(out.dtype, torch.float32))
-    ranking = F.margin_ranking_loss(scores[:, 0], scores[:, 1], torch.ones(len(out), dtype=scores.dtype), margin=3)
+    ranking = F.margin_ranking_loss(
+        scores[:, 0], scores[:, 1], torch.ones(len(out), dtype=scores.dtype), margin=3
+    )
     return F.multi_margin_loss(scores, b["label"]) + ranking
 
 
@@ -492,7 +496,9 @@ def _selected(out, b):
 
 def _packed(out, b):
     lengths = (b["tokens"] != -100).sum(1)
-    packed = (pack_padded_sequence(v, lengths, batch_first=True, enforce_sorted=False) for v in (out, b["tokens"]))
+    packed = (
+        pack_padded_sequence(v, lengths, batch_first=True, enforce_sorted=False) for v in (out, b["tokens"])
+    )
     return F.cross_entropy(*(sequence.data for sequence in packed))
 
 
@@ -505,7 +511,9 @@ MEANS |= {
         _within_records,
     ),
     "another ignore_index": (
-        lambda o, b: nn.NLLLoss(ignore_index=0)(o.log_softmax(-1).flatten(0, 1), b["tokens"].clamp(min=0).flatten()),
+        lambda o, b: nn.NLLLoss(ignore_index=0)(
+            o.log_softmax(-1).flatten(0, 1), b["tokens"].clamp(min=0).flatten()
+        ),
         _within_records,
     ),
     "weighted tokens": (

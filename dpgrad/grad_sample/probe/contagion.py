@@ -31,7 +31,7 @@ def _run(trials: Trials, survey: Survey, arguments: Any, rows: int, victim: int,
     """None if the model objects to the taint."""
     observer = Tainted(survey, rows, victim, taint)
     try:
-        leaves = trees.leaves(trials.observed(observer, observer.prepared(arguments)))
+        output = trials.pruned(trials.observed(observer, observer.prepared(arguments)))
     except (PrivacyError, torch.OutOfMemoryError):
         raise
     except Exception:
@@ -39,6 +39,7 @@ def _run(trials: Trials, survey: Survey, arguments: Any, rows: int, victim: int,
         return None
     for name in observer.traced_stores:
         independence.refuse_store(trials.structure, name)
+    leaves = trees.leaves(output)
     live = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.grad_fn}
     ends = {leaf.grad_fn for leaf in live.values() if leaf.ndim}
     derived = {
@@ -48,7 +49,7 @@ def _run(trials: Trials, survey: Survey, arguments: Any, rows: int, victim: int,
         and not any(hasattr(node, "variable") for node in history(leaf.grad_fn, ends.__contains__))
     }
     traces = [flow.trace_of(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
-    return _Run(observer, trials.thinned(leaves, rows), traces, derived)
+    return _Run(observer, trees.leaves(trials.thinned(output, rows)), traces, derived)
 
 
 def refuse_stores(trials: Trials, survey: Survey, pick: Picker) -> None:
@@ -60,15 +61,15 @@ def refuse_stores(trials: Trials, survey: Survey, pick: Picker) -> None:
 
 
 class Contagion:
-    """Each of two records is tainted in turn, because mixing may go one way only."""
+    """Each of two records is tainted in turn, because mixing may go one way only. Repeats alternate."""
 
     def __init__(self, trials: Trials, survey: Survey, pick: Picker, pair: list[int]) -> None:
         self.trials, self.survey, self.pick, self.pair = trials, survey, pick, pair
-        self.with_nan = [self._tainted(victim, tainting.nan) for victim in (0, 1)]
-        stores = [run.observer.stored for run in self.with_nan if run is not None]
+        victims = [trials.repeats % 2] if trials.repeats else [0, 1]
+        self.with_nan = {victim: self._tainted(victim, tainting.nan) for victim in victims}
+        stores = [run.observer.stored for run in self.with_nan.values() if run is not None]
         independence.refuse_leaks(trials.structure, [survey.first.stored, *stores])
-        self._plain: _Run | None = None if self.with_nan[0] else self._tainted(0, tainting.unchanged)
-        self.first = self.with_nan[0] or self._plain
+        self.first = self.with_nan[victims[0]] or self._tainted(0, tainting.unchanged)
         found = {} if self.first is None else self.first.observer.mean_losses
         self.mean_losses: dict[nn.Module, list[str | None]] = {
             module: calls for module, calls in found.items() if set(calls) != {RECORDS_FIRST}
@@ -79,7 +80,7 @@ class Contagion:
 
     def refuse_mixing(self, outputs: Outputs) -> None:
         """This also tells `outputs` what the traces show."""
-        for victim, run in enumerate(self.with_nan):
+        for victim, run in self.with_nan.items():
             usable = run is not None and len(run.leaves) == len(outputs.pair)
             culprit = self._reached(outputs, run, outputs.pair, victim) if run and usable else None
             crossing = run.observer.tainter.crossing if run else None

@@ -16,7 +16,7 @@ from dpgrad.flow.owners import COUPLED, TOTAL
 from dpgrad.flow.places import Place
 from dpgrad.grad_sample.axes import Kind, Layout, Role
 from dpgrad.grad_sample.outputs import named
-from dpgrad.grad_sample.plan import Output, Structure
+from dpgrad.grad_sample.plan import Output, Path, Structure
 from dpgrad.grad_sample.probe.recording import Recording
 from dpgrad.grad_sample.probe.survey import Survey, tolerance_for
 
@@ -75,7 +75,7 @@ class Outputs:
         self.traces: dict[int, Trace] = {}
         self.derived: set[int] = set()
 
-    def planned(self) -> dict[tuple[Any, ...], Output]:
+    def planned(self) -> dict[Path, Output]:
         found = {}
         for place, role in self.all_roles.items():
             trace = self.traces.get(place)

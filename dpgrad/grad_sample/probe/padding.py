@@ -40,9 +40,9 @@ def _compared(short: Recording, long: Recording, padding: Padding, again: Callab
     tolerance = tolerance_for(long) / (1 if long.half_precision else 5)
     found: dict[tuple[Any, ...], tuple[int, int]] = {}
     culprit = "own loss" if short.targets != long.targets else None
-    for path, ours, theirs in zip(
-        trees.paths(long.output), trees.leaves(short.output), trees.leaves(long.output), strict=False
-    ):
+    shorter = dict(zip(trees.paths(short.output), trees.leaves(short.output), strict=True))
+    for path, theirs in zip(trees.paths(long.output), trees.leaves(long.output), strict=True):
+        ours: Any = shorter.get(path)
         if type(ours) is type(theirs) is Tensor and theirs.requires_grad and ours.ndim == theirs.ndim:
             dims = [dim for dim in range(ours.ndim) if ours.shape[dim] < theirs.shape[dim]]
             if len(dims) == 1:

@@ -72,6 +72,7 @@ class PlanCache:
             with self._trials(indices, now) as trials:
                 probe = Probe(trials, self.reader, arguments, rows, always_one_row=now.always_one_row)
                 if plan is not None and proved:
+                    trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
                     plan.outputs |= probe.examined().outputs.planned()
                 else:
                     plan = self._kept(kind, probe.plan(indices, self.unplanned))
@@ -101,7 +102,7 @@ class PlanCache:
 
     def _kept(self, kind: Any, plan: Plan) -> Plan:
         if (known := self._by_kind.get(kind)) is not None and known.for_many:
-            plan.keep_branches_of(known)
+            plan = plan.with_branches_of(known)
         self.newest = self._by_kind[kind] = plan
         if len(self._by_kind) > _MOST_PLANS:
             del self._by_kind[next(iter(self._by_kind))]

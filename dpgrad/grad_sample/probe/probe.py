@@ -45,8 +45,7 @@ class Probe:
                 records = [0, self.rows - 1][: self.rows]
                 reached = trials.recorded(first.pick(records), len(records)).reached
             if (reached & wanted) - plan.reached:
-                earlier, plan = plan, self._verified(self.examined(), indices, {})
-                plan.keep_branches_of(earlier)
+                plan = self._verified(self.examined(), indices, {}).with_branches_of(plan)
         return plan
 
     def _verified(
@@ -60,6 +59,7 @@ class Probe:
         plan = Verifier(trials, outputs, pick, [0, self.rows - 1][: self.rows]).settled(choice)
         plan.rows, plan.saved_bytes = self.rows, survey.first.saved_bytes / survey.first.rows
         plan.half_precision, plan.outputs = survey.first.half_precision, outputs.planned()
+        plan.unsplit = trials.unsplit
         return plan
 
     def examined(self) -> Examined:
@@ -105,7 +105,7 @@ class Probe:
         """By the values, which also show mixing through integers, such as an expert's capacity."""
         survey, trials = outputs.survey, self.trials
         place = outputs.depend_on_others()
-        if place is None and self.rows > 2:
+        if place is None and self.rows > 2 and not trials.repeats:
             with contextlib.suppress(Exception):  # The model may need two records.
                 place = outputs.differ_from(trees.leaves(trials.recorded(pick(batches[0][-1:]), 1).output))
         inner = independence.mixed_inside(survey, 10 * survey.tolerance, survey.first.rules, ("input",))

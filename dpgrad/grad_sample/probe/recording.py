@@ -116,6 +116,8 @@ class Recording(Observer):
         self.saved_bytes = 0
         self._storages = WeakIdKeyDictionary()  # Those that are counted already, or hold weights.
         self.half_precision = False
+        self.for_plan = True
+        self.arguments: list[Any] = []
         self.output: Any = None
         self.draws = False  # Whether it used Python's or NumPy's chance.
         self._grad_modes = [True]
@@ -124,15 +126,19 @@ class Recording(Observer):
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = super().run(func, name, args, kwargs)
+        made = [
+            leaf for leaf in trees.leaves(args[:1] if in_place(name) else result) if isinstance(leaf, Tensor)
+        ]
+        if not made:
+            return result
         with torch_private.without_torch_function():
-            leaves, outputs = trees.leaves((args, kwargs)), trees.leaves(result)
-            made = [leaf for leaf in (leaves[:1] if in_place(name) else outputs) if isinstance(leaf, Tensor)]
-            if not made:
-                return result
+            leaves = trees.leaves((args, kwargs))
             depths = self._routing_depths(leaves)
-            untracked = self._grad_modes[-1] and not torch.is_grad_enabled()
-            seen = Seen(described(leaves), described(outputs), bool(depths), untracked)
-            self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
+            # Only an operation on floating-point values may meet `RecordCopies`.
+            if self.for_plan and any(map(_is_inexact, leaves)):
+                untracked = self._grad_modes[-1] and not torch.is_grad_enabled()
+                seen = Seen(described(leaves), described(trees.leaves(result)), bool(depths), untracked)
+                self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
             if _routes(name, leaves, kwargs):
                 depths.append(len(self.stack))
             for tensor in made:
@@ -158,7 +164,8 @@ class Recording(Observer):
                 inside = False
 
     def _routing_depths(self, leaves: list[Any]) -> list[int]:
-        return [self._routed[leaf] for leaf in leaves if isinstance(leaf, Tensor) and leaf in self._routed]
+        tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor)) if self._routed else ()
+        return [self._routed[tensor] for tensor in tensors if tensor in self._routed]
 
     def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
         module = tap.module
@@ -196,7 +203,7 @@ class Recording(Observer):
                 seen.outputs = outputs
                 self.seen[kind, module, (site, ranks_of(calls[kind]))].append(seen)
             self._leave(module, output)
-            if "rule" in calls:
+            if "rule" in calls and self.for_plan:
                 self._check_rule(module, calls["rule"], output)
         return output
 
@@ -205,6 +212,8 @@ class Recording(Observer):
         return {module for kind, module, _ in self.seen if kind == "module"}
 
     def count_and_drop(self, tensor: Tensor) -> None:
+        if not self.for_plan:
+            return
         with torch_private.without_torch_function(), torch.no_grad():
             local = local_part(tensor)
             if local.layout == torch.strided and not local.is_nested:
@@ -248,6 +257,10 @@ class Recording(Observer):
                     "general fallback."
                 )
                 self.verified[module].__cause__ = error  # type: ignore[union-attr]
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 
 
 def _routes(name: str, leaves: list[Any], kwargs: dict[str, Any]) -> bool:

@@ -40,7 +40,7 @@ class WithoutChance(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-_Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+_GENERATORS = {random.Random, np.random.RandomState, np.random.Generator, torch.Generator}
 
 
 def _state(generator: Any) -> Any:
@@ -66,8 +66,7 @@ def _seed(generator: Any, seed: int) -> None:
 def generators_of(model: nn.Module) -> list[Any]:
     """Python's and NumPy's global generators, and those that the model's modules keep."""
     values = (value for module in model.modules() for value in vars(module).values())
-    own = [v for v in values if isinstance(v, _Generator) and not isinstance(v, random.SystemRandom)]
-    return [random, np.random, *own]
+    return [random, np.random, *(value for value in values if type(value) in _GENERATORS)]
 
 
 def states_of(generators: list[Any]) -> bytes:

@@ -70,6 +70,10 @@ class Survey:
                 ranks[module].add(frozenset(found))
         return any(len(found) > 1 for found in ranks.values())
 
+    def input_roles(self) -> list[Role]:
+        """Those of the model's arguments, even if its outputs have no layout."""
+        return [self.role(leaves) for leaves in zip(*(r.arguments for r in self.recordings), strict=False)]
+
     def returns_unbatched(self, module: nn.Module) -> bool:
         """Whether the module returns a tensor with one row, whatever the number of records."""
         outputs = (seen.outputs for key, run in self.first.seen.items() if key[1] is module for seen in run)

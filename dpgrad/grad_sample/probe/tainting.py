@@ -119,9 +119,7 @@ class Tainted(Observer):
 
     def prepared(self, arguments: Any) -> Any:
         """The model's arguments, which are changed in place."""
-        layouts = self.survey.layouts["module"][self.structure.root].values()
-        roles = next((layout.inputs for layout in layouts), ())
-        for leaf, role in zip(trees.leaves(arguments), roles, strict=False):
+        for leaf, role in zip(trees.leaves(arguments), self.survey.input_roles(), strict=False):
             if isinstance(leaf, Tensor) and (self.rows == 1 or isinstance(role, int)):
                 flow.set_trace(leaf, trace := self._by_rows(leaf, role))
                 if leaf.is_floating_point():

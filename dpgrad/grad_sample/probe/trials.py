@@ -12,8 +12,8 @@ from dpgrad import trees
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.inputs import Inputs, Picker
-from dpgrad.grad_sample.plan import Structure
-from dpgrad.grad_sample.probe.recording import Observer, Recording
+from dpgrad.grad_sample.plan import Path, Structure
+from dpgrad.grad_sample.probe.recording import Observer, Recording, described
 from dpgrad.grad_sample.probe.survey import Survey
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.layers import rule_for
@@ -38,7 +38,9 @@ class Trials:
             and (rule := rule_for(module)) is not None
         }
         self.mean_losses: dict[nn.Module, list[str | None]] = {}  # Where the default is wrong.
-        self._thinned: dict[int, bool] = {}  # By an output's place.
+        self.repeats = 0  # Which repeat of the checks this is. A repeat makes no plan, and records less.
+        self.unsplit: set[Path] = set()  # The outputs that are lists with an entry for each record.
+        self._thinned: dict[Path, bool] = {}
 
     @contextlib.contextmanager
     def set_up(self) -> Iterator[None]:
@@ -95,16 +97,27 @@ class Trials:
 
     def recorded(self, arguments: Any, rows: int, seed: int | None = None) -> Recording:
         recording = Recording(self.structure, self.rules, rows, self.reduction, self.mean_losses)
+        recording.for_plan = not self.repeats
+        recording.arguments = described(trees.leaves(arguments))
         recording.output = self.thinned(self.observed(recording, arguments, seed), rows)
         return recording
 
+    def pruned(self, output: Any, path: Path = ()) -> Any:
+        """The output without the entries of its `unsplit` lists, so that its leaves are the same in every run."""
+        if not any(list_path[: len(path)] == path for list_path in self.unsplit):
+            return output
+        if path in self.unsplit:
+            return []
+        parts = trees.children(output) or {}
+        return trees.changed(output, {key: self.pruned(part, (*path, key)) for key, part in parts.items()})
+
     def thinned(self, output: Any, rows: int) -> Any:
         """The output without its graph, and with few values of a last dimension as long as a vocabulary."""
-        leaves = trees.leaves(output)
-        for place, leaf in enumerate(leaves):
+        leaves = trees.leaves(output := self.pruned(output))
+        for place, (path, leaf) in enumerate(zip(trees.paths(output), leaves, strict=True)):
             if type(leaf) is Tensor and leaf.ndim > 1 and leaf.layout == torch.strided:
                 wide = leaf.shape[-1] > 16 * _STRIDE and leaf.numel() > _LARGE and leaf.shape[0] % rows == 0
-                thin = self._thinned.setdefault(place, wide and leaf.shape[-1] != rows)
+                thin = self._thinned.setdefault(path, wide and leaf.shape[-1] != rows)
                 values = leaf.detach()[..., ::_STRIDE].clone() if thin else leaf.detach()
                 leaves[place] = values.requires_grad_(leaf.requires_grad)
         return trees.rebuilt(output, leaves)
@@ -131,7 +144,20 @@ class Trials:
         ) from first_error
 
     def surveyed(self, pick: Picker, batches: list[list[int]]) -> Survey:
-        return Survey([self.recorded(pick(records), len(records)) for records in batches])
+        recordings = [self.recorded(pick(records), len(records)) for records in batches]
+        self.unsplit |= set(_growing_lists([recording.output for recording in recordings], ())) - {()}
+        for recording in recordings:
+            recording.output = self.pruned(recording.output)
+        return Survey(recordings)
+
+
+def _growing_lists(outputs: list[Any], path: Path) -> Iterator[Path]:
+    parts = [trees.children(output) or {} for output in outputs]
+    if any(part.keys() != parts[0].keys() for part in parts):
+        yield from [path] * isinstance(outputs[0], (list, tuple))
+    else:
+        for key in parts[0]:
+            yield from _growing_lists([part[key] for part in parts], (*path, key))
 
 
 def _partitions(rows: int) -> list[list[list[int]]]:

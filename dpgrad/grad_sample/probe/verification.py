@@ -132,12 +132,14 @@ class Verifier:
         )
         self.taps.activate(call)
         with Unwritten(self.structure).trial(self.trials.seed), batch.diverted(taker):
-            leaves = trees.leaves(scalars_expanded(self.structure.root(*args, **kwargs)))
+            output = self.trials.pruned(scalars_expanded(self.structure.root(*args, **kwargs)))
+            leaves = trees.leaves(output)
             with torch_private.without_torch_function():
                 live = [place for place in places if trees.tensors(leaves[place])[0].requires_grad]
                 edges = [get_gradient_edge(trees.tensors(leaves[place])[0]) for place in live]
                 seeds = [self._seed(leaves[place], place, rows, tainted) for place in live]
-                leaves = [_detached(leaf) for leaf in self.trials.thinned(leaves, rows)]
+                leaves = [_detached(leaf) for leaf in trees.leaves(self.trials.thinned(output, rows))]
+                del output  # Its logits may be the largest tensor of the step.
             if edges:  # Edges, unlike tensors, leave the mode on while checkpoints are recomputed.
                 torch.autograd.backward(edges, seeds)
             del edges, seeds

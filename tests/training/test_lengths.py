@@ -1,0 +1,202 @@
+"""A record's gradient does not depend on how far the collate function pads it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import dpgrad
+from dpgrad import PrivacyError
+from tests.support import models, reference
+from tests.support.ranks import run_on_ranks
+from tests.support.tiny import Net
+
+
+def texts(seed=0, lengths=(9, 4, 6, 3, 7)):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, 40, (length,), generator=generator) for length in lengths]
+
+
+def padder(side="right", *, width=0, first=True):
+    """Without `first`, no record's first token is a target."""
+
+    def collate(items):
+        ids = pad_sequence([*items, torch.ones(width, dtype=torch.long)], True, padding_side=side)[:-1]
+        mask = (ids != 0).long()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        labels = ids.masked_fill((mask == 0) | ((positions == 0) & (not first)), -100)
+        return {"input_ids": ids, "attention_mask": mask, "labels": labels} | (
+            {"position_ids": positions} if side == "left" else {}
+        )
+
+    return collate
+
+
+def made_private(model, items, collate, bound=1.0, batch_size=None, **options):
+    return dpgrad.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), 0.0),
+        data_loader=DataLoader(items, batch_size or len(items), collate_fn=collate),
+        noise_multiplier=0.0,
+        max_grad_norm=bound,
+        **options,
+    )
+
+
+def assert_as_alone(model, loss, items, collate):
+    alone = [reference.record_gradients(model, loss, collate([item])) for item in items]
+    gradients = {name: torch.cat([one[name] for one in alone]) for name in alone[0]}
+    bound = reference.norms_of(gradients).median().item()
+    made = made_private(model, items, collate, bound)
+    reference.run_epoch(*made, loss)
+    found = {name: len(items) * gradient for name, gradient in reference.gradients_of(made[0]).items()}
+    reference.assert_close(found, reference.clipped_sum(gradients, bound), 1e-5)
+
+
+def assert_refused(model, loss, items, collate):
+    with pytest.raises(PrivacyError, match="depends on how far .* padded"):
+        reference.run_epoch(*made_private(model, items, collate), loss)
+
+
+def logits(model, batch):
+    return model(**{key: value for key, value in batch.items() if key != "labels"}).logits[:, :-1].mT
+
+
+def outside(model, batch):
+    return F.cross_entropy(logits(model, batch), batch["labels"][:, 1:])
+
+
+def shifted_first(model, batch):
+    return F.cross_entropy(model(batch["input_ids"][:, :-1]).logits.mT, batch["labels"][:, 1:])
+
+
+def by_token(model, batch):
+    return F.cross_entropy(logits(model, batch), batch["labels"][:, 1:], reduction="none")
+
+
+@pytest.mark.parametrize("loss", [models.own_loss, outside, shifted_first])
+def test_padding_on_the_right_is_exact(loss):
+    assert_as_alone(models.llama(), loss, texts(), padder())
+
+
+@pytest.mark.parametrize("loss", [models.own_loss, outside])
+def test_padding_on_the_left_is_refused_until_the_first_token_is_no_target(loss):
+    model = models.llama()
+    for seed in range(20 if loss is models.own_loss else 2):
+        assert_refused(model, loss, texts(seed), padder("left"))
+    assert_as_alone(model, loss, texts(), padder("left", first=False))
+
+
+def test_padding_on_the_left_is_refused_in_bfloat16():
+    assert_refused(models.llama().bfloat16(), models.own_loss, texts(lengths=(100, 90)), padder("left"))
+
+
+def test_padding_to_a_fixed_length_is_part_of_the_record():
+    assert_as_alone(models.llama(), models.own_loss, texts(), padder("left", width=9))
+
+
+def test_padding_in_the_loop_is_found_by_its_mask():
+    def loss(model, batch):
+        return models.own_loss(model, padder("left")([torch.tensor(ids) for ids in batch]))
+
+    assert_refused(models.llama(), loss, [ids.tolist() for ids in texts()], list)
+
+
+OVER_THE_PADDING = {
+    "a mean over all positions": lambda m, b: by_token(m, b).mean(),
+    "a mean for each record": lambda m, b: by_token(m, b).mean(1).mean(),
+    "the width as a number": lambda m, b: by_token(m, b).sum() / b["labels"][:, 1:].numel(),
+    "pads as targets": lambda m, b: F.cross_entropy(logits(m, b), b["input_ids"][:, 1:]),
+    "the last position": lambda m, b: logits(m, b)[..., -1].square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", OVER_THE_PADDING)
+def test_a_loss_that_counts_the_padding_is_refused(name):
+    assert_refused(models.llama(), OVER_THE_PADDING[name], texts(), padder())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_pooling_must_leave_the_padding_out(masked):
+    def forward(self, ids):
+        mask = (ids != 0)[..., None] if masked else torch.ones_like(ids)[..., None]
+        return self.last((self.table(ids) * mask).sum(1) / mask.sum(1))
+
+    model = Net(forward, table=nn.Embedding(40, 4), last=nn.Linear(4, 2)).double()
+    (assert_as_alone if masked else assert_refused)(
+        model, lambda m, b: m(b["input_ids"]).square().mean(), texts(), padder()
+    )
+
+
+def test_a_translation_whose_labels_are_as_wide_as_its_inputs_is_exact():
+    def collate(items):
+        return padder()([source for source, _ in items]) | {
+            "labels": pad_sequence([t for _, t in items], True, -100)
+        }
+
+    assert_as_alone(
+        models.t5(),
+        models.own_loss,
+        list(zip(texts(0, (6, 2, 5)), texts(1, (5, 6, 6)), strict=True)),
+        collate,
+    )
+
+
+def longrope():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 2, "long_factor": [8.0] * 2}
+    return models.causal("phi3", original_max_position_embeddings=8, rope_parameters=rope)
+
+
+def test_frequencies_that_the_longest_record_sets_are_refused():
+    model = longrope()
+    for seed in range(20):
+        assert_refused(model, models.own_loss, texts(seed, (12, 4, 6)), padder())
+
+
+def test_a_batch_that_is_wider_than_any_before_is_tested_too():
+    items = texts(0, (6, 4, 5))
+    made = made_private(longrope(), items, padder())
+    for _ in range(4):
+        reference.run_epoch(*made, models.own_loss)
+    items[0] = texts(0, [12])[0]
+    with pytest.raises(PrivacyError, match="longrope"):
+        reference.run_epoch(*made, models.own_loss)
+
+
+def test_the_trial_collation_leaves_the_collate_functions_chance_alone():
+    def collate(items):
+        return padder()(items) | {"draw": torch.rand(len(items))}
+
+    loader = made_private(models.llama(), texts(), collate)[2]
+    torch.manual_seed(1)
+    found = next(iter(loader))["draw"]
+    torch.manual_seed(1)
+    assert torch.equal(found, next(iter(DataLoader(texts(), 5, collate_fn=collate)))["draw"])
+
+
+def check_sharded():
+    model = dpgrad.shard(models.llama())
+    reference.run_epoch(*made_private(model, texts(), padder()), models.own_loss)
+    assert_refused(dpgrad.shard(models.llama()), models.own_loss, texts(), padder("left"))
+
+
+def test_sharded_ranks_test_the_padding_together():
+    run_on_ranks(check_sharded, 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "collate", "loss", "passes"),
+    [
+        (models.llama, padder(), models.own_loss, True),
+        (models.llama, padder("left", first=False), models.own_loss, True),
+        (models.llama, padder("left"), models.own_loss, False),
+        (models.llama, padder(), OVER_THE_PADDING["a mean over all positions"], False),
+        (longrope, padder(), models.own_loss, False),
+    ],
+)
+def test_check_takes_the_padding_off(build, collate, loss, passes):
+    result = dpgrad.check(build(), loss, collate(texts()), verbose=False)
+    assert result.ok is passes
+    assert passes or "padded" in result.problems[0]
