@@ -1,146 +1,137 @@
-"""Tries transformers architectures, unmodified and with their own loss, against the float64 one-record loop.
+"""Tries every language model of transformers, small and unmodified, against the float64 one-record loop.
 
-Prints a Markdown table. Exits with an error if any result is wrong, or ends in anything but a refusal.
+The models come from transformers' own mappings for three tasks. Each trains with its own loss: once on
+records that were padded beforehand, and once with a collate function that pads to the longest record.
+
+Prints a Markdown table and the counts. Exits with an error if a result is wrong, or ends in anything but a
+refusal.
 """
 
 import argparse
+import contextlib
 import sys
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers.models.auto import modeling_auto
 
 import dpgrad
+from benchmarks.shrinking import small_configs
 from tests.support import models, reference
 
-CAUSAL, MASKED, PAIRS = "AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM"
-TEXT, IMAGE = "AutoModelForSequenceClassification", "AutoModelForImageClassification"
 TASKS = {
-    CAUSAL: "causal LM",
-    MASKED: "masked LM",
-    PAIRS: "sequence to sequence",
-    TEXT: "text classifier",
-    IMAGE: "image classifier",
+    "causal": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "masked": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "seq2seq": ("AutoModelForSeq2SeqLM", modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
 }
-
-# Each configuration takes those of these that it has.
-SMALL = {
-    **models.DECODER,
-    **dict.fromkeys(["encoder_layers", "decoder_layers", "num_layers", "num_decoder_layers"], 2),
-    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
-    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "ffn_dim", "d_ff", "hidden_dim", "d_inner"], 24),
-    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "embedding_size"], 8),
-    **dict.fromkeys(["num_experts", "num_local_experts", "head_dim", "d_kv", "d_head", "rotary_dim"], 4),
-    **dict.fromkeys(["word_embed_proj_dim", "pooler_hidden_size"], 16),
-    "num_experts_per_tok": 2,
-    "decoder_start_token_id": 1,
-    "image_size": 16,
-    "patch_size": 4,
-}
-STAGES = {"depths": [1, 1], "hidden_sizes": [8, 16], "num_stages": 2}
-ARCHITECTURES: list[tuple[str, str, dict[str, Any]]] = [
-    *[
-        (kind, CAUSAL, {})
-        for kind in ["qwen2", "gemma", "gemma2", "phi", "phi3", "olmo2", "granite", "cohere", "starcoder2"]
-    ],
-    *[
-        (kind, CAUSAL, {})
-        for kind in [
-            "stablelm",
-            "gpt_neox",
-            "gptj",
-            "opt",
-            "bloom",
-            "falcon",
-            "qwen2_moe",
-            "qwen3_moe",
-            "olmoe",
-        ]
-    ],
-    ("gpt_oss", CAUSAL, {}),
-    ("mamba", CAUSAL, {"state_size": 4, "intermediate_size": 32}),
-    *[(kind, MASKED, {}) for kind in ["roberta", "distilbert", "albert", "electra", "mpnet", "modernbert"]],
-    ("deberta-v2", TEXT, {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
-    ("xlnet", TEXT, {}),
-    *[(kind, PAIRS, {}) for kind in ["bart", "mt5", "pegasus", "marian"]],
-    ("deit", IMAGE, {"architectures": ["DeiTForImageClassification"]}),
-    ("dinov2", IMAGE, {}),
-    (
-        "swin",
-        IMAGE,
-        {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 2, "patch_size": 2},
-    ),
-    ("convnext", IMAGE, STAGES),
-    ("convnextv2", IMAGE, STAGES),
-    ("resnet", IMAGE, STAGES),
-]
+_MOST_PARAMETERS = 3_000_000
+_FILLERS = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+Batch = dict[str, Tensor]
 
 
-def small_model(kind: str, auto: str, extra: dict[str, Any]) -> Any:
-    default = transformers.AutoConfig.for_model(kind)
-    computed = {name for name in SMALL if isinstance(getattr(type(default), name, None), property)}
-    config = {name: value for name, value in SMALL.items() if name not in computed and hasattr(default, name)}
-    for name, value in default.to_dict().items():
-        if any(word in name for word in ("drop", "jitter")) and isinstance(value, float):
-            config[name] = 0.0
-    if "num_experts_per_tok" in config:
-        config["experts_implementation"] = "eager"  # The grouped kernel has no float64.
-    if kind in ("swin", "convnext", "convnextv2", "resnet"):
-        config = {
-            name: value
-            for name, value in config.items()
-            if name not in models.DECODER and name != "num_layers"
-        }
-    return models.built(auto, kind, **config | extra)
+def candidates(kind: str, auto: str) -> Iterator[Any]:
+    for config in small_configs(kind):
+        with contextlib.suppress(Exception):
+            with torch.device("meta"):
+                size = sum(p.numel() for p in getattr(transformers, auto).from_config(config).parameters())
+            if size <= _MOST_PARAMETERS:
+                torch.manual_seed(0)
+                yield models.shaken(getattr(transformers, auto).from_config(config))
 
 
-def batch_for(auto: str) -> dict[str, torch.Tensor]:
-    classes = torch.arange(5) % 2
-    if auto == IMAGE:
-        return {"pixel_values": torch.randn(5, 3, 16, 16, dtype=torch.float64), "labels": classes}
-    return models.tokens() | ({"labels": classes} if auto == TEXT else {})
+def loss_of(model: Any, batch: Batch) -> Tensor:
+    torch.manual_seed(0)  # Some models draw in every forward pass.
+    return models.own_loss(model, batch)
 
 
-def outcome(model: Any, batch: dict[str, torch.Tensor]) -> tuple[str, str]:
+def runnable(kind: str, auto: str, batch: Batch) -> tuple[Any, Batch] | None:
+    """A small model on which the plain loop runs, and the loop's gradients."""
+    for model in candidates(kind, auto):
+        with contextlib.suppress(Exception):
+            gradients = reference.record_gradients(model, loss_of, batch)
+            loss_of(model, batch)
+            if all(values.isfinite().all() for values in gradients.values()):
+                return model, gradients
+    return None
+
+
+def padded(records: list[Batch]) -> Batch:
+    return {
+        key: pad_sequence([one[key] for one in records], True, filler) for key, filler in _FILLERS.items()
+    }
+
+
+def outcome(model: Any, gradients: Batch, loader: DataLoader[Any], tolerance: float) -> tuple[str, str]:
+    bound, engine = reference.norms_of(gradients).median().item(), dpgrad.PrivacyEngine()
     try:
-        dpgrad.ModuleValidator.validate(model, strict=True)
-        gradients = reference.record_gradients(model, models.own_loss, batch)
-        bound = reference.norms_of(gradients).median().item()
-        private, optimizer, loader = reference.made_private(model, batch, bound)
-        reference.run_epoch(private, optimizer, loader, models.own_loss)
+        private, optimizer, loader = engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), 0.0),
+            data_loader=loader,
+            noise_multiplier=0.0,
+            max_grad_norm=bound,
+        )
+        reference.run_epoch(private, optimizer, loader, loss_of)
     except dpgrad.PrivacyError as error:
-        return "refused", str(error).split(". ")[0]
+        return "refused", str(error).split(". ")[0].split(", which")[0]
+    except Exception as error:
+        return "ERROR", repr(error)[:200]
     expected = reference.clipped_sum(gradients, bound)
-    found = {name: 5 * gradient for name, gradient in reference.gradients_of(private).items()}
+    found = {name: len(loader.dataset) * g for name, g in reference.gradients_of(private).items()}
     error = reference.distance(found, expected) / reference.distance(
         expected, {n: 0 * v for n, v in expected.items()}
     )
-    slower = sorted({cls for _, cls, method in private._tracker.plans.methods() if "fallback" in method})
-    return (
-        "exact" if error <= 1e-6 else f"WRONG by {error:.1e}",
-        f"Fallback: {', '.join(slower)}" if slower else "",
-    )
+    if not error <= tolerance:
+        return "WRONG", f"by {error:.1e}"
+    return "exact", "" if engine.report(1e-5)["loss_checked"] else "Its loss was not followed."
+
+
+def outcomes(kind: str, auto: str) -> list[tuple[str, str]]:
+    batch = models.tokens(length=8)
+    if (found := runnable(kind, auto, batch)) is None:
+        return [("not run", "No small float64 model of it runs without dpgrad.")] * 2
+    model, gradients = found
+    results = [outcome(model, gradients, reference.loader_over(batch), 1e-5)]
+    lengths = batch["attention_mask"].sum(1).tolist()
+    records = [
+        {key: values[row, :length] for key, values in batch.items()} for row, length in enumerate(lengths)
+    ]
+    model = runnable(kind, auto, batch)[0]
+    try:
+        alone = [reference.record_gradients(model, loss_of, padded([record])) for record in records]
+    except Exception:
+        return [*results, ("not run", "It does not take every length.")]
+    gradients = {name: torch.cat([one[name] for one in alone]) for name in gradients}
+    return [*results, outcome(model, gradients, DataLoader(records, len(records), collate_fn=padded), 1e-4)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", help="model types to try (default: all)")
+    parser.add_argument("kinds", nargs="*", help="model types or tasks to try (default: all)")
     kinds = parser.parse_args().kinds
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    print("| Architecture | Task | Result | Note |\n|---|---|---|---|")
-    results = []
-    for kind, auto, extra in ARCHITECTURES:
-        if kind in kinds or not kinds:
-            try:
-                result, note = outcome(small_model(kind, auto, extra), batch_for(auto))
-            except Exception as error:
-                result, note = "ERROR", repr(error)[:200]
-            results.append(result)
-            print(f"| {kind} | {TASKS[auto]} | {result} | {note} |", flush=True)
-    print(f"\n{results.count('exact')} exact and {results.count('refused')} refused, of {len(results)}.")
-    sys.exit(not set(results) <= {"exact", "refused"})
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    print("| Model | Task | Padded beforehand | Padded by batch | Note |\n|---|---|---|---|---|")
+    counts: dict[tuple[str, str], Counter[str]] = {}
+    for task, (auto, mapping) in TASKS.items():
+        for kind in (kind for kind in mapping if not kinds or kind in kinds or task in kinds):
+            (fixed, note), (by_batch, other) = outcomes(kind, auto)
+            print(f"| {kind} | {task} | {fixed} | {by_batch} | {note or other} |", flush=True)
+            counts.setdefault((task, "beforehand"), Counter())[fixed] += 1
+            counts.setdefault((task, "by batch"), Counter())[by_batch] += 1
+    print()
+    for (task, padding), found in counts.items():
+        print(
+            f"{task}, padded {padding}:", ", ".join(f"{count} {name}" for name, count in found.most_common())
+        )
+    sys.exit(any(found["WRONG"] or found["ERROR"] for found in counts.values()))
 
 
 if __name__ == "__main__":

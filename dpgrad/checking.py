@@ -155,7 +155,9 @@ class _Trial:
     def _moved_by_padding(self) -> float:
         """How much of the most padded record's gradient changes without its padding."""
         padding = lengths.by_mask(self.pick(list(range(self.rows)))) if self.batch_first else None
-        for shorter in lengths.without(padding, self.pick([padding.row]), 0) if padding else ():
+        if padding is None:
+            return 0.0
+        for shorter in lengths.without(padding, self.pick([padding.row]), 0):
             with contextlib.suppress(Exception):  # The model may take one length only.
                 self._backward(shorter)
                 bare, padded = self._gradient(), self._plain_gradient([padding.row])

@@ -86,10 +86,9 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             trace = op.trace(tensor)
             if trace is not None and trace.scope is not scope:
                 op.traces[id(tensor)] = _lost(scope, tensor, "a value from another batch")
-            elif trace is None and scope.memory is not None and not self.inside:
-                if tensor.grad_fn is not None and _may_come_from_model(tensor.grad_fn):
-                    reason = "a tensor that the model did not return, or that compiled code made"
-                    op.traces[id(tensor)] = _lost(scope, tensor, reason)
+            elif trace is None and scope.memory and not self.inside and _may_come_from_model(tensor.grad_fn):
+                reason = "a tensor that the model did not return, or that compiled code made"
+                op.traces[id(tensor)] = _lost(scope, tensor, reason)
         if scope.escapes and scope.memory is not None:
             for value in op.arguments.values():
                 if (number := self._number(value, op)) is not None:
@@ -137,7 +136,7 @@ def is_output(node: Node) -> bool:
     return "dpgrad output" in node.metadata  # type: ignore[operator]
 
 
-def _may_come_from_model(node: Node) -> bool:
+def _may_come_from_model(node: Node | None) -> bool:
     return any(
         count >= _LONGEST_HISTORY
         or is_output(earlier)

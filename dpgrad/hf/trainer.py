@@ -23,6 +23,7 @@ from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
 from dpgrad.files import replacing
 from dpgrad.grad_sample import GradSampleModule
+from dpgrad.grad_sample.probe.plan_cache import CHECKING
 from dpgrad.hf import refusals
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.slots import Slot, Slots
@@ -161,6 +162,8 @@ class PrivateTrainer(Trainer):
         self._noised_norm = torch.zeros((), device=self.args.device)
         self._last_loss = torch.zeros((), device=self.args.device)
         self.callback_handler.train_dataloader = loader
+        if self.is_world_process_zero():
+            print(CHECKING, flush=True)
         return model, Slots(loader, self.args.gradient_accumulation_steps)
 
     def _made_private(self, model: nn.Module, loader: DataLoader[Any], steps: int) -> tuple[Any, ...]:

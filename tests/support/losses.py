@@ -1,7 +1,7 @@
 """Losses as people write them. Each takes the model's output and the batch, and gives a scalar.
 
-The model gives `[B, T, C]` scores. The batch has `tokens` `[B, T]` with -100 for padding, one `label` for each
-record, and real-valued `targets` `[B, T, C]`.
+The model gives `[B, T, C]` scores. The batch has `tokens` `[B, T]` with -100 for padding, one `label` for
+each record, and real-valued `targets` `[B, T, C]`.
 """
 
 import torch

@@ -20,6 +20,7 @@ from dpgrad.cli.finetune.job import Job, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
 from dpgrad.cli.problems import Problem
+from dpgrad.grad_sample.probe.plan_cache import CHECKING
 
 _UNIT = "record of the data file"
 
@@ -39,6 +40,7 @@ def train(job: Job, device: torch.device) -> None:
             )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "delta=")  # The report holds it, and it is said once below.
+            warnings.filterwarnings("ignore", ".*is taken per record")  # The user has not written this loss.
             report = _fit(job, loaded, device)
         loaded.gather()
         on_first_rank(lambda: _export(job, loaded, report))
@@ -85,6 +87,8 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         moment = "at the checkpoint" if optimizer.steps else "before training"
         _say(f"Loss on {len(job.held_out)} evaluation records {moment}: {evaluate():.4f}")
     done = optimizer.steps
+    if done < job.steps:
+        _say(CHECKING)
     with tqdm(total=job.steps, initial=done, unit="step", disable=not is_first_rank()) as bar:
         due = 0.0
         while optimizer.steps < job.steps:

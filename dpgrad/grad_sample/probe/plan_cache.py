@@ -22,6 +22,8 @@ from dpgrad.layers.registry import BY_USERS
 from dpgrad.mechanism.sampling import Padding
 
 _MOST_PLANS = 32
+# For a front end to show before the first step, which would otherwise seem to hang.
+CHECKING = "Checking that the model and its loss keep the records apart, so the first step takes longer."
 
 
 class Occasion(NamedTuple):

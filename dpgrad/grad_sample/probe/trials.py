@@ -103,7 +103,7 @@ class Trials:
         return recording
 
     def pruned(self, output: Any, path: Path = ()) -> Any:
-        """The output without the entries of its `unsplit` lists, so that its leaves are the same in every run."""
+        """The output with its `unsplit` lists emptied, so that its leaves are the same in every run."""
         if not any(list_path[: len(path)] == path for list_path in self.unsplit):
             return output
         if path in self.unsplit:
