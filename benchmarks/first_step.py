@@ -57,7 +57,9 @@ def main() -> None:
         return
     command = [sys.executable, "-m", "benchmarks.first_step", *sys.argv[1:], "--only"]
     plain, private = (json.loads(subprocess.check_output([*command, name])) for name in ("plain", "private"))
-    checks, repeat = ((private[name] - private["steady"]) / plain["steady"] for name in ("first", "repeat"))
+    # A plain first step is slower too: it allocates, and makes the optimizer's state.
+    extra = {key: private[key] - private["steady"] - (plain[key] - plain["steady"]) for key in plain}
+    checks, repeat = (extra[key] / plain["steady"] for key in ("first", "repeat"))
     memory = private["peak"] / plain["peak"]
     print(f"A plain step takes {plain['steady']:.2f} s.")
     print(f"The first step's checks take {checks:.1f} plain steps, and a repeat takes {repeat:.1f}.")

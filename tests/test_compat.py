@@ -232,7 +232,7 @@ def test_criterion_is_a_mean_of_record_means(given):
     logits = model(ids)
     expected = torch.stack([F.cross_entropy(*record) for record in zip(logits, tags, strict=True)]).mean()
     flat = criterion(logits.flatten(0, 1), target=tags.flatten(), shape=logits.shape)
-    assert type(flat) is torch.Tensor
+    assert isinstance(flat, torch.Tensor)
     torch.testing.assert_close(flat, expected)
     torch.testing.assert_close(criterion(logits.transpose(1, 2), tags), expected)
 

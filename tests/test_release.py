@@ -76,6 +76,7 @@ def test_the_states_of_an_optimizer_and_an_accountant():
         state["param_groups"][0]["dpgrad_privacy"] for state in (run.state(), STATES["optimizer"])
     )
     saved, stored = json.loads(saved), json.loads(stored)
+    assert saved["spent"].pop("loss_checked") is False  # The release did not check it.
     assert saved["spent"].pop("setup").keys() == stored["spent"].pop("setup").keys() and saved == stored
 
 

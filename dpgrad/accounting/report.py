@@ -89,7 +89,7 @@ def privacy_report(
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
         "loss_checked": bool(loss_checked),
-        "loss": _LOSS[bool(loss_checked)],
+        "loss_statement": _LOSS[bool(loss_checked)],
         "accountant": name_of(accountant),
         "budget": None if budget is None else {"epsilon": budget.epsilon, "delta": budget.delta},
         "history": [list(run) for run in history],

@@ -66,6 +66,7 @@ def _part(op: Operation, dim: int, index: slice | int) -> Trace:
     owners = source.owners
     if owners.shape[dim] == 1:
         return op.moved(owners if isinstance(index, slice) else owners.squeeze(dim))
+    op.scope.rearranged = True
     part = np.asarray(owners[(slice(None),) * dim + (index,)])
     if source.sorted_by and isinstance(index, slice) and len(own.rows_in(part)) < len(own.rows_in(owners)):
         code = COUPLED if op.first.requires_grad else LOST  # The hardest examples, or an expert's tokens.
@@ -193,7 +194,7 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
             else:
                 arrays.append(_values(index))
                 bys.append(op.owners(index))
-        owners = own.spread(owners, source.shape, dims)
+        owners, op.scope.rearranged = own.spread(owners, source.shape, dims), True
     by_dim = dict(zip(dims, arrays, strict=True))
     values = np.asarray(owners[tuple(by_dim.get(dim, slice(None)) for dim in range(source.ndim))])
     rank = op.out.ndim - (source.ndim - len(dims))
@@ -219,6 +220,7 @@ def read(op: Operation) -> Trace:
 def _gathered(op: Operation, dim: int, index: Tensor) -> Owners:
     owners = op.owners(op.first)
     owners = owners[tuple(slice(None) if d == dim else slice(size) for d, size in enumerate(index.shape))]
+    op.scope.rearranged |= owners.shape[dim] > 1
     return owners if owners.shape[dim] == 1 else np.take_along_axis(owners, _values(index), dim)
 
 
@@ -248,9 +250,14 @@ def positions(op: Operation) -> Trace:
     return op.result(own.bent(owners)[:, None], ragged=several)
 
 
-def _scattered(target: Owners, shape: Sequence[int], places: tuple[Any, ...], values: Owners) -> Owners:
-    """The target's owners, with those of the values added at these places."""
-    high = np.broadcast_to(target, shape).copy()
+def _scattered(
+    op: Operation, shape: Sequence[int], places: tuple[Any, ...], values: Owners, overwrites: bool
+) -> Owners:
+    """The first argument's owners, with those of the values added at these places."""
+    op.scope.rearranged = True
+    high = np.broadcast_to(op.owners(op.first), shape).copy()
+    if overwrites:
+        high[places] = NOBODY
     low = np.where(high == NOBODY, np.iinfo(np.int32).max, high)
     np.maximum.at(high, places, values)
     np.minimum.at(low, places, np.where(values == NOBODY, np.iinfo(np.int32).max, values))
@@ -279,7 +286,8 @@ def scattered(op: Operation) -> Trace:
         return _after_write(op, own.added(target, values), source, [index])
     places = list(np.indices(index.shape, sparse=True))
     places[dim] = _values(index)
-    owners = _scattered(target, op.first.shape, tuple(places), np.broadcast_to(values, index.shape))
+    overwrites = op.name == "scatter" and op["reduce"] is None
+    owners = _scattered(op, op.first.shape, tuple(places), np.broadcast_to(values, index.shape), overwrites)
     return _after_write(op, own.compact(owners), source, [index])
 
 
@@ -319,7 +327,7 @@ def written(op: Operation) -> Trace:
     new = own.multiplied(op.owners(values, dims[0] + rank + after), by)
     outer = [*new.shape[: dims[0]], *[1] * len(dims), *new.shape[new.ndim - after :]]
     shape = [op.first.shape[d] if d in dims else max(target.shape[d], outer[d]) for d in range(ndim)]
-    if op.name in ("index_copy", "index_put", "_index_put_impl") and not op["accumulate"]:
-        target = np.broadcast_to(target, shape).copy()
-        target[tuple(places)] = NOBODY
-    return _after_write(op, own.compact(_scattered(target, shape, tuple(places), new)), values, indices)
+    overwrites = op.name in ("index_copy", "index_put", "_index_put_impl") and not op["accumulate"]
+    return _after_write(
+        op, own.compact(_scattered(op, shape, tuple(places), new, overwrites)), values, indices
+    )

@@ -78,6 +78,7 @@ class Operation:
         return self.result(owners, UNIT if trace is None else trace.terms)
 
     def lost(self, ndim: int) -> Trace:
+        self.scope.rearranged = True
         return Trace(self.scope, own.everywhere(LOST, ndim), cause=Cause(self.place()))
 
 

@@ -57,6 +57,7 @@ class Scope:
     escapes: list[Escape] = field(default_factory=list)
     spilled: Place | None = None  # Where the records' values left torch. Any plain tensor may hold them now.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
+    rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
     doubt: str | None = None
     running: Verdict | None = None  # On the loss from which backward is running.
     number: int = field(default_factory=lambda: next(_numbers))  # Where two meet, the later one counts.

@@ -71,6 +71,10 @@ class Batch:
         self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
 
     @property
+    def real_rows(self) -> int:
+        return len(range(self.rows)[self.real] if isinstance(self.real, slice) else self.real)
+
+    @property
     def summed(self) -> bool:
         """Whether it is too late for another gradient."""
         return self.phase is Phase.SUMMED or self.phase is Phase.TAKEN

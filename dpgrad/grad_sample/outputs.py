@@ -28,23 +28,30 @@ def named(path: Path) -> str:
 
 def read_rows(call: Call, arguments: Any) -> None:
     """Take the rows' order from the inputs' traces, and let the loss be judged."""
-    batch = call.batch
+    batch, problem, whole = call.batch, None, []
     for tensor in trees.tensors(arguments):
         trace = flow.trace_of(tensor) if type(tensor) is marks.Marked else None
         if trace is None or trace.scope.rows != call.rows or call.rows not in tensor.shape:
             continue
         if batch.scope.memory is None and not batch.calls:
             batch.scope = trace.scope
-        if trace.scope is not batch.scope:
+        if trace.scope is not batch.scope or trace.ragged:
             continue
-        if trace.worst in (own.TOTAL, own.COUPLED) and trace.cause and call.memory and call.rows > 1:
-            batch.refuse(
-                "A row of the model's inputs depends on other records, through "
-                f"{trace.cause.pool or trace.cause.place}, so one record's influence is not bounded. "
-                "Transform each record by itself, with statistics from public data."
-            )
-        elif trace.is_clean and trace.owners.size == call.rows == len(own.rows_in(trace.owners)):
-            call.order = (trace.owners.reshape(-1) >> 1).tolist()
+        # Integers with one dimension may be offsets, which say where each record's own entries are.
+        if trace.cause and trace.worst != own.LOST and (tensor.ndim > 1 or tensor.is_floating_point()):
+            problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
+        elif trace.is_clean:
+            rows = own.rows_in(trace.owners)
+            whole.append(len(rows) >= batch.real_rows)
+            if trace.owners.size == call.rows == len(rows):
+                call.order = (trace.owners.reshape(-1) >> 1).tolist()
+    if whole and not any(whole):
+        problem = "repeats another, in the place of its own record"
+    if problem and call.memory and call.rows > 1:
+        batch.refuse(
+            f"A row of the model's inputs {problem}, so one record's influence is not bounded. Transform "
+            "each record by itself, and with statistics from public data."
+        )
     batch.scope.memory = call.memory
 
 

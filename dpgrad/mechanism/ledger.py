@@ -59,7 +59,7 @@ class Spent:
             require_count("streams", saved["streams"], least=0),
             require_count("draws", saved["draws"], least=0),
             saved["budget"] and Budget(saved["budget"]["epsilon"], saved["budget"]["delta"]),
-            saved["setup"] and Setup(**saved["setup"]),
+            saved["setup"] and Setup(**saved["setup"], loss_checked=saved.get("loss_checked") is True),
         )
 
 
@@ -120,13 +120,15 @@ class Ledger:
         self.setup = self.setup and dataclasses.replace(self.setup, loss_checked=False)
 
     def saved(self) -> dict[str, Any]:
+        setup = None if self.setup is None else dataclasses.asdict(self.setup)
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
             "by_optimizer": {name: _listed(steps) for name, steps in self._by_optimizer.items()},
             "streams": self._streams,
             "draws": self._draws_used,
             "budget": self.budget and {"epsilon": self.budget.epsilon, "delta": self.budget.delta},
-            "setup": self.setup and dataclasses.asdict(self.setup),
+            "setup": setup,
+            "loss_checked": bool(setup and setup.pop("loss_checked")),  # Where an older reader passes it by.
         }
 
     def join(self, other: Spent) -> None:

@@ -23,7 +23,7 @@ from dpgrad.mechanism.sampling import Microbatch
 _MOST_WAITING = 4096
 _ONE_ROW_EACH = "Transform each record by itself, and keep it in one row."
 _IN_ROWS = (
-    "Each record needs one row of its own in the model's first input. A batch of graphs, a list of tensors "
+    "The model's first input needs one row per record. A batch of graphs, a list of tensors "
     "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, stack "
     "them, and pass a mask. Set batch_first=False if they lie along dimension 1. To split a batch, use "
     "max_physical_batch_size."

@@ -31,7 +31,8 @@ def private_traffic(parallelise, records=8, **options):
     model, optimizer, loader = reference.made_private(
         parallelise(models.llama(tied=False)), models.tokens(records), noise_multiplier=1.0, **options
     )
-    reference.run_epoch(model, optimizer, loader, models.own_loss)
+    for _ in range(2):  # These steps run the checks.
+        reference.run_epoch(model, optimizer, loader, models.own_loss)
     with Traffic() as traffic:
         reference.run_epoch(model, optimizer, loader, models.own_loss)
     return traffic.counts

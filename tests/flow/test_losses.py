@@ -186,6 +186,11 @@ def test_inputs_that_were_scaled_by_the_batch_are_refused():
         trained(lambda m, b: m(b["x"] / b["x"].std()).mean(), batch_of())
 
 
+def test_inputs_that_repeat_one_record_are_refused():
+    with pytest.raises(PrivacyError, match="repeats another"):
+        trained(lambda m, b: m(b["x"][:1].expand_as(b["x"])).mean(), batch_of())
+
+
 def test_a_discriminator_trains_beside_its_generator():
     generator = nn.Linear(3, 5).double()
     other = torch.optim.SGD(generator.parameters(), 0.1)
@@ -232,7 +237,7 @@ def test_a_loss_that_cannot_be_followed_trains_and_the_report_says_so(name):
     with pytest.warns(UserWarning, match="could not be checked"):
         report = trained(of_model(UNFOLLOWED[name]), batch_of()).report(1e-5)
     assert not report["loss_checked"]
-    assert report["loss"].startswith("Not checked")
+    assert report["loss_statement"].startswith("Not checked")
     assert any("A loss" in item for item in report["not_covered"])
 
 

@@ -30,7 +30,8 @@ def test_a_pretrained_llama_trains_on_after_an_evaluation(tmp_path, strategy):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64).train()
     twin, batch, calls = models.llama(), models.tokens(), []
     made = private, *_ = reference.made_private(model, batch, 0.1, strategy=strategy)
-    assert_next_step_is_exact(made, twin, models.own_loss, batch)
+    for _ in range(4):  # The next two steps repeat no check.
+        assert_next_step_is_exact(made, twin, models.own_loss, batch)
     hook = model.register_forward_pre_hook(lambda *_: calls.append(1))
     for _ in range(2):
         with torch.no_grad():
@@ -122,7 +123,8 @@ def test_the_forward_of_a_whole_class(monkeypatch):
 def test_a_new_forward_is_checked_like_the_first():
     model, batch = network(), sequences()
     made = reference.made_private(model, batch)
-    reference.run_epoch(*made, squares)
+    for _ in range(2):  # The third step repeats no check by itself.
+        reference.run_epoch(*made, squares)
     model.block.forward = lambda x: model.block.inner(x - x.mean(0))
     with pytest.raises(dpgrad.PrivacyError, match="mixes records"):
         reference.run_epoch(*made, squares)

@@ -84,7 +84,9 @@ def test_with_activation_checkpointing(name, reentrant):
 @pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2", "bert masked", "lora"])
 def test_every_layer_takes_a_hand_written_rule(name):
     model, batch = CASES[name]()
-    result = dpgrad.check(model, models.own_loss, batch, verbose=False)
+    result = dpgrad.check(
+        model, models.own_loss, models.tokens() if name == "mistral" else batch, verbose=False
+    )
     assert result.ok
     assert not [layer for layer in result.layers if "fallback" in layer[2]]
 

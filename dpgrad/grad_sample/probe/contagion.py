@@ -84,10 +84,12 @@ class Contagion:
             usable = run is not None and len(run.leaves) == len(outputs.pair)
             culprit = self._reached(outputs, run, outputs.pair, victim) if run and usable else None
             crossing = run.observer.tainter.crossing if run else None
-            if not usable or (culprit and run and not (run.observer.is_certain and self._is_finite())):
+            proved = culprit and run and run.observer.is_certain and self._is_finite()
+            if outputs.seedable and not proved and (culprit or not usable):
                 culprit = self._moved(outputs, victim)
             if culprit:
                 independence.refuse_mixing(culprit, crossing)
+        outputs.rearranges = self.first is None or self.first.observer.scope.rearranged
         if self.first is not None and len(self.first.traces) == len(outputs.pair):
             outputs.traces = {place: trace for place, trace in enumerate(self.first.traces) if trace}
             outputs.derived = {
@@ -107,7 +109,7 @@ class Contagion:
         return next(itertools.chain(inner, self._differing(outputs, run.leaves, plain, victim)), None)
 
     def _differing(self, outputs: Outputs, found: list[Any], plain: list[Any], victim: int) -> list[str]:
-        tolerance = self.survey.tolerance if outputs.repeatable else torch.inf
+        tolerance = self.survey.tolerance if outputs.seedable else torch.inf
         names = []
         for place in outputs.batched:
             before, after = (outputs.rows_of(run, place, 2)[1 - victim] for run in (plain, found))

@@ -67,6 +67,8 @@ class Outputs:
         }
         self.time_first: set[int] = set()
         self.repeatable = True  # False if the outputs are random even under `WithoutChance`.
+        self.seedable = True  # False if they are random even under one seed.
+        self.rearranges = True  # False if the traces show that no operation takes the rows apart.
         self.paths = trees.paths(survey.first.output)
         self.pair = self.runs[
             survey.rows.index(2) if 2 in survey.rows else 0

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from dpgrad import trees
 from dpgrad.distributed import unsupported
+from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
+from dpgrad.flow.trace import storage_of
 from dpgrad.grad_sample import inputs, lengths
 from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.plan import Plan, Structure
@@ -62,7 +64,7 @@ class PlanCache:
         kind = self._kind(arguments, indices)
         plan = self._by_kind.get(kind)
         proved = plan is not None and not self.unplanned and (plan.for_many or now.always_one_row)
-        due = not proved or (plan is not None and now.step >= 2 * plan.checked_at)
+        due = not proved or (plan is not None and now.step >= 2 * plan.checked_at and self._has_values())
         lockstep, padding, own = self.topology.in_lockstep, now.padding, True
         if now.padded_in_loop and due:
             padding = lengths.by_mask(arguments)
@@ -101,6 +103,10 @@ class PlanCache:
             raise PrivacyError(now.mismatch) from error  # What the probe made of such rows would mislead.
         finally:
             self.probing = False
+
+    def _has_values(self) -> bool:
+        """Not so in a simulation, on the meta device or on fake tensors."""
+        return storage_of(local_part(self.topology.parameters[0].data)).device.type != "meta"
 
     def _kept(self, kind: Any, plan: Plan) -> Plan:
         if (known := self._by_kind.get(kind)) is not None and known.for_many:

@@ -117,8 +117,9 @@ class Probe:
             independence.refuse_mixing(culprit or inner or outputs.name(place or 0))
         if not outputs.repeatable:  # Only batches of one size get the same random draws.
             kept, rows = survey.rows[1], survey.rows[0]
+            outputs.seedable = independence.agree(survey.first, trials.recorded(pick(batches[0]), rows))
             varied = trees.leaves(trials.recorded(pick(batches[1] + [0] * (rows - kept)), rows).output)
-            for place in outputs.batched:
+            for place in outputs.batched if outputs.seedable else ():
                 first, second = (outputs.rows_of(run, place, rows) for run in (outputs.runs[0], varied))
                 if independence.differ(first[:kept], second[:kept], survey.tolerance):
                     independence.refuse_mixing(outputs.name(place))

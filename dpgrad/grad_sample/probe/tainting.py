@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad import flow, torch_private, trees
 from dpgrad.flow import mean_losses
@@ -43,12 +44,15 @@ def unchanged(values: Tensor) -> Tensor:
 
 
 class _Tainter(flow.Follower):
-    """Taints the victim's entries wherever integers turn into floating-point values, as in an embedding."""
+    """Taints the victim's entries wherever its integers turn into floating point, as in an embedding."""
 
     def __init__(self, victim: int, taint: Taint, weights: set[int]) -> None:
         super().__init__(inside=True)
         self.victim, self.taint, self.weights = victim, taint, weights
         self.crossing: Place | None = None  # Where NaN first entered a value of both records.
+        self._computed = (
+            WeakIdKeyDictionary()
+        )  # Integers from tainted values, such as the choice of an expert.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -64,9 +68,12 @@ class _Tainter(flow.Follower):
             result = super().__torch_dispatch__(func, types, args, kwargs)
             if name == "_is_all_true":  # A distribution validates its arguments.
                 return torch.ones_like(result)
+            computed = bool(traces) or any(tensor in self._computed for tensor in tensors_in(args))
             for made in tensors_in([result]):
-                if type(made) is Tensor and made.is_floating_point() and (trace := flow.trace_of(made)):
-                    if not traces and not any(made is tensor for tensor in given):
+                if computed and not made.is_floating_point():
+                    self._computed[made] = True
+                elif type(made) is Tensor and made.is_floating_point() and (trace := flow.trace_of(made)):
+                    if not computed and not any(made is tensor for tensor in given):
                         self.apply_to(made, trace)
                     elif self.crossing is None and not trace.is_clean and made.isnan().any():
                         self.crossing = here(name)

@@ -15,6 +15,7 @@ from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.grad_sample.plan import Path, Structure
 from dpgrad.grad_sample.probe.recording import Observer, Recording, described
 from dpgrad.grad_sample.probe.survey import Survey
+from dpgrad.grad_sample.probe.unwritten import refuse_replacements
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.layers import rule_for
 
@@ -94,6 +95,7 @@ class Trials:
                 return self.root(*args, **kwargs)
         finally:
             self.taps.observer = None
+            refuse_replacements(self.structure)
 
     def recorded(self, arguments: Any, rows: int, seed: int | None = None) -> Recording:
         recording = Recording(self.structure, self.rules, rows, self.reduction, self.mean_losses)

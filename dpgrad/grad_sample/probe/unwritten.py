@@ -53,7 +53,6 @@ class Unwritten(WithoutChance):
                 self.note_stored()
             finally:
                 self._undo_writes()
-                _refuse_replacements(structure)
 
     def note_stored(self) -> None:
         names = self.structure.topology.names
@@ -69,7 +68,8 @@ class Unwritten(WithoutChance):
             memory.copy_(values)
 
 
-def _refuse_replacements(structure: Structure) -> None:
+def refuse_replacements(structure: Structure) -> None:
+    """After a plain forward pass. A replaced parameter is put back."""
     topology = structure.topology
     if (module := structure.with_other_children()) is not None:
         raise PrivacyError(

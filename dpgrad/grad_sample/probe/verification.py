@@ -101,7 +101,8 @@ class Verifier:
             return
         # Backward is seeded with NaN for one record, which passes even through weights of zero. The other
         # record's gradient must not show it. The second order exposes a model that sorts its records.
-        for records, tainted in ((self.pair, 0), (self.pair[::-1], 1)) if batched else ():
+        orders = [(self.pair, 0), (self.pair[::-1], 1)][: 1 + self.outputs.rearranges]
+        for records, tainted in orders if batched else ():
             call, squares_LB = self._pass(plan, records, batched, tainted)
             spoiled_L = ~squares_LB[:, 1 - tainted].isfinite()
             if spoiled_L.any():  # The record may hold NaN of its own.
