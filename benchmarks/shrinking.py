@@ -25,7 +25,7 @@ _SIZES = {
     32: "hidden_size d_model n_embd dim emb_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
     "pooler_hidden_size attention_hidden_size input_embedding_size output_embedding_size entity_emb_size",
     models.VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size "
-    "vocab_size_per_layer_input entity_vocab_size",
+    "vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
     128: "max_position_embeddings n_positions",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
@@ -61,21 +61,26 @@ def _shrunk(settings: dict[str, Any], sizes: dict[str, Any], *, derive: bool) ->
     kept = sizes["num_hidden_layers"] or layers
     small = {}
     for name, value in settings.items():
+        if name == "per_layer_config" and kept != layers:
+            continue
         if isinstance(value, dict) and (name.endswith("config") or "model_type" in value):
             value = _shrunk(value, sizes, derive=derive)
-        elif isinstance(value, int) and not isinstance(value, bool) and sizes.get(name) is not None:
-            value = sizes[name]
+        elif sizes.get(name) is not None and (type(value) is int or (value is None and "expert" in name)):
+            value = value if value == 0 else sizes[name]
         elif isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
             value = 0.0
         elif name.endswith("token_id") and not isinstance(value, list):
             value = {"pad_token_id": 0, "eos_token_id": 2}.get(
                 name, 1 if "start" in name or "bos" in name else 40
             )
+        elif name == "use_cache":
+            value = False
         elif name.endswith("token_id"):
             value = 2
         elif isinstance(value, list) and len(value) == layers:
             if derive:
                 continue
+            value = [sizes[name]] * layers if sizes.get(name) else value
             kinds = list(dict.fromkeys(map(repr, value)))
             firsts = [value[list(map(repr, value)).index(one)] for one in kinds]
             value = value if kept == layers else (firsts * kept)[:kept]

@@ -17,6 +17,7 @@ from dpgrad.flow.weights import UNIT, Terms
 
 # A write that changes the owners of a part of a larger storage loses the records.
 _LARGEST_WRITE = 1 << 24
+_UNWRITTEN = np.int32(-9)
 
 
 class Cause(NamedTuple):
@@ -57,7 +58,8 @@ class _Written(NamedTuple):
     """A storage's owners after a write. They hold for all its views whose own traces are older."""
 
     number: int
-    trace: Trace  # Flat, or of one entry.
+    codes: Owners  # Flat, or one for all.
+    model: Trace  # Of the last write, for all but its owners.
     itemsize: int
 
 
@@ -68,7 +70,7 @@ _written = WeakIdKeyDictionary()
 def trace_of(tensor: Tensor) -> Trace | None:
     trace, number = _traces.get(tensor) or (None, 0)
     if _written and (written := _written.get(storage_of(tensor))) and written.number != number:
-        trace = _seen_through(written, tensor)
+        trace = _seen_through(written, tensor, trace)
         _traces[tensor] = trace, written.number
     return trace
 
@@ -95,8 +97,12 @@ def write(tensor: Tensor, new: Trace | None) -> None:
         if same and base is not None and new is not None and (whole := trace_of(base)) is not None:
             set_trace(base, Trace(whole.scope, whole.owners, new.terms, whole.cause, whole.ragged))
         if not same and storage is not tensor:
-            number = 1 + (_written[storage].number if storage in _written else 0)
-            _written[storage] = _Written(number, _stored(tensor, base, old, new), tensor.element_size())
+            model, earlier = new or old, _written.get(storage)
+            assert model is not None
+            codes = _stored(tensor, new, earlier if earlier and earlier.model.scope is model.scope else None)
+            _written[storage] = _Written(
+                1 + (earlier.number if earlier else 0), codes, model, tensor.element_size()
+            )
     set_trace(tensor, new)
 
 
@@ -113,22 +119,16 @@ def _same(first: Owners, second: Owners) -> bool:
     return first is second or bool((first == second).all())
 
 
-def _stored(tensor: Tensor, base: Tensor | None, old: Trace | None, new: Trace | None) -> Trace:
-    model = new or old
-    assert model is not None
+def _stored(tensor: Tensor, new: Trace | None, earlier: _Written | None) -> Owners:
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     codes = own.everywhere(NOBODY, tensor.ndim) if new is None else new.owners
-    rest = None if base is None or base.numel() == tensor.numel() else trace_of(base)
     if codes.size == 1 and tensor.numel() == size:
-        return Trace(model.scope, codes.reshape(1), model.terms, model.cause)
-    if size > _LARGEST_WRITE or (base is not None and base.element_size() != tensor.element_size()):
-        cause = Cause(Place("a write into a large tensor", "", 0))
-        return Trace(model.scope, own.everywhere(LOST, 1), cause=cause)
-    flat = np.full(size, NOBODY, np.int32)
-    if rest is not None and base is not None and rest.scope is model.scope:
-        _strided(flat, base)[...] = rest.owners
+        return codes.reshape(1)
+    if size > _LARGEST_WRITE or (earlier and earlier.codes.size not in (1, size)):
+        return own.everywhere(LOST, 1)
+    flat = np.broadcast_to(_UNWRITTEN if earlier is None else earlier.codes, size).copy()
     _strided(flat, tensor)[...] = codes
-    return Trace(model.scope, flat, model.terms, model.cause or (rest.cause if rest else None))
+    return flat
 
 
 def _strided(flat: Owners, tensor: Tensor) -> Owners:
@@ -136,13 +136,22 @@ def _strided(flat: Owners, tensor: Tensor) -> Owners:
     return np.ndarray(tensor.shape, flat.dtype, flat, int(tensor.storage_offset()) * flat.itemsize, strides)
 
 
-def _seen_through(written: _Written, tensor: Tensor) -> Trace | None:
-    whole = written.trace
+def _seen_through(written: _Written, tensor: Tensor, old: Trace | None) -> Trace | None:
+    model = written.model
     with torch_private.without_torch_function():
-        if whole.owners.size == 1:
-            codes = whole.owners.reshape((1,) * tensor.ndim)
+        if written.codes.size == 1:
+            codes = written.codes.reshape((1,) * tensor.ndim)
         elif tensor.element_size() != written.itemsize or not tensor.numel():
             codes = own.everywhere(LOST if tensor.numel() else NOBODY, tensor.ndim)
         else:
-            codes = own.compact(_strided(whole.owners, tensor))
-    return None if (codes == NOBODY).all() else Trace(whole.scope, codes, whole.terms, whole.cause)
+            codes = _strided(written.codes, tensor)
+    if (codes == _UNWRITTEN).all():
+        return old
+    old = old if old is not None and old.scope is model.scope else None
+    codes = own.compact(np.where(codes == _UNWRITTEN, np.int32(NOBODY) if old is None else old.owners, codes))
+    if (codes == NOBODY).all():
+        return None
+    cause = model.cause or (old and old.cause) or Cause(Place("a write into a part of a tensor", "", 0))
+    return Trace(
+        model.scope, codes, model.terms, cause if codes.min() < NOBODY else None, bool(old and old.ragged)
+    )

@@ -91,9 +91,16 @@ class Site:
     has_loss: bool = False
     # Its own code calls torch's mean losses, whose targets lie so. They are taken per record too.
     mean_losses: list[str | None] = field(default_factory=list)
+    # Compiled code counts the rows for those along this dimension of the first argument, if it has them.
+    rows_dim: int | None = None
     # The layout of each call, by `call_site()`; and the one layout, if all calls agree.
     layouts: dict[Any, Layout] = field(default_factory=dict)
     layout: Layout | None = None
+
+    @property
+    def only_mean_losses(self) -> bool:
+        others = self.rule or self.copied or self.expands or self.has_loss or self.per_record is not None
+        return self.rows_dim is not None and not others
 
     @property
     def only_rule(self) -> bool:

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from dpgrad.cli.finetune.models import checkpoint_activations
-from tests.support import models, reference
+from tests.support import losses, models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
-from tests.support.tiny import sequences, squares
+from tests.support.tiny import Net, sequences, squares
 
 
 def assert_exact_compiled(model, backend="aot_eager", **options):
@@ -63,3 +63,24 @@ def test_a_whole_model_with_a_fallback_layer(order):
     for _ in range(2):
         reference.run_epoch(run, optimizer, loader, squares)
     reference.assert_close({name: 5 * g for name, g in reference.gradients_of(private).items()}, expected)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_model_with_its_own_mean_loss_stays_compiled(whole):
+    torch.compiler.reset()
+    graphs, batch = [], losses.batch_of()
+    written, wanted = losses.MEANS["weighted tokens"]
+    model = Net(
+        lambda s, x, tokens: written(s.body(x), {"tokens": tokens}),
+        body=Net(lambda s, x: s.layers(x), layers=losses.model_for()),
+    )
+    gradients = reference.record_gradients(model, lambda m, b: wanted(m.body(b["x"]), b), batch)
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    (model if whole else model.body).compile(backend=backend)
+    found = reference.private_sum(model, lambda m, b: m(b["x"], b["tokens"]), batch, 0.1, epochs=3)
+    reference.assert_close(found, reference.clipped_sum(gradients, 0.1))
+    assert [(code.count("tanh("), "cross_entropy" in code) for code in graphs] == [(1, whole)]

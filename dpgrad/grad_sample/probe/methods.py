@@ -138,6 +138,11 @@ class MethodChoice:
             site_of(module).has_loss = True
         for module in self.survey.first.mean_losses:
             site_of(module).mean_losses = self.mean_losses.get(module, [RECORDS_FIRST])
+            calls = self.survey.layouts["module"][module].values()
+            firsts = {None if layout.flat else layout.inputs[0] for layout in calls}
+            site_of(module).rows_dim = (
+                dim if len(firsts) == 1 and isinstance(dim := firsts.pop(), int) else None
+            )
         plan.reached = set().union(*(recording.reached for recording in self.survey.recordings))
         for module in (
             self.survey.first.boundaries.union(structure.topology.units) - inside - {structure.root}

@@ -54,6 +54,8 @@ class Tap:
         self.site = site
         self.idle = site is None
         self.compilable = False
+        self.mean_losses = site.mean_losses if site is not None and site.only_mean_losses else []
+        self.rows_dim = 0 if site is None else site.rows_dim
         self.usual: Usual | None = None
         if site is not None and Usual.fits(self.module, site):
             self.usual = Usual(
@@ -73,6 +75,12 @@ class Tap:
                 return self.plain(*args, **kwargs)
             if self.compilable and len(args) == 1 and not kwargs:
                 return compiled.call(self.module, self.names, self.number, args[0], self.split)
+            if self.mean_losses and isinstance(
+                (*args, *kwargs.values())[0], Tensor
+            ):  # The graph stays whole.
+                rows = (*args, *kwargs.values())[0].shape[self.rows_dim]
+                with record_loss.PerRecord(self.mean_losses, record_loss.Averaging(rows, "mean")):
+                    return self.plain(*args, **kwargs)
             return self._outside_graph(args, kwargs)
         usual, call = self.usual, self.taps.call
         if usual is not None and call is not None and self.taps.observer is None and len(args) == 1:
