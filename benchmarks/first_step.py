@@ -13,7 +13,6 @@ import sys
 import time
 
 import torch
-import transformers
 from torch.utils.data import DataLoader
 
 import dpgrad
@@ -21,8 +20,15 @@ import dpgrad
 MOST_STEPS, MOST_MEMORY = 4.0, 1.10
 
 
+def runs_checks(taken: int, count: int) -> bool:
+    """Whether any of the next `count` steps repeats the checks, and so is no steady one."""
+    return (taken + count).bit_length() > taken.bit_length()
+
+
 def measured(private: bool, records: int, length: int) -> dict[str, float]:
     """Seconds and peak memory. The checks run in steps 1, 2 and 4, so the last three steps are steady."""
+    import transformers
+
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=65_536, use_cache=False, **sizes)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

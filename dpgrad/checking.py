@@ -21,6 +21,7 @@ from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.randomness import Randomness, new_secret
+from dpgrad.mechanism.sampling import Padding
 from dpgrad.training.run import Run
 from dpgrad.training.settings import Settings
 
@@ -153,10 +154,11 @@ class _Trial:
         return self._gradient().nan_to_num(torch.inf)
 
     def _moved_by_padding(self) -> float:
-        """How much of the most padded record's gradient changes without its padding."""
-        padding = lengths.by_mask(self.pick(list(range(self.rows)))) if self.batch_first else None
-        if padding is None:
-            return 0.0
+        """The most that a record's gradient changes without its padding, relative to its size."""
+        paddings = lengths.by_mask(self.pick(list(range(self.rows)))) if self.batch_first else []
+        return max(map(self._moved_by, paddings[:_MOST_REMOVALS]), default=0.0)
+
+    def _moved_by(self, padding: Padding) -> float:
         for shorter in lengths.without(padding, self.pick([padding.row]), 0):
             with contextlib.suppress(Exception):  # The model may take one length only.
                 self._backward(shorter)

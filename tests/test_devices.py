@@ -88,7 +88,8 @@ def test_noise_on_cuda_has_the_right_scale_and_needs_no_synchronisation():
     model, optimizer, loader = reference.made_private(
         nn.Linear(512, 512).cuda(), batch, noise_multiplier=400.0
     )
-    reference.run_epoch(model, optimizer, loader, squares)
+    for _ in range(2):  # These steps run the checks.
+        reference.run_epoch(model, optimizer, loader, squares)
     torch.cuda.set_sync_debug_mode("error")
     try:
         reference.run_epoch(model, optimizer, loader, squares)

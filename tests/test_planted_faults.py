@@ -10,6 +10,11 @@ import torch
 from hypothesis import Phase
 
 from dpgrad.distributed import Topology
+from dpgrad.flow import Scope, mean_losses, verdict
+from dpgrad.grad_sample import outputs
+from dpgrad.grad_sample.probe.contagion import Contagion
+from dpgrad.grad_sample.probe.plan_cache import PlanCache
+from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.marks import following
 from dpgrad.mechanism import agreement, clipping, sampling
@@ -23,11 +28,19 @@ from dpgrad.training.habits import Habits
 from dpgrad.training.run import Run
 from tests import test_engine, test_optimizer
 from tests.distributed import test_agreement, test_layouts, test_traffic
-from tests.grad_sample import test_replaced_forwards
+from tests.flow import test_losses
+from tests.grad_sample import test_checks, test_replaced_forwards
 from tests.sampling import test_sampling
 from tests.support import layouts
 from tests.support.ranks import run_on_ranks
-from tests.training import test_careless_user, test_habits, test_rows, test_spending, test_two_passes
+from tests.training import (
+    test_careless_user,
+    test_habits,
+    test_lengths,
+    test_rows,
+    test_spending,
+    test_two_passes,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -155,6 +168,57 @@ FAULTS = {
     "changed forward not noticed": (
         *(Taps.restore, "return changed", "return False"),
         test_replaced_forwards.test_a_new_forward_is_checked_like_the_first,
+    ),
+    "a coupling loss passes": (
+        *(verdict.on, "trace.worst == COUPLED and", "False and"),
+        case(
+            test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds,
+            "root_of_the_mean",
+        ),
+    ),
+    "a number that left torch is forgotten": (
+        *(Scope.escape_behind, "in self.escapes", "in ()"),
+        case(
+            test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds,
+            "advantages_by_item",
+        ),
+    ),
+    "a sum passes for a mean": (
+        *(verdict.on, "memory.rows_vary and", "False and"),
+        case(test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds, "a_sum"),
+    ),
+    "targets are counted over the batch": (
+        *(mean_losses.per_record, "counts_B.clamp(min=1)", "counts_B.double().mean()"),
+        case(test_losses.test_torchs_means_are_taken_per_record, "flattened", {"strategy": "one_pass"}),
+    ),
+    "an unchecked loss is reported as checked": (
+        *(release, "if total.unchecked", "if False"),
+        case(test_losses.test_a_loss_that_cannot_be_followed_trains_and_the_report_says_so, "vmap"),
+    ),
+    "a returned parameter is averaged": (
+        *(outputs.pooled_copies_expanded, "if path in call.plan.outputs", "if True"),
+        case(
+            test_losses.test_a_returned_parameter_gets_each_records_own_gradient,
+            "by hand",
+            (),
+            {"strategy": "one_pass"},
+        ),
+    ),
+    "no record is tainted": (
+        *(Contagion.refuse_mixing, "if culprit:", "if False:"),
+        case(test_checks.test_mixing_is_refused_behind_zeros_and_among_equal_records, "a zero number", True),
+    ),
+    "checks are never repeated": (
+        *(PlanCache.get, "now.step >= 2 * plan.checked_at", "False"),
+        test_checks.test_mixing_that_begins_later_is_found_and_checks_grow_rare,
+    ),
+    "a written weight stays": (
+        *(Trials._weights_watched, "changed.copy_(original)", "pass"),
+        case(test_checks.test_a_weight_that_is_set_from_the_first_batch_is_refused_and_restored, "NumPy", {}),
+    ),
+    "padding is not tested": (
+        *(PlanCache.get, "if padding is None or", "if True or"),
+        case(test_lengths.test_pooling_must_leave_the_padding_out, False),
     ),
 }
 

@@ -176,3 +176,20 @@ def test_gloo_beside_a_group():
 def test_a_view_is_told_from_a_copy():
     x = torch.ones(2, 3)
     assert torch_private.is_view_of(x.T[1:].detach(), x) and not torch_private.is_view_of(x.clone(), x)
+
+
+def test_a_dispatch_mode_sees_operators_with_their_schemas():
+    seen = []
+
+    class Watching(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(torch_private.schema_of(func))
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2)
+    with Watching():
+        x.add_(x)
+        with torch_private.without_dispatch_modes():
+            x.sin()
+    assert seen == [("add_", {"self": None, "other": None, "alpha": 1}, ["self"])]
+    assert torch_private.base_of(x[:1]) is x

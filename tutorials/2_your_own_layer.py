@@ -99,16 +99,16 @@ torch.testing.assert_close(norms, (inputs.mT @ backprops).flatten(1).norm(dim=1)
 # %% [markdown]
 # ## Check the loss too
 #
-# The engine cannot see a loss that is written outside the model. It must be a mean of per-record terms.
-# Faults are rare here, so you might weight the classes. But PyTorch then divides by the sum of the batch's
-# weights, and one record's label changes every other record's gradient.
+# A loss must be a mean of per-record terms. Faults are rare here, so you might weight the classes. But
+# PyTorch then divides by the sum of the batch's weights, and one record's label changes every other record's
+# gradient.
 
 # %%
 class_weights = torch.tensor([1.0, 2.0])
 assert not dpgrad.check(model, nn.CrossEntropyLoss(class_weights), batch).ok
 
 # %% [markdown]
-# Weight each record's loss, and take a plain mean.
+# Weight each record's loss, and take a plain mean. Training would make that change itself, with a warning.
 
 
 # %%

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 import dpgrad
+from benchmarks.first_step import runs_checks
 from benchmarks.gpu.llama import FULL, LAYERS, NARROW, ROWS, Row, llama
 from dpgrad import kernels
 
@@ -41,12 +42,14 @@ class Contender:
                 noise_multiplier=1.0,
                 max_grad_norm=1.0,
             )
+        self.taken = 0
         self.step(3)
         self.resident = self._allocated() - before
 
     def step(self, count: int = 1) -> float:
         """The seconds for each of `count` steps in a row. As in training, only the last is waited for."""
         start = time.perf_counter()
+        self.taken += count
         for _ in range(count):
             for batch in self.loader:
                 ids = batch.to(self.device, non_blocking=True)
@@ -59,6 +62,12 @@ class Contender:
                 self.optimizer.zero_grad()
         torch.get_device_module(self.device).synchronize()
         return (time.perf_counter() - start) / count
+
+    def steady(self, count: int = 1) -> "Contender":
+        """Itself, once none of its next `count` steps repeats the checks."""
+        while runs_checks(self.taken, count):
+            self.step()
+        return self
 
     def peak_bytes(self) -> int:
         """Without what the other contender keeps on the device."""
@@ -101,7 +110,7 @@ def in_turns(plain: Contender, private: Contender, rounds: int, steps: int) -> d
     turns = []
     for number in range(rounds):
         order = (plain, private)[:: -1 if number % 2 else 1]
-        turns.append({contender: contender.step(steps) for contender in order})
+        turns.append({contender: contender.steady(steps).step(steps) for contender in order})
     ratios = [turn[private] / turn[plain] for turn in turns]
     return {
         "ratio": round(statistics.median(ratios), 3),
@@ -122,7 +131,7 @@ def run(device: torch.device, record: Callable[[str, Any], None]) -> None:
             record(f"{row}: time on the torch path", in_turns(plain, private, 3, 1))
     record("paths in use", dict(kernels.paths(device)))
     for row, plain, private in _contenders(device):
-        (plain_launches, before), (launches, after) = plain.profiled(), private.profiled()
+        (plain_launches, before), (launches, after) = plain.profiled(), private.steady().profiled()
         record(f"{row}: launches", {"plain": plain_launches, "private": launches})
         record(f"{row}: device ms", {"plain": round(before.total(), 1), "private": round(after.total(), 1)})
         after.subtract(before)

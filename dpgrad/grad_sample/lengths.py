@@ -49,19 +49,22 @@ def _cut(padding: Padding, rows_dim: int, everything: bool, tensor: Tensor) -> T
     return tensor
 
 
-def by_mask(batch: Any) -> Padding | None:
-    """The most padded row, if the batch has a mask of attention or of padding, and one row fills it."""
+def by_mask(batch: Any) -> list[Padding]:
+    """Each row's padding, the most first, if the batch has a mask of attention that one row fills."""
     for path, leaf in zip(trees.paths(batch), trees.leaves(batch), strict=True):
-        name = str(path[-1]) if path else ""
-        if isinstance(leaf, Tensor) and leaf.ndim == 2 and name in ("attention_mask", "mask"):
-            kept = leaf != 0
-            lengths, width = kept.sum(1), kept.shape[1]
-            row, length = int(lengths.argmin()), int(lengths.min())
-            left = not bool(kept[row, 0])
-            real = kept[row, width - length :] if left else kept[row, :length]
-            if 0 < length < width == int(lengths.max()) and bool(torch.all(real)):
-                wide = [t for t in trees.tensors(batch) if t.shape[:2] == leaf.shape]
-                fillers = (t[row][~kept[row]].unique().tolist() for t in wide)
-                values = tuple(found[0] for found in fillers if len(found) == 1)
-                return Padding(row, width - length, width, 1, left, values)
-    return None
+        if isinstance(leaf, Tensor) and leaf.ndim == 2 and path[-1:] in (("attention_mask",), ("mask",)):
+            kept_BT, wide = leaf != 0, [t for t in trees.tensors(batch) if t.shape[:2] == leaf.shape]
+            lengths, width = kept_BT.sum(1).tolist(), leaf.shape[1]
+            rows = {length: row for row, length in enumerate(lengths) if 0 < length < width == max(lengths)}
+            found = (_of_row(rows[length], length, kept_BT, wide) for length in sorted(rows))
+            return [padding for padding in found if padding is not None]
+    return []
+
+
+def _of_row(row: int, length: int, kept_BT: Tensor, wide: list[Tensor]) -> Padding | None:
+    kept, width = kept_BT[row], kept_BT.shape[1]
+    left = not bool(kept[0])
+    if not (kept[width - length :] if left else kept[:length]).all():
+        return None
+    fillers = (tensor[row][~kept].unique().tolist() for tensor in wide)
+    return Padding(row, width - length, width, 1, left, tuple(one[0] for one in fillers if len(one) == 1))

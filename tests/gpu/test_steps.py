@@ -119,7 +119,8 @@ def test_a_steady_step_waits_for_the_device_only_to_compare_two_passes(device, s
     model, batch = exactly_representable(4, count)
     batch = {name: values.to(device) for name, values in batch.items()}
     made = reference.made_private(model.to(device), batch, noise_multiplier=1.0, strategy=strategy)
-    reference.run_epoch(*made, linear_loss)
+    for _ in range(2):  # These steps run the checks.
+        reference.run_epoch(*made, linear_loss)
     torch.cuda.set_sync_debug_mode("error")
     try:
         reference.run_epoch(*made, linear_loss)

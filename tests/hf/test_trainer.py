@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import TrainerCallback, TrainingArguments
@@ -373,3 +374,28 @@ def test_hyperparameter_search_is_refused(tmp_path):
 def test_bad_privacy_arguments(name, settings):
     with pytest.raises(ValueError, match=name):
         PrivacyArguments(**settings)
+
+
+def with_loss(loss):
+    class Own(PrivateTrainer):
+        def compute_loss(self, model, inputs, **_):
+            logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+            return loss(logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten())
+
+    return Own
+
+
+def test_an_overridden_loss_is_followed_and_the_checks_are_announced(tmp_path, capsys):
+    trainers = [trainer_for(tmp_path, kind=kind) for kind in (PrivateTrainer, with_loss(F.cross_entropy))]
+    for trainer in trainers:
+        trainer.train()
+        assert capsys.readouterr().out.count("Checking that the model and its loss") == 1
+        assert trainer.privacy_engine.report(1e-5)["loss_checked"]
+
+
+def test_an_overridden_loss_over_all_tokens_is_refused(tmp_path):
+    def loss(logits, labels):
+        return F.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum()
+
+    with pytest.raises(PrivacyError, match="couples the records.*test_trainer.py"):
+        trainer_for(tmp_path, kind=with_loss(loss), gradient_accumulation_steps=6).train()

@@ -10,7 +10,7 @@ from torch import Tensor
 from dpgrad import trees
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import lengths
-from dpgrad.grad_sample.inputs import Inputs
+from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.outputs import named
 from dpgrad.grad_sample.probe import independence
@@ -19,10 +19,21 @@ from dpgrad.grad_sample.probe.survey import tolerance_for
 from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.mechanism.sampling import Padding
 
+_MOST_OTHERS = 2
+
 
 def tried(trials: Trials, inputs: Inputs, arguments: Any, rows: int, padding: Padding) -> Trimmed | None:
+    """Tries the shortest record, and the longest padded ones that a mask shows. The result is the former's."""
+    pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
+    others = [other for other in lengths.by_mask(arguments) if other.count != padding.count]
+    found = _tried(trials, inputs, pick, padding)
+    for other in others[-_MOST_OTHERS:] if inputs.dim == 0 else ():
+        _tried(trials, inputs, pick, other)
+    return found
+
+
+def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding) -> Trimmed | None:
     """None if the model cannot run without the padding."""
-    pick = next(inputs.pickers(arguments, rows))
     for records in ([padding.row], [padding.row] * 2):
         for shorter in lengths.without(padding, pick(records), inputs.dim):
             try:

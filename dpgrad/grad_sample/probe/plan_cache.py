@@ -67,7 +67,7 @@ class PlanCache:
         due = not proved or (plan is not None and now.step >= 2 * plan.checked_at and self._has_values())
         lockstep, padding, own = self.topology.in_lockstep, now.padding, True
         if now.padded_in_loop and due:
-            padding = lengths.by_mask(arguments)
+            padding = next(iter(lengths.by_mask(arguments)), None)
         if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
             arguments, rows, padding, own = self._of_fullest_rank(arguments, rows, padding)
         if rows == 0 or (plan is not None and rows == 1 and not self.unplanned and not now.always_one_row):

@@ -39,7 +39,8 @@ class Trials:
             and (rule := rule_for(module)) is not None
         }
         self.mean_losses: dict[nn.Module, list[str | None]] = {}  # Where the default is wrong.
-        self.repeats = 0  # Which repeat of the checks this is. A repeat makes no plan, and records less.
+        self.repeats = 0  # Which repeat of the checks this is.
+        self.for_plan = True  # Otherwise less is recorded.
         self.unsplit: set[Path] = set()  # The outputs that are lists with an entry for each record.
         self._thinned: dict[Path, bool] = {}
 
@@ -99,7 +100,7 @@ class Trials:
 
     def recorded(self, arguments: Any, rows: int, seed: int | None = None) -> Recording:
         recording = Recording(self.structure, self.rules, rows, self.reduction, self.mean_losses)
-        recording.for_plan = not self.repeats
+        recording.for_plan = self.for_plan and not self.repeats
         recording.arguments = described(trees.leaves(arguments))
         recording.output = self.thinned(self.observed(recording, arguments, seed), rows)
         return recording
