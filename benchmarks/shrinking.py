@@ -27,11 +27,15 @@ _SIZES = {
     models.VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size "
     "vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab",
     128: "max_position_embeddings n_positions",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace n_shared_experts",
     0: "num_kv_shared_layers",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _LAYERS = [name for name in SMALL if "layer" in name and SMALL[name] == 2]
+# Settings that some models leave empty by default, and cannot run without.
+_NEEDED = {name for name in SMALL if "expert" in name} | {"head_dim", "num_key_value_heads", "vocab_size"}
+# The grouped kernel for experts has no float64.
+_EXTRA = {"decoder_start_token_id": 1, "default_language": "en_XX", "experts_implementation": "eager"}
 # Tried in turn, because the settings of some models must agree with each other.
 _VARIANTS: list[dict[str, Any]] = [
     {},
@@ -41,6 +45,9 @@ _VARIANTS: list[dict[str, Any]] = [
     dict.fromkeys(_LAYERS) | {"num_key_value_heads": 4},
     dict.fromkeys(_LAYERS),
     {"hidden_size": 128, "head_dim": None, "num_attention_heads": 2, "num_heads": 2, "embedding_dim": 128},
+    {"num_key_value_heads": 4, "qk_head_dim": 16, "any other": 32},
+    {"num_key_value_heads": 4, "head_dim": 16, "any other": 32},
+    {"num_experts_per_tok": 1},
 ]
 
 
@@ -51,8 +58,7 @@ def small_configs(kind: str) -> Iterator[Any]:
                 default = transformers.AutoConfig.for_model(kind)
                 settings = _shrunk(default.to_dict(), SMALL | variant, derive=derive)
                 settings.pop("model_type", None)
-                # The grouped kernel for experts has no float64.
-                yield type(default)(**settings, experts_implementation="eager")
+                yield type(default)(**settings | _EXTRA)
 
 
 def _shrunk(settings: dict[str, Any], sizes: dict[str, Any], *, derive: bool) -> dict[str, Any]:
@@ -65,8 +71,10 @@ def _shrunk(settings: dict[str, Any], sizes: dict[str, Any], *, derive: bool) ->
             continue
         if isinstance(value, dict) and (name.endswith("config") or "model_type" in value):
             value = _shrunk(value, sizes, derive=derive)
-        elif sizes.get(name) is not None and (type(value) is int or (value is None and "expert" in name)):
+        elif sizes.get(name) is not None and (type(value) is int or (value is None and name in _NEEDED)):
             value = value if value == 0 else sizes[name]
+        elif type(value) is int and value >= 128 and "any other" in sizes and "token" not in name:
+            value = sizes["any other"]
         elif isinstance(value, float) and any(word in name for word in ("drop", "jitter")):
             value = 0.0
         elif name.endswith("token_id") and not isinstance(value, list):

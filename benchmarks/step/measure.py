@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.first_step import runs_checks
 from benchmarks.flops import Flops
-from benchmarks.step.contenders import PEERS, stepper
+from benchmarks.step.contenders import OURS, PEERS, stepper
 from benchmarks.step.workloads import WORKLOADS, Workload
 
 
@@ -38,7 +38,7 @@ def seconds(
         for name in list(steps)[:: -1 if turn % 2 else 1]:
             if name in PEERS and turn >= peer_rounds:
                 continue
-            while name == "dpgrad" and runs_checks(taken[name], 1):
+            while name == OURS and runs_checks(taken[name], 1):
                 steps[name]()
                 taken[name] += 1
             taken[name] += 1

@@ -23,7 +23,7 @@ _MOST_OTHERS = 2
 
 
 def tried(trials: Trials, inputs: Inputs, arguments: Any, rows: int, padding: Padding) -> Trimmed | None:
-    """Tries the shortest record, and the longest padded ones that a mask shows. The result is the former's."""
+    """Tries the shortest record, and the longest padded ones that a mask shows."""
     pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
     others = [other for other in lengths.by_mask(arguments) if other.count != padding.count]
     found = _tried(trials, inputs, pick, padding)
