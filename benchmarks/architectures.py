@@ -57,7 +57,9 @@ def runnable(kind: str, auto: str, batch: Batch) -> tuple[Any, Batch] | None:
         with contextlib.suppress(Exception):
             gradients = reference.record_gradients(model, loss_of, batch)
             loss_of(model, batch)
-            if all(values.isfinite().all() for values in gradients.values()):
+            if all(
+                values.isfinite().all() and values.dtype == torch.float64 for values in gradients.values()
+            ):
                 return model, gradients
     return None
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import Phase
 
 from dpgrad.distributed import Topology
-from dpgrad.flow import Scope, mean_losses, verdict
+from dpgrad.flow import escapes, mean_losses, verdict, weights
 from dpgrad.grad_sample import outputs
 from dpgrad.grad_sample.probe.contagion import Contagion
 from dpgrad.grad_sample.probe.plan_cache import PlanCache
@@ -177,14 +177,14 @@ FAULTS = {
         ),
     ),
     "a number that left torch is forgotten": (
-        *(Scope.escape_behind, "in self.escapes", "in ()"),
+        *(escapes.behind, "in scope.escapes", "in ()"),
         case(
             test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds,
             "advantages_by_item",
         ),
     ),
     "a sum passes for a mean": (
-        *(verdict.on, "memory.rows_vary and", "False and"),
+        *(weights.judged, "if needed and memory.rows_vary and", "if False and"),
         case(test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds, "a_sum"),
     ),
     "targets are counted over the batch": (
@@ -217,7 +217,7 @@ FAULTS = {
         case(test_checks.test_a_weight_that_is_set_from_the_first_batch_is_refused_and_restored, "NumPy", {}),
     ),
     "padding is not tested": (
-        *(PlanCache.get, "if padding is None or", "if True or"),
+        *(PlanCache.get, "if not wider or", "if True or"),
         case(test_lengths.test_pooling_must_leave_the_padding_out, False),
     ),
 }

@@ -101,9 +101,11 @@ def _as_terms(op: Operation, value: Any) -> Terms:
     elif value in op.literals:
         return UNIT
     place = op.place()
-    if not isinstance(value, Tensor) and value == scope.rows > 4 and place[1:] in scope.size_reads:
+    by_size, pooled = place[1:] in scope.size_reads, any(t.worst == TOTAL for t in op.traces.values())
+    if by_size and pooled and not isinstance(value, Tensor) and value == scope.rows > 4:
         return (Term(1),)  # As in `loss * len(x)`. A smaller number could be anything.
-    return (Term(0, ((Factor(value, place, bool(scope.escapes or scope.spilled)), 1),)),)
+    watched = bool(by_size or scope.spilled) and pooled
+    return (Term(0, ((Factor(value, place, watched, op.suspects.get(id(value))), 1),)),)
 
 
 @rule_for("where masked_fill")
@@ -259,8 +261,8 @@ def batch_norm(op: Operation) -> list[Trace | None]:
     return [op.result(own.bent(owners)), *[None] * (len(op.outputs) - 1)]
 
 
-@rule_for("native_layer_norm _fused_rms_norm linalg_cholesky_ex linalg_inv_ex linalg_solve_triangular")
-@rule_for("_linalg_det _linalg_slogdet _linalg_solve_ex cholesky_solve linalg_matrix_exp")
+@rule_for("native_layer_norm _fused_rms_norm linalg_cholesky_ex linalg_inv_ex")
+@rule_for("_linalg_det _linalg_slogdet linalg_matrix_exp")
 def along_the_last_few(op: Operation) -> list[Trace | None]:
     count = 2 if op["normalized_shape"] is None else len(op["normalized_shape"])
     ndim = max(value.ndim for value in op.arguments.values() if op.trace(value))
@@ -269,6 +271,20 @@ def along_the_last_few(op: Operation) -> list[Trace | None]:
     owners = own.bent(functools.reduce(own.added, folded))
     leading = owners.shape[: ndim - count]
     return [op.result(owners.reshape(leading + (1,) * (out.ndim - len(leading)))) for out in op.outputs]
+
+
+@rule_for("linalg_solve_triangular _linalg_solve_ex cholesky_solve")
+def solution(op: Operation) -> list[Trace | None]:
+    """Each column of the right-hand side is solved by itself."""
+    matrix, sides = (op["input2"], op.first) if op.name == "cholesky_solve" else (op.first, op["B"])
+    ndim, vectors = op.out.ndim, sides.ndim == 1 or sides.shape == matrix.shape[:-1]
+    whole = own.folded(op.owners(matrix), [matrix.ndim - 2, matrix.ndim - 1], linear=False)
+    is_vector = vectors and op.name == "_linalg_solve_ex"
+    each = own.folded(
+        op.owners(sides, ndim), [ndim - (1 if is_vector or op["left"] is False else 2)], linear=False
+    )
+    owners = own.bent(own.added(own.widened(whole[..., 0] if is_vector else whole, ndim), each))
+    return [op.result(owners), *[None] * (len(op.outputs) - 1)]
 
 
 # The operators that take each entry of the first dimension by itself, by a part of their names.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.flow import mean_losses, places, verdict, weights
+from dpgrad.flow import escapes, mean_losses, places, verdict, weights
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import Follower, tensors_in
 from dpgrad.flow.owners import LOST, TOTAL
@@ -19,7 +19,7 @@ _NUMBERS = {"item", "__int__", "__float__", "__index__"}
 _ARRAYS = {"tolist", "numpy", "__array__", "__dlpack__"}
 # The getters whose results hold the tensor's own values.
 VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
-_PASSIVE = {"grad", "dim", "is_floating_point", "register_hook", "__bool__", "__repr__", "__format__"}
+_PASSIVE = {"grad", "dim", "is_floating_point", "__repr__", "__format__"}
 _MOST_ESCAPES = 64
 
 
@@ -37,9 +37,11 @@ def followed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         torch_private.in_backward() and (name == "backward" or not torch.is_grad_enabled())
     ):
         return func(*args, **kwargs)
+    if name == "register_hook":
+        return func(args[0], _watched(*args[1:], *kwargs.values(), trace=trace_of(args[0])))
     if name == "backward":
         return _backward(func, args, kwargs)
-    if name in _SIZES or name in _NUMBERS or name in _ARRAYS:
+    if name in _SIZES or name in _NUMBERS or name in _ARRAYS or name == "__bool__":
         result = func(*args, **kwargs)
         if args and (trace := trace_of(args[0])) is not None:
             _note_leaving(name, trace, result)
@@ -47,7 +49,8 @@ def followed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     _note_plain_tensors(name, tensors_in((*args, *kwargs.values())))
     if func in mean_losses.FUNCTIONS and (loss := _mean_loss(func, args, kwargs)) is not None:
         return loss
-    with Follower(name, [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]):
+    given = (*args, *kwargs.values())
+    with Follower(name, [value for value in given if type(value) in (int, float, Tensor)]):
         return func(*args, **kwargs)
 
 
@@ -55,11 +58,29 @@ def _note_leaving(name: str, trace: Trace, result: Any) -> None:
     scope, place = trace.scope, places.here(name)
     if name in _SIZES:
         scope.size_reads.add(place[1:])
+    elif name == "__bool__":
+        if not trace.is_clean:
+            scope.branch(place, result)
     elif type(result) in (int, float) and trace.worst != LOST:
         if not trace.is_clean and len(scope.escapes) < _MOST_ESCAPES:
             scope.escapes.append(Escape(result, place))
-    elif scope.spilled is None:
-        scope.spilled = place
+    else:
+        scope.spilled = scope.spilled or place
+        if name == "tolist" and trace.owners.ndim == 1 and all(type(item) is int for item in result):
+            scope.escapes += [Escape(sum(result), place, "count")][: _MOST_ESCAPES - len(scope.escapes)]
+
+
+def _watched(hook: Any, *, trace: Trace | None) -> Any:
+    """No rule sees what a hook does to a gradient."""
+    place = places.here("register_hook")
+
+    def watching(gradient: Tensor) -> Any:
+        changed = hook(gradient)
+        if changed is not None and changed is not gradient and trace and trace.scope.running:
+            trace.scope.running = trace.scope.running._replace(doubt=f"{place} changes a gradient")
+        return changed
+
+    return watching
 
 
 def _note_plain_tensors(name: str, tensors: list[Tensor]) -> None:
@@ -92,6 +113,10 @@ def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     parts = [
         trace_of(arguments[key]) for key in ("input", "target", "weight") if arguments.get(key) is not None
     ]
+    weight = arguments.get("weight")
+    read = weight is not None and parts[-1] is None and any(not escape.kind for escape in scope.escapes)
+    if read and escapes.varies(scope, float(arguments["weight"].double().square().sum()), place):
+        scope.doubt = f"the class weights of {place} change with figures that were read from the batch"
     loss = mean_losses.per_record(func, arguments, scope.rows, arrangement, memory)
     worst = min((part for part in parts if part), key=lambda part: part.worst)
     if not worst.is_clean:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private
-from dpgrad.flow import arithmetic, moves, places  # noqa: F401 (the rules register themselves)
+from dpgrad.flow import arithmetic, escapes, moves, places  # noqa: F401 (the rules register themselves)
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
 from dpgrad.flow.owners import COUPLED, LOST, TOTAL
@@ -41,14 +41,15 @@ def _operator(func: Any) -> _Operator:
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
-    """`asked` is the function that the user called, and `numbers` are the numbers among its arguments.
+    """`asked` is the function that the user called, and `plain` has its numbers and tensors.
 
     Inside a model, a plain tensor with a gradient comes from parameters. Outside, it may be a lost output.
     """
 
-    def __init__(self, asked: str = "", numbers: Sequence[float] = (), *, inside: bool = False) -> None:
+    def __init__(self, asked: str = "", plain: Sequence[Any] = (), *, inside: bool = False) -> None:
         super().__init__()
-        self.asked, self.numbers, self.inside = asked, numbers, inside
+        self.asked, self.plain, self.inside = asked, plain, inside
+        numbers = [value for value in plain if not isinstance(value, Tensor)]
         frame = places.users_frame() if numbers else None
         self.literals = [number for number in numbers if frame and places.is_literal(number, frame)]
 
@@ -77,6 +78,8 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         if scope is not None:
             self._add_strangers(op, tensors)
         for output, trace in zip(outputs, _by_rule(operator.rule, op), strict=True):
+            if op.doubt and trace is not None and trace.worst != COUPLED:
+                trace = _lost(scope, output, op.doubt)
             (write if any(output is tensor for tensor in written) else set_trace)(output, trace)
 
     def _add_strangers(self, op: Operation, tensors: list[Tensor]) -> None:
@@ -89,20 +92,42 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             elif trace is None and scope.memory and not self.inside and _may_come_from_model(tensor.grad_fn):
                 reason = "a tensor that the model did not return, or that compiled code made"
                 op.traces[id(tensor)] = _lost(scope, tensor, reason)
-        if scope.escapes and scope.memory is not None:
-            for value in op.arguments.values():
-                if (number := self._number(value, op)) is not None:
-                    escape = scope.escape_behind(number, op.place(), factor=op.name in ("mul", "div"))
-                    if escape is not None:
-                        cause = Cause(escape.place, kind=escape.kind)
-                        op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
+        if scope.escapes:
+            self._add_escapes(op)
+
+    def _add_escapes(self, op: Operation) -> None:
+        scope = op.scope
+        for name, value in op.arguments.items():
+            if (number := self._number(value, op)) is None:
+                continue
+            place, single = op.place(), getattr(value, "ndim", 0) == 0
+            found = escapes.behind(scope, number, place, factor=op.name in ("mul", "div")) if single else None
+            if found is not None and found.proved:
+                cause = Cause(found.escape.place, kind=found.escape.kind)
+                op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
+            elif found is not None:
+                op.suspects[id(value)] = found.escape
+            elif escapes.varies(scope, number, (place, op.name, name)):
+                read = next(escape.place for escape in scope.escapes if not escape.kind)
+                op.doubt = f"{place}, which takes a value that may come from {read}"
 
     def _number(self, value: Any, op: Operation) -> float | None:
+        """What stands for an argument that the user gave as a number or as a plain tensor."""
+        if not any(
+            value is given or (type(given) is type(value) is not Tensor and given == value)
+            for given in self.plain
+        ):
+            return None
         if isinstance(value, Tensor):
-            plain = value.ndim == 0 and not (op.trace(value) or value.requires_grad or value.is_complex())
-            return float(value) if plain else None
-        given = type(value) in (int, float) and value in self.numbers and value not in self.literals
-        return value if given and op.out.is_floating_point() | isinstance(value, float) else None
+            worth_reading = value.ndim == 0 or any(not escape.kind for escape in op.scope.escapes)
+            usable = worth_reading and value.numel() and (value.is_floating_point() or value.ndim == 0)
+            return (
+                float(value.double().mean())
+                if usable and not (value.requires_grad or op.trace(value))
+                else None
+            )
+        is_arithmetic = op.name in ("mul", "div", "add", "sub", "rsub")
+        return value if value not in self.literals and (is_arithmetic or isinstance(value, float)) else None
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

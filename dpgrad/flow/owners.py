@@ -30,6 +30,19 @@ def along(order: Sequence[int], shape: Sequence[int], dim: int, *, time_first: b
     return codes.reshape([-1 if place == dim else 1 for place in range(len(shape))])
 
 
+def padded(
+    owners: Owners, shape: Sequence[int], rows_dim: int, row: int, dim: int, count: int, *, left: bool
+) -> Owners:
+    """With `count` of this row's positions along `dim` as padding. That may be the rows' own dimension."""
+    each, index = shape[rows_dim] // (int(owners.max()) // 2 + 1), [slice(None)] * len(shape)
+    start, stop = (row * each, (row + 1) * each) if dim == rows_dim else (0, shape[dim])
+    index[rows_dim] = slice(row * each, (row + 1) * each)
+    index[dim] = slice(start, start + count) if left else slice(stop - count, stop)
+    owners = spread(owners, shape, [dim]).copy()
+    owners[tuple(index)] |= 1
+    return owners
+
+
 def widened(owners: Owners, ndim: int) -> Owners:
     """With dimensions added in front, as broadcasting adds them."""
     return owners if owners.ndim == ndim else owners.reshape((1,) * (ndim - owners.ndim) + owners.shape)

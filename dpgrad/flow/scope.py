@@ -1,7 +1,6 @@
 """What is known about one microbatch's loss, and what a run remembers of its earlier ones."""
 
 import itertools
-import math
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,7 +44,7 @@ class Escape(NamedTuple):
 
     value: float
     place: Place
-    kind: str = ""  # As in a `Cause`.
+    kind: str = ""  # As in a `Cause`. It is empty for a value that the user read.
 
 
 @dataclass(eq=False)
@@ -59,29 +58,13 @@ class Scope:
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
     doubt: str | None = None
+    late: bool = False  # Whether a fault has shown only now, and so held for earlier steps too.
     running: Verdict | None = None  # On the loss from which backward is running.
     number: int = field(default_factory=lambda: next(_numbers))  # Where two meet, the later one counts.
 
-    def escape_behind(self, number: float, use: Place, *, factor: bool) -> Escape | None:
-        """The figure that the number is. As a `factor`, it may also be its inverse, or one for each row.
-
-        A count may equal another number by chance. So two lines that once disagreed are cleared for good.
-        """
-        assert self.memory is not None
-        for escape in self.escapes:
-            value, key = escape.value, ("cleared", escape.place, use)
-            if not float(value).is_integer():
-                candidates, tolerance = [value, 1 / value] if factor else [value], 1e-6
-            elif factor and value not in (0, 1, self.rows):
-                multiples = (
-                    [value, value * self.rows] if escape.kind == "padding" else [value, value / self.rows]
-                )
-                candidates, tolerance = [*multiples, *(1 / multiple for multiple in multiples)], 1e-4
-            else:
-                continue
-            if not any(math.isclose(number, candidate, rel_tol=tolerance) for candidate in candidates):
-                if escape.kind != "padding":
-                    self.memory.note(key)
-            elif number not in (1, self.rows, 1 / self.rows) and not self.memory.recall(key):
-                return escape
-        return None
+    def branch(self, place: Place, outcome: bool) -> None:
+        """The user's code asked a question about several records. A guard gets one answer throughout."""
+        if self.memory is not None:
+            if self.memory.recall(("branch", place)) not in (None, outcome):
+                self.doubt = f"the branch on {place} goes by several records, and has gone both ways"
+            self.memory.note(("branch", place), outcome)

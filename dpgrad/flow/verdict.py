@@ -12,9 +12,10 @@ from dpgrad.flow.trace import Cause, Trace
 
 _WITHIN_RECORDS = "`loss = ((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()`"
 REMEDY = (
-    "Compute one loss for each record from that record alone, and average those. For losses and a mask of "
-    f"shape [records, tokens]: {_WITHIN_RECORDS}. Terms that compare records, such as in-batch negatives, "
-    "have to go, or to take what they compare from within the record."
+    "Compute one loss for each record from that record alone, apply any root, clamp or nan_to_num to those, "
+    f"and average last. For losses and a mask of shape [records, tokens]: {_WITHIN_RECORDS}. Terms that "
+    "compare records, such as in-batch negatives, have to go, or to take what they compare from within the "
+    "record."
 )
 
 
@@ -23,12 +24,14 @@ def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
     assert memory is not None
     if trace.worst == COUPLED and scope.rows > 1:
         assert trace.cause is not None
-        return Verdict(refusal(trace.cause))
+        return Verdict(refusal(trace.cause), weights.EARLIER_STEPS if scope.late else None)
     if trace.worst == LOST:
         assert trace.cause is not None
         return Verdict(doubt=f"the records were lost at {trace.cause.place}")
     found = Verdict()
-    if memory.rows_vary and scope.rows > 1:
+    if scope.rows > 1:
+        if suspect := weights.by_escape(trace.terms, memory):
+            return Verdict(refusal(Cause(suspect[0], suspect[1].place, suspect[1].kind)))
         found = weights.judged(trace.terms, scope, memory, start)
     own_backward = (n for n in history(loss.grad_fn, is_output) if isinstance(n, BackwardCFunction))
     if (node := next(own_backward, None)) is not None:
@@ -42,6 +45,12 @@ def refusal(cause: Cause) -> str:
         return (
             "The loss depends on how far a record was padded, which the batch's longest record decides: "
             f"{place} counts the padding. Average over each record's own positions: {_WITHIN_RECORDS}."
+        )
+    if cause.kind == "parameter":
+        return (
+            f"The loss couples the records: in {place}, a parameter that the model returned meets a mean "
+            "over the batch, so its gradient is no record's own. Apply it to each record's loss, and average "
+            "last: `loss = (losses * torch.exp(-log_scale) + log_scale).mean()`."
         )
     if pool is not None:
         same_line = pool[1:] == place[1:]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dpgrad.flow.places import Place
-from dpgrad.flow.scope import Memory, Scope, Verdict
+from dpgrad.flow.scope import Escape, Memory, Scope, Verdict
 
 _MOST_TERMS, _MOST_FACTORS = 64, 16
 EARLIER_STEPS = "the refusal holds for steps that were taken already"
@@ -25,7 +25,8 @@ class Factor:
 
     source: float | Tensor
     place: Place
-    after_escape: bool = False
+    watched: bool = False  # Whether a change from batch to batch would not be a schedule's.
+    suspect: Escape | None = None  # A figure of the batch that it equals.
 
     def value(self) -> float:
         source = self.source
@@ -71,32 +72,40 @@ def pooled(terms: Terms, place: Place, *, mean: bool) -> Terms:
     return together([tuple(Term(t.power + bool(t.pool) - mean, t.factors, t.pool or place) for t in terms)])
 
 
+def by_escape(terms: Terms, memory: Memory) -> tuple[Place, Escape] | None:
+    """A factor that equals a figure of the batch, in a term that nothing else divides by the rows."""
+    for term in terms:
+        suspects = [(factor.place, factor.suspect) for factor, _ in term.factors if factor.suspect]
+        if suspects and term.power != -(memory.reduction == "mean") and len(suspects) == len(term.factors):
+            return suspects[0]
+    return None
+
+
 def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
     """One microbatch shows a missing division. A factor that only looks like one shows over several."""
     wanted, rows, doubt = -(memory.reduction == "mean"), scope.rows, None
     keys = [(term.pool, *((f.place, e) for f, e in term.factors)) for term in terms]
     counts = Counter(keys)
     for term, key in zip(terms, keys, strict=True):
-        needed = wanted - term.power
-        if not needed and all(isinstance(factor.source, Tensor) for factor, _ in term.factors):
+        needed, watched = wanted - term.power, any(factor.watched for factor, _ in term.factors)
+        if not (needed or watched) and all(isinstance(factor.source, Tensor) for factor, _ in term.factors):
             continue  # Reading them would wait for the device.
         values = [(factor.value(), exponent) for factor, exponent in term.factors]
         if not all(value and math.isfinite(value) for value, _ in values):
             continue
-        if needed and not any(_may_supply(needed, *pair, scope) for pair in values):
+        if needed and memory.rows_vary and not any(_may_supply(needed, *pair, scope) for pair in values):
             return Verdict(_refusal(term, start, needed, memory))
         if counts[key] > 1:
             continue
         weight = math.prod(value**exponent for value, exponent in values)
         before, earlier, strikes = memory.recall(key) or (rows, weight, 0)
-        if before != rows:
-            shown = next((k for k in (0, 1, -1) if _equal(weight / earlier, (rows / before) ** k)), None)
+        shown = next((k for k in (0, 1, -1) if _equal(weight / earlier, (rows / before) ** k)), None)
+        if shown is None and (needed or watched):
+            doubt = f"a factor of it, in {term.factors[-1][0].place}, changes from batch to batch"
+        if before != rows and memory.rows_vary:
             strikes = 0 if shown in (None, needed) else strikes + (1 if shown else 2)
-            if shown is None and (needed or any(factor.after_escape for factor, _ in term.factors)):
-                doubt = f"a factor of it, in {term.factors[-1][0].place}, changes from batch to batch"
             if strikes > 1:  # A schedule may keep pace with the rows once, by chance.
-                reason = _refusal(term, start, needed - (shown or 0), memory)
-                return Verdict(reason, EARLIER_STEPS)
+                return Verdict(_refusal(term, start, needed - (shown or 0), memory), EARLIER_STEPS)
         memory.note(key, (rows, weight, strikes))
     return Verdict(doubt=doubt)
 

@@ -51,20 +51,20 @@ def _cut(padding: Padding, rows_dim: int, everything: bool, tensor: Tensor) -> T
 
 def by_mask(batch: Any) -> list[Padding]:
     """Each row's padding, the most first, if the batch has a mask of attention that one row fills."""
-    for path, leaf in zip(trees.paths(batch), trees.leaves(batch), strict=True):
-        if isinstance(leaf, Tensor) and leaf.ndim == 2 and path[-1:] in (("attention_mask",), ("mask",)):
-            kept_BT, wide = leaf != 0, [t for t in trees.tensors(batch) if t.shape[:2] == leaf.shape]
-            lengths, width = kept_BT.sum(1).tolist(), leaf.shape[1]
-            rows = {length: row for row, length in enumerate(lengths) if 0 < length < width == max(lengths)}
-            found = (_of_row(rows[length], length, kept_BT, wide) for length in sorted(rows))
-            return [padding for padding in found if padding is not None]
-    return []
-
-
-def _of_row(row: int, length: int, kept_BT: Tensor, wide: list[Tensor]) -> Padding | None:
-    kept, width = kept_BT[row], kept_BT.shape[1]
-    left = not bool(kept[0])
-    if not (kept[width - length :] if left else kept[:length]).all():
-        return None
-    fillers = (tensor[row][~kept].unique().tolist() for tensor in wide)
-    return Padding(row, width - length, width, 1, left, tuple(one[0] for one in fillers if len(one) == 1))
+    pairs = zip(trees.paths(batch), trees.leaves(batch), strict=True)
+    named = {str(path[-1]): leaf for path, leaf in pairs if path and isinstance(leaf, Tensor)}
+    mask = named.get("attention_mask", named.get("mask"))
+    if mask is None or mask.ndim != 2:
+        return []
+    kept_BT, width = mask != 0, mask.shape[1]
+    # Labels may be another text's, and as wide by chance.
+    wide = (tensor for name, tensor in named.items() if tensor.shape[:2] == mask.shape and name != "labels")
+    fillers = (tensor[~kept_BT].unique().tolist() for tensor in wide)
+    values, lengths = (-100, *(one[0] for one in fillers if len(one) == 1)), kept_BT.sum(1).tolist()
+    rows = {length: row for row, length in enumerate(lengths) if 0 < length < width == max(lengths)}
+    found = []
+    for length, row in sorted(rows.items()):
+        left = not bool(kept_BT[row, 0])
+        if (kept_BT[row, width - length :] if left else kept_BT[row, :length]).all():
+            found.append(Padding(row, width - length, width, 1, left, values))
+    return found

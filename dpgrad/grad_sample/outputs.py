@@ -43,8 +43,8 @@ def read_rows(call: Call, arguments: Any) -> None:
         elif trace.is_clean:
             rows = own.rows_in(trace.owners)
             whole.append(len(rows) >= batch.real_rows)
-            if trace.owners.size == call.rows == len(rows):
-                call.order = (trace.owners.reshape(-1) >> 1).tolist()
+            if (order := own.compact(trace.owners >> 1)).size == call.rows == len(rows):
+                call.order = order.reshape(-1).tolist()
     if whole and not any(whole):
         problem = "repeats another, in the place of its own record"
     if problem and call.memory and call.rows > 1:
@@ -76,11 +76,13 @@ def pooled_copies_expanded(call: Call, output: Any) -> Any:
     )
 
 
-def followed(call: Call, output: Any, trimmed: Trimmed | None) -> Any:
-    """`trimmed` is set if this batch was used to test that padding does not matter."""
+def followed(call: Call, output: Any, trials: list[Trimmed]) -> Any:
+    """There are `trials` if this batch was used to test that padding does not matter."""
     leaves, paths, made = trees.leaves(output), trees.paths(output), {}
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
+        if type(leaf) in (int, float):  # The count of its tokens, say.
+            call.batch.scope.escapes.append(Escape(leaf, Place(f"the {named(path)}", "", 0), "count"))
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
         if type(tensor).__name__ == "AsyncCollectiveTensor" and not has_loss:
             tensor = tensor.clone()  # Tensor parallelism's pending result.
@@ -94,7 +96,7 @@ def followed(call: Call, output: Any, trimmed: Trimmed | None) -> Any:
             note_output(tensor)
             if alias.requires_grad and (lists := [p for p in call.plan.unsplit if path[: len(p)] == p]):
                 alias.register_hook(functools.partial(_refuse_list, call, lists[0]))
-            if trimmed is not None and path in trimmed.dims and trace.is_clean:
+            for trimmed in (trimmed for trimmed in trials if path in trimmed.dims):
                 trace = _with_padding(call, trace, alias, trimmed, *trimmed.dims[path])
             marks.traced(alias, trace)
             made[id(leaf)] = PackedSequence(alias, *leaf[1:]) if isinstance(leaf, PackedSequence) else alias
@@ -135,21 +137,19 @@ def _with_padding(
     call: Call, trace: flow.Trace, tensor: Tensor, trimmed: Trimmed, dim: int, count: int
 ) -> flow.Trace:
     """The padded positions of one record must get no gradient, and must not count in a mean."""
-    padding, rows_dim = trimmed.padding, trace.dim_of(call.order, tensor.shape)
-    if rows_dim is None or tensor.shape[rows_dim] != call.rows or rows_dim == dim:
-        return trace
-    index = [slice(None)] * tensor.ndim
-    index[rows_dim], index[dim] = (
-        slice(padding.row, padding.row + 1),
-        slice(count) if padding.left else slice(-count, None),
-    )
-    codes = own.spread(trace.owners, tensor.shape, [dim]).copy()
-    codes[tuple(index)] += 1
+    padding, rows_dim = trimmed.padding, trace.dim_of(call.order, tensor.shape) if trace.is_clean else None
     scope, place = trace.scope, Place("the padded length", "", 0)
-    scope.escapes += [Escape(tensor.shape[dim] - shift, place, "padding") for shift in (0, 1)]
+    if rows_dim is None:
+        scope.doubt = "the padded positions of the model's outputs could not be found"
+        return trace
+    codes = own.padded(trace.owners, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left)
+    scope.escapes += [Escape(padding.width - shift, place, "padding") for shift in (0, 1)]
+
+    spans = zip(codes.shape, (codes & 1 > trace.owners & 1).nonzero(), strict=True)
+    positions = tuple(slice(None) if size == 1 else slice(at.min(), at.max() + 1) for size, at in spans)
 
     def refuse_gradient(gradient: Tensor) -> None:
-        if gradient[tuple(index)].nan_to_num().any():
+        if gradient[positions].nan_to_num().any():
             call.batch.refuse(
                 "The loss depends on how far a record was padded, which the batch's longest record decides: "
                 "the model's outputs at padded positions get a gradient. Mask them out of the loss, as "

@@ -127,7 +127,7 @@ class Plan:
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
     checked_at: int = 0  # The last step at which the model was found not to mix records.
-    widest: int = 0  # The greatest length at which padding was found not to matter.
+    widest: dict[int, int] = field(default_factory=dict)  # The lengths at which each padding did not matter.
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.

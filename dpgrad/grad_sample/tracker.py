@@ -80,7 +80,7 @@ class Tracker:
         self._owner: Owner | None = None
         self._open: Batch | None = None  # That of the last forward pass, while there is no owner.
         self._arguments: Any = None  # Of the running forward pass, as they were given.
-        self._trimmed: Trimmed | None = None  # What that pass's batch gave without its padding.
+        self._trimmed: list[Trimmed] = []  # What that pass's batch gave without its padding.
         self._again = False  # Whether that pass has to be repeated.
         self._finishing = False
         self._undo = self._attach()

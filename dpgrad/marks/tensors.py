@@ -78,7 +78,9 @@ def marked(batch: Any, microbatch: Microbatch) -> Any:
             dim = _row_dim(plain := node.as_subclass(Tensor), microbatch)
             if dim is None:
                 return node
-            trace = flow.Trace(scope, owners.along(order, plain.shape, dim))
+            trace = flow.Trace(
+                scope, _with_padding(owners.along(order, plain.shape, dim), plain, dim, microbatch)
+            )
             return traced(node if in_place else plain, trace, Mark(microbatch, order, dim))
         in_place = in_place or not (
             type(node) in (dict, list, tuple, OrderedDict) or isinstance(node, UserDict)
@@ -90,6 +92,21 @@ def marked(batch: Any, microbatch: Microbatch) -> Any:
         return trees.changed(node, {key: part for key, part in new.items() if part is not parts[key]})
 
     return convert(batch, in_place=False)
+
+
+def _with_padding(
+    codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch
+) -> owners.Owners:
+    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too."""
+    for padding in microbatch.paddings or ():
+        dim, count = padding.dim, padding.count
+        if dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,) and tensor.is_cpu:
+            part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
+            if any((part == value).all() for value in padding.values):
+                codes = owners.padded(
+                    codes, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left
+                )
+    return codes
 
 
 def _is_number(part: Any) -> bool:

@@ -165,7 +165,8 @@ class Microbatch:
     parts: int
     rows: int
     real: int
-    padding: Padding | None = None  # Of its shortest record, if the others decide how far that is padded.
+    # Of its shortest record, as far as the others decide it. None if they change it in another way.
+    paddings: tuple[Padding, ...] | None = ()
     fixed_rows: bool = False  # Whether all are padded to one number of rows.
 
     @property

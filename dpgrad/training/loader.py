@@ -84,9 +84,9 @@ class _Workers:
         indices: Any = self._loader.batch_sampler
         cut = self._microbatches.cut
         indices.current = self._microbatches.epoch(notes)
-        for batch, rows, padding in self._loader:
+        for batch, rows, paddings in self._loader:
             draw, part, parts, real = notes.popleft()
-            yield batch, Microbatch(draw, part, parts, rows, real, padding, cut.pad and rows == cut.limit)
+            yield batch, Microbatch(draw, part, parts, rows, real, paddings, cut.pad and rows == cut.limit)
 
 
 class _Indices:

@@ -113,9 +113,9 @@ class Run:
         if found is None:
             return now
         now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
-        padding = found.microbatch.padding
-        padding = padding and dataclasses.replace(padding, row=found.order.index(padding.row))
-        return now._replace(padding=padding, padded_in_loop=found.by_count and padding is None)
+        given = found.microbatch.paddings or ()
+        paddings = tuple(dataclasses.replace(one, row=found.order.index(one.row)) for one in given)
+        return now._replace(paddings=paddings, padded_in_loop=found.by_count and not paddings)
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
@@ -135,6 +135,10 @@ class Run:
             self._open = batch
         if isinstance(found, Match):
             batch.scope = marks.scope_of(found.microbatch)
+            if found.microbatch.paddings is None:
+                batch.scope.doubt = (
+                    "collate_fn gives a record another shape among others, and not by padding it"
+                )
             if found.by_count:
                 batch.scope.spilled = batch.scope.spilled or Place("the loop, before the model", "", 0)
         if isinstance(found, Match) and self.supply is not None:

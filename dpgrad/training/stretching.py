@@ -29,16 +29,26 @@ class Measuring:
     ) -> None:
         self._batches, self._collate = batches, collate
         self._may_pad = collate is not default_collate
+        self._shapes: list[set[int]] | None = None  # The sizes of the last batch's tensors.
+        self._stretches = False  # Whether they have changed, other than by the rows.
 
-    def __call__(self, items: list[Any]) -> tuple[Any, int, Padding | None]:
-        sizes = [_size(item) for item in items] if self._may_pad else [0]
-        alone = None
-        if min(sizes) < max(sizes):  # The trial comes first, because the real batch may be a buffer.
+    def __call__(self, items: list[Any]) -> tuple[Any, int, tuple[Padding, ...] | None]:
+        if not self._may_pad:
+            return *self._batches(items), ()
+        sizes, alone = [_size(item) for item in items], None
+        # The trial comes first, because the real batch may be a buffer. Records of one size may be paths.
+        if min(sizes) < max(sizes) or (self._stretches and len(items) > 1):
             with contextlib.suppress(Exception), undisturbed(torch.device("cpu")):
                 trial = self._collate([copy.deepcopy(items[sizes.index(min(sizes))])])
                 alone = [tensor.clone() for tensor in trees.tensors(trial)]
         batch, rows = self._batches(items)
-        return batch, rows, None if alone is None else _padding(alone, trees.tensors(batch), rows)
+        tensors = trees.tensors(batch)
+        shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors]
+        changed = any(
+            len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
+        )
+        self._shapes, self._stretches = shapes, self._stretches or changed
+        return batch, rows, () if alone is None else _paddings(alone, tensors, rows)
 
 
 def _size(item: Any) -> int:
@@ -52,27 +62,45 @@ def _size(item: Any) -> int:
     return 0 if parts is None else sum(map(_size, parts.values()))
 
 
-def _padding(alone: list[Tensor], together: list[Tensor], rows: int) -> Padding | None:
-    """The row and the side at which most tensors hold the record, beside one repeated value."""
-    values: dict[Padding, list[float]] = defaultdict(list)
+def _paddings(alone: list[Tensor], together: list[Tensor], rows: int) -> tuple[Padding, ...] | None:
+    """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
+    found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
     for one, many in zip(alone, together, strict=False):
-        if one.ndim == many.ndim and many.layout == torch.strided:
-            for padding, value in _candidates(one, many, rows):
-                values[padding].append(value)
-    best = max(values, key=lambda padding: len(values[padding]), default=None)
-    return best and dataclasses.replace(best, values=tuple(values[best]))
-
-
-def _candidates(one: Tensor, many: Tensor, rows: int) -> Iterator[tuple[Padding, float]]:
-    differing = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
-    for first, dim in itertools.permutations(differing) if len(differing) == 2 else ():
-        length, width = one.shape[dim], many.shape[dim]
-        if (one.shape[first], many.shape[first]) != (1, rows) or not 0 < length < width:
+        if one.ndim != many.ndim or many.layout != torch.strided:
             continue
-        for left in (False, True):
-            same = many.narrow(dim, width - length if left else 0, length) == one
-            rest = many.narrow(dim, 0 if left else length, width - length).movedim(first, 0).reshape(rows, -1)
-            fits_B = same.movedim(first, 0).reshape(rows, -1).all(1) & (rest == rest[:, :1]).all(1)
-            fits_B &= (one.select(dim, 0 if left else -1).reshape(1, -1) != rest[:, :1]).any(1)
-            for row in fits_B.nonzero()[:, 0].tolist():
-                yield Padding(row, width - length, width, dim, left), rest[row, 0].item()
+        dims = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
+        first = next((dim for dim in dims if (one.shape[dim], many.shape[dim]) == (1, rows)), None)
+        if first is None:
+            continue
+        dims.remove(first)
+        for dim in dims:
+            found.setdefault((one.shape[dim], many.shape[dim]), defaultdict(list))
+        for padding, value in _candidates(one, many, first, dims):
+            found[padding.width - padding.count, padding.width][padding].append(value)
+    if not all(found.values()):
+        return None
+    best = (max(values.items(), key=lambda pair: len(pair[1])) for values in found.values())
+    return tuple(dataclasses.replace(padding, values=tuple(values)) for padding, values in best)
+
+
+def _candidates(one: Tensor, many: Tensor, first: int, dims: list[int]) -> Iterator[tuple[Padding, float]]:
+    """`first` is the dimension of the rows, and `dims` are the others in which the two differ."""
+    if not dims or not all(0 < one.shape[dim] < many.shape[dim] for dim in dims):
+        return
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return tensor.movedim(first, 0).flatten(1)
+
+    for left in (False, True):
+        own, dim = many, dims[0]
+        for each in dims:
+            own = own.narrow(each, many.shape[each] - one.shape[each] if left else 0, one.shape[each])
+        rest = by_row(many.narrow(dim, 0 if left else one.shape[dim], many.shape[dim] - one.shape[dim]))
+        fits_B = (
+            by_row(own == one).all(1) & (rest == rest[:, :1]).all(1) & (by_row(one) != rest[:, :1]).any(1)
+        )
+        for row, dim in itertools.product(fits_B.nonzero()[:, 0].tolist(), dims):
+            yield (
+                Padding(row, many.shape[dim] - one.shape[dim], many.shape[dim], dim, left),
+                rest[row, 0].item(),
+            )

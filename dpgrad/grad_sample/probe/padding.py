@@ -22,14 +22,16 @@ from dpgrad.mechanism.sampling import Padding
 _MOST_OTHERS = 2
 
 
-def tried(trials: Trials, inputs: Inputs, arguments: Any, rows: int, padding: Padding) -> Trimmed | None:
-    """Tries the shortest record, and the longest padded ones that a mask shows."""
+def tried(
+    trials: Trials, inputs: Inputs, arguments: Any, rows: int, paddings: list[Padding]
+) -> list[Trimmed]:
+    """Tries the shortest record's paddings, and those of the longest padded records that a mask shows."""
     pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
-    others = [other for other in lengths.by_mask(arguments) if other.count != padding.count]
-    found = _tried(trials, inputs, pick, padding)
+    found = [_tried(trials, inputs, pick, padding) for padding in paddings]
+    others = [other for other in lengths.by_mask(arguments) if other.row != paddings[0].row]
     for other in others[-_MOST_OTHERS:] if inputs.dim == 0 else ():
         _tried(trials, inputs, pick, other)
-    return found
+    return [trimmed for trimmed in found if trimmed is not None]
 
 
 def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding) -> Trimmed | None:

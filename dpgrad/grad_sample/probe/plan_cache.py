@@ -33,7 +33,7 @@ class Occasion(NamedTuple):
 
     step: int = 1
     always_one_row: bool = False
-    padding: Padding | None = None
+    paddings: tuple[Padding, ...] = ()
     padded_in_loop: bool = (
         False  # The loader has not seen these tensors, so their mask must show the padding.
     )
@@ -57,21 +57,19 @@ class PlanCache:
         """The model computes something else than when its plans were proved."""
         self._by_kind.clear()
 
-    def get(
-        self, arguments: Any, rows: int, indices: list[int], now: Occasion
-    ) -> tuple[Plan, Trimmed | None]:
+    def get(self, arguments: Any, rows: int, indices: list[int], now: Occasion) -> tuple[Plan, list[Trimmed]]:
         """The plan, and what a trial without this batch's padding has shown, if one was due."""
         kind = self._kind(arguments, indices)
         plan = self._by_kind.get(kind)
         proved = plan is not None and not self.unplanned and (plan.for_many or now.always_one_row)
         due = not proved or (plan is not None and now.step >= 2 * plan.checked_at and self._has_values())
-        lockstep, padding, own = self.topology.in_lockstep, now.padding, True
+        lockstep, paddings, own = self.topology.in_lockstep, now.paddings, True
         if now.padded_in_loop and due:
-            padding = next(iter(lengths.by_mask(arguments)), None)
+            paddings = tuple(lengths.by_mask(arguments)[:1])
         if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
-            arguments, rows, padding, own = self._of_fullest_rank(arguments, rows, padding)
+            arguments, rows, paddings, own = self._of_fullest_rank(arguments, rows, paddings)
         if rows == 0 or (plan is not None and rows == 1 and not self.unplanned and not now.always_one_row):
-            return plan or Plan(indices), None
+            return plan or Plan(indices), []
         if due:
             with self._trials(indices, now) as trials:
                 probe = Probe(trials, self.reader, arguments, rows, always_one_row=now.always_one_row)
@@ -80,14 +78,15 @@ class PlanCache:
                     plan.outputs |= probe.examined().outputs.planned()
                 else:
                     plan = self._kept(kind, probe.plan(indices, self.unplanned))
-            plan.checked_at, plan.widest = now.step, 0
+            plan.checked_at, plan.widest = now.step, {}
         assert plan is not None
-        if padding is None or padding.width <= plan.widest or (lockstep and not due):
-            return plan, None
+        wider = {place: one for place, one in enumerate(paddings) if one.width > plan.widest.get(place, 0)}
+        if not wider or (lockstep and not due):
+            return plan, []
         with self._trials(indices, now) as trials, trials.every_module_tapped():
-            trimmed = padding_trial.tried(trials, self.reader, arguments, rows, padding)
-        plan.widest = padding.width
-        return plan, trimmed if own else None
+            trimmed = padding_trial.tried(trials, self.reader, arguments, rows, list(wider.values()))
+        plan.widest |= {place: one.width for place, one in wider.items()}
+        return plan, trimmed if own else []
 
     @contextlib.contextmanager
     def _trials(self, indices: list[int], now: Occasion) -> Iterator[Trials]:
@@ -134,15 +133,15 @@ class PlanCache:
         )
 
     def _of_fullest_rank(
-        self, arguments: Any, rows: int, padding: Padding | None
-    ) -> tuple[Any, int, Padding | None, bool]:
+        self, arguments: Any, rows: int, paddings: tuple[Padding, ...]
+    ) -> tuple[Any, int, tuple[Padding, ...], bool]:
         """Its arguments, rows and padding, and whether they are this rank's."""
-        mine = trees.with_tensors(lambda t: t.detach().cpu(), arguments), rows, padding, self.topology.rank
-        _, (theirs, rows, padding, rank) = self.topology.highest(rows, mine)
+        mine = trees.with_tensors(lambda t: t.detach().cpu(), arguments), rows, paddings, self.topology.rank
+        _, (theirs, rows, paddings, rank) = self.topology.highest(rows, mine)
         ours = iter(trees.tensors(arguments))
 
         def placed(tensor: Tensor) -> Tensor:
             own = next(ours)
             return tensor.to(own.device).requires_grad_(own.requires_grad)
 
-        return trees.with_tensors(placed, theirs), rows, padding, rank == self.topology.rank
+        return trees.with_tensors(placed, theirs), rows, paddings, rank == self.topology.rank

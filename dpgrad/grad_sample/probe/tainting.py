@@ -167,7 +167,12 @@ class Tainted(Observer):
                 if not (isinstance(role, int) and type(leaf) is Tensor and leaf.is_floating_point()):
                     continue
                 trace = flow.trace_of(leaf)
-                if trace is None or trace.is_clean or leaf.ndim <= role or leaf.shape[role] % self.rows:
+                if (
+                    trace is None
+                    or (trace.is_clean and not trace.ragged)
+                    or leaf.ndim <= role
+                    or leaf.shape[role] % self.rows
+                ):
                     continue
                 if leaf.shape[role] == self.rows:
                     flow.set_trace(leaf, self._by_rows(leaf, role))

@@ -25,7 +25,7 @@ Runner = Callable[[Layout, list[Any]], Any]
 
 def _averaged(call: Call, copies: Tensor, name: str) -> Tensor:
     """The copies' mean, for a loss that has its records added up already."""
-    mean, cause = copies.mean(0), Cause(places.here(name))
+    mean, cause = copies.mean(0), Cause(places.here(name), kind="parameter")
     flow.set_trace(mean, flow.Trace(call.batch.scope, own.everywhere(own.TOTAL, mean.ndim), (), cause))
     return mean
 
