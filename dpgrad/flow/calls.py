@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.flow import escapes, mean_losses, places, verdict, weights
+from dpgrad.flow import mean_losses, places, verdict, weights
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import Follower, tensors_in
 from dpgrad.flow.owners import LOST, TOTAL
@@ -46,10 +46,13 @@ def followed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if args and (trace := trace_of(args[0])) is not None:
             _note_leaving(name, trace, result)
         return result
-    _note_plain_tensors(name, tensors_in((*args, *kwargs.values())))
+    _note_plain_tensors(name, tensors_in((*args, *kwargs.values())), kwargs)
     if func in mean_losses.FUNCTIONS and (loss := _mean_loss(func, args, kwargs)) is not None:
         return loss
     given = (*args, *kwargs.values())
+    if name == "new_tensor" and isinstance(given[1], Tensor):  # It copies without an operator.
+        set_trace(made := func(*args, **kwargs), trace_of(given[1]))
+        return made
     with Follower(name, [value for value in given if type(value) in (int, float, Tensor)]):
         return func(*args, **kwargs)
 
@@ -83,18 +86,23 @@ def _watched(hook: Any, *, trace: Trace | None) -> Any:
     return watching
 
 
-def _note_plain_tensors(name: str, tensors: list[Tensor]) -> None:
-    """Once the records' values have left torch, a plain tensor in the loss may be any function of them."""
+def _note_plain_tensors(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
+    """Once the records' values have left torch, a plain tensor in the loss may be any function of them.
+
+    Class weights are suspect even after a count was read, because they are often made from the batch's.
+    """
     live = next((trace for t in tensors if t.requires_grad and (trace := trace_of(t))), None)
-    if (
-        live is not None
-        and live.scope.spilled
-        and any(t.ndim and not trace_of(t) for t in tensors[name == "__setitem__" :])
-    ):
-        scope = live.scope
-        scope.doubt = (
-            f"{places.here(name)} takes a plain tensor, after the records left torch in {scope.spilled}"
-        )
+    if live is None:
+        return
+    scope, left = live.scope, live.scope.spilled
+    suspects = [tensor for tensor in tensors[name == "__setitem__" :] if tensor.ndim] if left else []
+    counts = [
+        escape.place for escape in scope.escapes if not escape.kind and float(escape.value).is_integer()
+    ]
+    if counts and not left:
+        left, suspects = counts[0], tensors_in(kwargs.get(key) for key in ("weight", "pos_weight"))
+    if any(trace_of(tensor) is None for tensor in suspects):
+        scope.doubt = f"{places.here(name)} takes a plain tensor, after the records left torch in {left}"
 
 
 def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -113,10 +121,6 @@ def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     parts = [
         trace_of(arguments[key]) for key in ("input", "target", "weight") if arguments.get(key) is not None
     ]
-    weight = arguments.get("weight")
-    read = weight is not None and parts[-1] is None and any(not escape.kind for escape in scope.escapes)
-    if read and escapes.varies(scope, float(arguments["weight"].double().square().sum()), place):
-        scope.doubt = f"the class weights of {place} change with figures that were read from the batch"
     loss = mean_losses.per_record(func, arguments, scope.rows, arrangement, memory)
     worst = min((part for part in parts if part), key=lambda part: part.worst)
     if not worst.is_clean:

@@ -101,7 +101,9 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             if (number := self._number(value, op)) is None:
                 continue
             place, single = op.place(), getattr(value, "ndim", 0) == 0
-            found = escapes.behind(scope, number, place, factor=op.name in ("mul", "div")) if single else None
+            # A loop may divide each record by its own length, which equals some count by chance.
+            factor = op.name in ("mul", "div") and not all(map(_is_one_row, op.traces.values()))
+            found = escapes.behind(scope, number, place, factor=factor) if single else None
             if found is not None and found.proved:
                 cause = Cause(found.escape.place, kind=found.escape.kind)
                 op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
@@ -113,10 +115,11 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
 
     def _number(self, value: Any, op: Operation) -> float | None:
         """What stands for an argument that the user gave as a number or as a plain tensor."""
-        if not any(
-            value is given or (type(given) is type(value) is not Tensor and given == value)
-            for given in self.plain
-        ):
+        if isinstance(value, Tensor):  # `where` makes tensors of its numbers.
+            given = op.name == "where" or any(value is argument for argument in self.plain)
+        else:
+            given = any(type(argument) is type(value) and argument == value for argument in self.plain)
+        if not given:
             return None
         if isinstance(value, Tensor):
             worth_reading = value.ndim == 0 or any(not escape.kind for escape in op.scope.escapes)
@@ -168,6 +171,10 @@ def _may_come_from_model(node: Node | None) -> bool:
         or isinstance(earlier, torch.autograd.function.BackwardCFunction)
         for count, earlier in enumerate(history(node))
     )
+
+
+def _is_one_row(trace: Trace) -> bool:
+    return trace.is_clean and not trace.ragged and len(own.rows_in(trace.owners)) == 1
 
 
 def _scope_of(traces: Iterable[Trace]) -> Any:

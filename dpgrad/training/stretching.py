@@ -31,16 +31,16 @@ class Measuring:
         self._may_pad = collate is not default_collate
         self._shapes: list[set[int]] | None = None  # The sizes of the last batch's tensors.
         self._stretches = False  # Whether they have changed, other than by the rows.
+        self._padded = False  # Whether padding was ever found. Until then, it may crop instead.
 
     def __call__(self, items: list[Any]) -> tuple[Any, int, tuple[Padding, ...] | None]:
         if not self._may_pad:
             return *self._batches(items), ()
-        sizes, alone = [_size(item) for item in items], None
-        # The trial comes first, because the real batch may be a buffer. Records of one size may be paths.
-        if min(sizes) < max(sizes) or (self._stretches and len(items) > 1):
-            with contextlib.suppress(Exception), undisturbed(torch.device("cpu")):
-                trial = self._collate([copy.deepcopy(items[sizes.index(min(sizes))])])
-                alone = [tensor.clone() for tensor in trees.tensors(trial)]
+        sizes = [_size(item) for item in items]
+        # The trials come first, because the real batch may be a buffer. Records of one size may be paths.
+        tried = [min(sizes)] if min(sizes) < max(sizes) or (self._stretches and len(items) > 1) else []
+        tried += [max(sizes)] if self._stretches and not self._padded and min(sizes) < max(sizes) else []
+        trials = [self._alone(items[sizes.index(size)]) for size in tried]
         batch, rows = self._batches(items)
         tensors = trees.tensors(batch)
         shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors]
@@ -48,7 +48,14 @@ class Measuring:
             len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
         )
         self._shapes, self._stretches = shapes, self._stretches or changed
-        return batch, rows, () if alone is None else _paddings(alone, tensors, rows)
+        found = [_paddings(alone, tensors, rows) for alone in trials]
+        self._padded |= any(found)
+        return batch, rows, None if None in found else next(iter(found), ())
+
+    def _alone(self, item: Any) -> list[Tensor]:
+        with contextlib.suppress(Exception), undisturbed(torch.device("cpu")):
+            return [tensor.clone() for tensor in trees.tensors(self._collate([copy.deepcopy(item)]))]
+        return []
 
 
 def _size(item: Any) -> int:

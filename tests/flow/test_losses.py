@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import warnings
 
 import pytest
@@ -189,6 +190,53 @@ def test_inputs_that_were_scaled_by_the_batch_are_refused():
 def test_inputs_that_repeat_one_record_are_refused():
     with pytest.raises(PrivacyError, match="repeats another"):
         trained(lambda m, b: m(b["x"][:1].expand_as(b["x"])).mean(), batch_of())
+
+
+def test_constants_that_equal_a_logged_figure_by_chance_are_not_blamed():
+    temperature, share = 2, 0.25
+
+    def loss(out, b):
+        hits = out[:, 0].argmax(1) == b["label"]
+        assert hits.sum().item() >= hits.float().mean().item()
+        return share * F.cross_entropy(out[:, 0] / temperature, b["label"])
+
+    for seed in range(20):
+        assert is_checked(trained(of_model(loss), batch_of(24, seed), batch_size=8))
+
+
+def test_a_count_is_refused_where_the_number_of_rows_is_fixed_too():
+    with pytest.raises(PrivacyError, match="couples the records"):
+        trained(
+            of_model(losses.token_mean_by_a_list), batch_of(), max_physical_batch_size=8, pad_batches=True
+        )
+
+
+def test_a_count_that_the_model_returns_is_refused():
+    model = with_own_loss(lambda o, b: (by_token(o, b)[0].sum(), int((b["tokens"] != -100).sum())))
+    with pytest.raises(PrivacyError, match="couples the records"):
+        trained(lambda m, b: operator.truediv(*own(m, b)), batch_of(), model)
+
+
+def with_centred_gradient(out, b):
+    out.register_hook(lambda gradient: gradient - gradient.mean(0))
+    return out.square().mean()
+
+
+SHOWN_BY_CHANGE = {
+    "a threshold": lambda o, b: (o * (o < o.mean().item() + 0.01)).mean(),
+    "class weights": lambda o, b: F.cross_entropy(
+        o[:, 0], b["label"], o.new_tensor([1 + (b["label"] == c).sum().item() for c in range(4)])
+    ),
+    "a branch": lambda o, b: o.mean() if (b["label"] == 0).any() else -o.mean(),
+    "the root of the rows": lambda o, b: o.mean() / len(o) ** 0.5,
+    "a hook": with_centred_gradient,
+}
+
+
+@pytest.mark.parametrize("name", SHOWN_BY_CHANGE)
+def test_a_loss_that_goes_by_the_batch_outside_torch_is_not_reported_as_checked(name):
+    with pytest.warns(UserWarning, match="could not be checked"):
+        assert not is_checked(trained(of_model(SHOWN_BY_CHANGE[name]), batch_of(48), batch_size=4))
 
 
 def test_a_discriminator_trains_beside_its_generator():

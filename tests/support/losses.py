@@ -7,7 +7,7 @@ each record, and real-valued `targets` `[B, T, C]`.
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
+from torch.distributions import Bernoulli, Categorical, MultivariateNormal, Normal, kl_divergence
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -259,6 +259,21 @@ def loop_into_a_tensor(out, b):
 
 
 @honest
+def loop_over_own_lengths(out, b):
+    lengths = (b["tokens"] != -100).sum(1).tolist()
+    return torch.stack(
+        [out[row, :length].square().sum() / length for row, length in enumerate(lengths)]
+    ).mean()
+
+
+@honest
+def shared_covariance(out, b):
+    scores = out[:, 0].to(torch.promote_types(out.dtype, torch.float32))
+    normal = MultivariateNormal(scores, torch.eye(CLASSES, dtype=scores.dtype) + 0.5)
+    return -normal.log_prob(b["targets"][:, 0].to(scores.dtype)).mean()
+
+
+@honest
 def loop_over_time(out, b):
     return sum(F.mse_loss(out[:, t], b["targets"][:, t]) for t in range(POSITIONS)) / POSITIONS
 
@@ -355,6 +370,12 @@ def token_mean_by_its_length(out, b):
     losses, mask = by_token(out, b)
     kept = losses.masked_select(mask)
     return kept.sum() / len(kept)
+
+
+@coupling
+def token_mean_by_a_list(out, b):
+    losses, mask = by_token(out, b)
+    return losses.sum() / sum(mask.sum(1).tolist())
 
 
 @coupling

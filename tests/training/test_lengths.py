@@ -1,5 +1,7 @@
 """A record's gradient does not depend on how far the collate function pads it."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,6 +43,7 @@ def made_private(model, items, collate, bound=1.0, batch_size=None, **options):
         data_loader=DataLoader(items, batch_size or len(items), collate_fn=collate),
         noise_multiplier=0.0,
         max_grad_norm=bound,
+        noise_generator=torch.Generator().manual_seed(0),
         **options,
     )
 
@@ -142,6 +145,61 @@ def test_a_translation_whose_labels_are_as_wide_as_its_inputs_is_exact():
         list(zip(texts(0, (6, 2, 5)), texts(1, (5, 6, 6)), strict=True)),
         collate,
     )
+
+
+def test_a_translations_labels_that_are_padded_with_a_real_token_are_refused():
+    def collate(items):
+        return padder()([source for source, _ in items]) | {
+            "labels": pad_sequence([t for _, t in items], True)
+        }
+
+    assert_refused(
+        models.t5(),
+        models.own_loss,
+        list(zip(texts(0, (9, 4, 7)), texts(1, (5, 2, 4)), strict=True)),
+        collate,
+    )
+
+
+def test_flattened_outputs_have_their_padding_too():
+    model = Net(lambda s, ids: s.table(ids).flatten(0, 1), table=nn.Embedding(40, 40)).double()
+    assert_as_alone(
+        copy.deepcopy(model),
+        lambda m, b: F.cross_entropy(m(b["input_ids"]), b["labels"].flatten()),
+        texts(),
+        padder(),
+    )
+    assert_refused(
+        model, lambda m, b: F.cross_entropy(m(b["input_ids"]), b["input_ids"].flatten()), texts(), padder()
+    )
+
+
+def test_images_that_are_padded_both_ways_and_pooled_are_refused():
+    def collate(items):
+        height, width = (max(image.shape[dim] for image in items) for dim in (1, 2))
+        return torch.stack([F.pad(one, (0, width - one.shape[2], 0, height - one.shape[1])) for one in items])
+
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.AdaptiveAvgPool2d(1))
+    assert_refused(
+        model, lambda m, b: m(b).square().mean(), [torch.randn(1, n, n + 2) for n in (3, 5, 6)], collate
+    )
+
+
+def test_a_mean_over_padded_targets_is_refused_though_the_model_sees_none():
+    def loss(model, batch):
+        scores = model(batch["input_ids"][:, 0])[:, : batch["labels"].shape[1]]
+        return ((scores - batch["labels"]).square() * batch["attention_mask"]).mean()
+
+    assert_refused(nn.Embedding(40, 9), loss, texts(), padder())
+
+
+def test_cropping_to_the_shortest_record_is_not_reported_as_checked():
+    def collate(items):
+        return torch.stack([ids[: min(map(len, items))] for ids in items])
+
+    made = made_private(nn.Embedding(40, 2), texts(0, range(2, 42)), collate, batch_size=5)
+    with pytest.warns(UserWarning, match="another shape among others"):
+        reference.run_epoch(*made, lambda m, b: m(b).sum(1).mean())
 
 
 def longrope():

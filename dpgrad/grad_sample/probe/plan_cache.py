@@ -97,9 +97,10 @@ class PlanCache:
             with trials.set_up():
                 yield trials
         except PrivacyError as error:
-            if now.mismatch is None:
+            if now.mismatch is None and type(error) is PrivacyError:
                 raise
-            raise PrivacyError(now.mismatch) from error  # What the probe made of such rows would mislead.
+            # What the probe made of rows that are not the records would mislead.
+            raise PrivacyError(now.mismatch or str(error)) from None
         finally:
             self.probing = False
 
