@@ -4,7 +4,7 @@ The other records decide how much of it a record gets, so it must not change tha
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,25 +26,30 @@ def without(padding: Padding, arguments: Any, rows_dim: int) -> Iterator[Any]:
 
     A tensor may be as wide by chance, as a translation's labels may. So those go first that hold the padding.
     """
-    for everything in (False, True):
-        shorter = trees.with_tensors(functools.partial(_cut, padding, rows_dim, everything), arguments)
-        if shorter is not arguments:
+    tests: list[Callable[[Tensor], bool]] = [
+        lambda values: len(values) == 1 and (values.dtype == torch.bool or values.item() in padding.values),
+        lambda values: len(values) == 1,  # The loop may have transformed it.
+        lambda _: True,  # Position ids run on.
+    ]
+    found = False
+    for number, holds_padding in enumerate(tests):
+        shorter = trees.with_tensors(functools.partial(_cut, padding, rows_dim, holds_padding), arguments)
+        if shorter is not arguments and (found or number == 0 or (number == 1 and padding.count > 1)):
+            found = True
             yield shorter
 
 
-def _cut(padding: Padding, rows_dim: int, everything: bool, tensor: Tensor) -> Tensor:
-    dims = [dim for dim in range(tensor.ndim) if dim != rows_dim or (tensor.ndim == 1 and everything)]
+def _cut(padding: Padding, rows_dim: int, holds_padding: Callable[[Tensor], bool], tensor: Tensor) -> Tensor:
+    dims = [dim for dim in range(tensor.ndim) if dim != rows_dim or (tensor.ndim == 1 and len(tensor) > 2)]
     exact = [dim for dim in dims if tensor.shape[dim] == padding.width]
     found = exact or [dim for dim in dims if tensor.shape[dim] == padding.width - 1]  # Shifted, to predict.
     count = padding.count - (not exact and not padding.left)
-    if (
-        tensor.is_floating_point() and tensor.ndim < 4
-    ):  # Otherwise it may be a mask, with the positions twice.
+    # Features may be as many as the positions. A mask has the positions twice.
+    if tensor.is_floating_point() and not (tensor.ndim == 4 and tensor.shape[1] == 1 and padding.dim == 1):
         found = [padding.dim] if padding.dim in found else found[:1]
     for dim in found if count else ():
         size = tensor.shape[dim] - count
-        cut = tensor.narrow(dim, 0 if padding.left else size, count).unique()
-        if everything or (len(cut) == 1 and (cut.dtype == torch.bool or cut.item() in padding.values)):
+        if size > 0 and holds_padding(tensor.narrow(dim, 0 if padding.left else size, count).unique()):
             tensor = tensor.narrow(dim, count if padding.left else 0, size).contiguous()
     return tensor
 

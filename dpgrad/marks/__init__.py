@@ -5,16 +5,17 @@ and is taken off at the model's entrance, so the model pays nothing. A result th
 keeps only its trace, as the model's outputs do, so that `flow/` sees the loss. Whatever is pickled is plain.
 """
 
+from dpgrad.marks.batches import Marker, scope_of
 from dpgrad.marks.following import Mark, Order, Unknown, joined
-from dpgrad.marks.tensors import Marked, marked, marks_in, scope_of, traced, unmarked
+from dpgrad.marks.tensors import Marked, marks_in, traced, unmarked
 
 __all__ = [
     "Mark",
     "Marked",
+    "Marker",
     "Order",
     "Unknown",
     "joined",
-    "marked",
     "marks_in",
     "scope_of",
     "traced",

@@ -1,8 +1,6 @@
-"""The tensor class that carries a mark and a trace, and putting them on a batch and taking them off."""
+"""The tensor class that carries a mark and a trace, and putting them on a tensor and taking them off."""
 
 import copy
-import weakref
-from collections import OrderedDict, UserDict
 from typing import Any
 
 import torch
@@ -10,16 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import flow, torch_private, trees
-from dpgrad.flow import owners
 from dpgrad.flow.calls import VIEWS
 from dpgrad.flow.follower import tensors_in
-from dpgrad.flow.places import Place
-from dpgrad.flow.scope import Escape
 from dpgrad.marks import following
 from dpgrad.marks.following import Mark
-from dpgrad.mechanism.sampling import Microbatch
-
-_scopes: "weakref.WeakKeyDictionary[Microbatch, flow.Scope]" = weakref.WeakKeyDictionary()
 
 
 class Marked(Tensor):
@@ -64,60 +56,7 @@ class Marked(Tensor):
         return _set(plain.requires_grad_(self.requires_grad), self.mark)
 
 
-def scope_of(microbatch: Microbatch) -> flow.Scope:
-    return _scopes.setdefault(microbatch, flow.Scope(microbatch.rows))
-
-
-def marked(batch: Any, microbatch: Microbatch) -> Any:
-    """The batch, with a mark on each ordinary tensor that has a dimension for the rows."""
-    order, scope = tuple(range(microbatch.rows)), scope_of(microbatch)
-
-    def convert(node: Any, *, in_place: bool) -> Any:
-        """A tensor may be the data set's own, so an alias is marked, if its container can be rebuilt."""
-        if type(node) in (Tensor, Marked):
-            dim = _row_dim(plain := node.as_subclass(Tensor), microbatch)
-            if dim is None:
-                return node
-            trace = flow.Trace(
-                scope, _with_padding(owners.along(order, plain.shape, dim), plain, dim, microbatch)
-            )
-            return traced(node if in_place else plain, trace, Mark(microbatch, order, dim))
-        in_place = in_place or not (
-            type(node) in (dict, list, tuple, OrderedDict) or isinstance(node, UserDict)
-        )
-        parts = trees.children(node) or {}
-        if not isinstance(node, (list, tuple)) or len(node) != microbatch.rows:
-            scope.escapes += [_from_collation(key, part) for key, part in parts.items() if _is_number(part)]
-        new = {key: convert(part, in_place=in_place) for key, part in parts.items()}
-        return trees.changed(node, {key: part for key, part in new.items() if part is not parts[key]})
-
-    return convert(batch, in_place=False)
-
-
-def _with_padding(
-    codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch
-) -> owners.Owners:
-    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too."""
-    for padding in microbatch.paddings or ():
-        dim, count = padding.dim, padding.count
-        if dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,) and tensor.is_cpu:
-            part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
-            if any((part == value).all() for value in padding.values):
-                codes = owners.padded(
-                    codes, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left
-                )
-    return codes
-
-
-def _is_number(part: Any) -> bool:
-    return type(part) in (int, float) or (type(part) is Tensor and part.ndim == 0 and part.is_cpu)
-
-
-def _from_collation(key: Any, number: Any) -> Escape:
-    return Escape(float(number), Place(f"collate_fn, as the batch's entry `{key}`,", "", 0))
-
-
-def traced(tensor: Tensor, trace: flow.Trace, mark: Mark | None = None) -> Tensor:
+def traced(tensor: Tensor, trace: flow.Trace | None, mark: Mark | None = None) -> Tensor:
     """The tensor itself, followed from now on."""
     torch_private.admit_to_compiled_code(Marked)
     flow.set_trace(tensor, trace)
@@ -143,21 +82,6 @@ def _mark_after(name: str, args: Any, kwargs: Any, sources: list[Any], tensor: T
             sources if name == "copy_" or (name == "__setitem__" and following.is_everything(args[1])) else []
         )
     return following.after(name, args, kwargs, sources, tensor) if sources else None
-
-
-def _row_dim(tensor: Tensor, microbatch: Microbatch) -> int | None:
-    """The first dimension that is as long as the microbatch, and along which any padding repeats the rows."""
-    rows, real = microbatch.rows, max(microbatch.real, 1)
-    ordinary = tensor.layout == torch.strided and not tensor.is_nested
-    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows] if ordinary else []
-    if len(dims) > 1 and real < rows:
-        repeats = (
-            d
-            for d in dims
-            if torch.equal(tensor.narrow(d, real, rows - real), tensor.narrow(d, 0, rows - real))
-        )
-        return next(repeats, dims[0])
-    return dims[0] if dims else None
 
 
 def _set(tensor: Tensor, mark: Mark | None) -> Tensor:

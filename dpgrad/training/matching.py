@@ -55,7 +55,8 @@ class Mismatch(NamedTuple):
 
 
 class Matcher:
-    def __init__(self) -> None:
+    def __init__(self, *, batch_first: bool = True) -> None:
+        self._marker = marks.Marker(batch_first=batch_first)
         self._waiting: deque[tuple[object, Microbatch]] = deque(maxlen=_MOST_WAITING)  # Each with its pass.
         self._ended: set[object] = set()
         self._unmarkable = WeakIdKeyDictionary()  # Tensors of other classes, known by their identity.
@@ -66,7 +67,7 @@ class Matcher:
             kept = (entry for entry in self._waiting if entry[0] not in self._ended)
             self._waiting, self._ended = deque(kept, maxlen=_MOST_WAITING), set()
         self._waiting.append((epoch, microbatch))
-        batch = marks.marked(batch, microbatch)
+        batch = self._marker.marked(batch, microbatch)
         for tensor in trees.tensors(batch):
             if type(tensor) is not Marked:
                 self._unmarkable[tensor] = microbatch

@@ -272,7 +272,7 @@ def _books_for(
     if engine is not None:
         return (
             engine.ledger,
-            Supply(engine.sampling, randomness, engine.ledger.next_draw),
+            Supply(engine.sampling, randomness, engine.ledger.next_draw, batch_first=tracker.inputs.dim == 0),
             engine.largest_batch,
         )
     earlier = run_of(tracker)

@@ -11,9 +11,16 @@ from dpgrad.training.matching import Matcher
 class Supply:
     """`next_number` never gives a number twice. An engine's numbers outlast a resume."""
 
-    def __init__(self, sampling: Sampling, randomness: Randomness, next_number: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        randomness: Randomness,
+        next_number: Callable[[], int],
+        *,
+        batch_first: bool = True,
+    ) -> None:
         self.sampling, self.randomness, self._next_number = sampling, randomness, next_number
-        self.matcher, self.habits = Matcher(), Habits()
+        self.matcher, self.habits = Matcher(batch_first=batch_first), Habits()
         self._start = 0
 
     def resume_at(self, position: int) -> None:

@@ -258,3 +258,25 @@ def test_check_takes_the_padding_off(build, collate, loss, passes):
     result = dpgrad.check(build(), loss, collate(texts()), verbose=False)
     assert result.ok is passes
     assert passes or "padded" in result.problems[0]
+
+
+def test_time_first_batches_that_are_square_by_chance_are_not_refused():
+    model = Net(
+        lambda s, ids: s.last(s.rnn(s.table(ids))[0]),
+        table=nn.Embedding(40, 4),
+        rnn=nn.GRU(4, 4),
+        last=nn.Linear(4, 40),
+    )
+
+    def loss(model, ids):
+        return F.cross_entropy(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0)
+
+    squares, items = [], texts(0, [4, 3, 4, 2] * 12)
+    for first in (texts(0, (4, 2, 3, 4)), items):
+        private, optimizer, loader = made_private(
+            copy.deepcopy(model), first, pad_sequence, batch_size=4, batch_first=False
+        )
+        reference.run_epoch(
+            private, optimizer, (squares.append(len(set(b.shape))) or b for b in loader), loss
+        )
+    assert squares.count(1) > 1

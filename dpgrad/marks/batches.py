@@ -1,0 +1,105 @@
+"""Puts marks and traces on the tensors of a collated batch."""
+
+import weakref
+from collections import OrderedDict, UserDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpgrad import flow, trees
+from dpgrad.flow import owners
+from dpgrad.flow.places import Place
+from dpgrad.flow.scope import Escape
+from dpgrad.marks.following import Mark
+from dpgrad.marks.tensors import Marked, traced
+from dpgrad.mechanism.sampling import Microbatch
+
+_MOST_PATHS = 1024
+_scopes: "weakref.WeakKeyDictionary[Microbatch, flow.Scope]" = weakref.WeakKeyDictionary()
+
+
+def scope_of(microbatch: Microbatch) -> flow.Scope:
+    return _scopes.setdefault(microbatch, flow.Scope(microbatch.rows))
+
+
+class Marker:
+    """Another dimension may be as long as the microbatch by chance, so it remembers where the rows were."""
+
+    def __init__(self, *, batch_first: bool = True) -> None:
+        self._batch_first = batch_first
+        self._dims: dict[tuple[Any, ...], set[int]] = {}  # By path: those that always had that length.
+
+    def marked(
+        self, node: Any, microbatch: Microbatch, path: tuple[Any, ...] = (), *, in_place: bool = False
+    ) -> Any:
+        """A tensor may be the data set's own, so an alias is marked, if its container can be rebuilt."""
+        if type(node) in (Tensor, Marked):
+            return self._tensor(node, microbatch, path, in_place=in_place)
+        in_place = in_place or not (
+            type(node) in (dict, list, tuple, OrderedDict) or isinstance(node, UserDict)
+        )
+        parts = trees.children(node) or {}
+        if not isinstance(node, (list, tuple)) or len(node) != microbatch.rows:
+            scope_of(microbatch).escapes += [
+                _escape(key, part) for key, part in parts.items() if _is_number(part)
+            ]
+        new = {
+            key: self.marked(part, microbatch, (*path, key), in_place=in_place) for key, part in parts.items()
+        }
+        return trees.changed(node, {key: part for key, part in new.items() if part is not parts[key]})
+
+    def _tensor(
+        self, tensor: Tensor, microbatch: Microbatch, path: tuple[Any, ...], *, in_place: bool
+    ) -> Tensor:
+        plain, order = tensor.as_subclass(Tensor), tuple(range(microbatch.rows))
+        dims = _fitting_dims(plain, microbatch)
+        if path in self._dims or len(self._dims) < _MOST_PATHS:
+            self._dims[path] = always = self._dims.get(path, set(dims)).intersection(dims)
+        else:
+            always = set(dims)
+        if not dims:
+            return tensor
+        dim, trace = min(always or dims), None
+        # A wrong trace would get an honest loss refused. Without one, the outputs' traces still check it.
+        if microbatch.rows == 1 or len(always) == 1 or (always and self._batch_first):
+            codes = _with_padding(owners.along(order, plain.shape, dim), plain, dim, microbatch)
+            trace = flow.Trace(scope_of(microbatch), codes)
+        return traced(tensor if in_place else plain, trace, Mark(microbatch, order, dim))
+
+
+def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
+    """Those that are as long as the microbatch, and along which any padding repeats the rows."""
+    rows, real = microbatch.rows, max(microbatch.real, 1)
+    ordinary = tensor.layout == torch.strided and not tensor.is_nested
+    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows] if ordinary else []
+    if len(dims) > 1 and real < rows:
+        return [
+            d
+            for d in dims
+            if torch.equal(tensor.narrow(d, real, rows - real), tensor.narrow(d, 0, rows - real))
+        ] or dims
+    return dims
+
+
+def _with_padding(
+    codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch
+) -> owners.Owners:
+    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too."""
+    for padding in microbatch.paddings or ():
+        dim, count = padding.dim, padding.count
+        if dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,) and tensor.is_cpu:
+            part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
+            if any((part == value).all() for value in padding.values):
+                codes = owners.padded(
+                    codes, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left
+                )
+    return codes
+
+
+def _is_number(part: Any) -> bool:
+    return type(part) in (int, float) or (type(part) is Tensor and part.ndim == 0 and part.is_cpu)
+
+
+def _escape(key: Any, number: Any) -> Escape:
+    return Escape(float(number), Place(f"collate_fn, as the batch's entry `{key}`,", "", 0), "count")
