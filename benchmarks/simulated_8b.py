@@ -71,7 +71,7 @@ def borrow_plan(private: Any, narrow: Any) -> None:
     plan.sites = {same[module]: copy.copy(site) for module, site in plan.sites.items()}
     for site in plan.sites.values():
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
-    private._tracker.plans.get = lambda *_, **__: plan
+    private._tracker.plans.get = lambda *_, **__: (plan, [])
 
 
 def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, checkpointed: bool) -> Meter:

@@ -75,7 +75,7 @@ def check_agreement():
     """The ranks' hosts compare a few numbers twice in a step, however many microbatches it has."""
     with mock.patch.object(Hosts, "extremes", autospec=True, side_effect=Hosts.extremes) as extremes:
         private_traffic(layouts.by_block, max_physical_batch_size=2)
-    assert extremes.call_count == 2 * 2
+    assert extremes.call_count == 3 * 2
     with Traffic() as traffic:
         Hosts.extremes(*extremes.call_args.args)
     assert not traffic.counts
