@@ -14,6 +14,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -57,9 +58,7 @@ def runnable(kind: str, auto: str, batch: Batch) -> tuple[Any, Batch] | None:
         with contextlib.suppress(Exception):
             gradients = reference.record_gradients(model, loss_of, batch)
             loss_of(model, batch)
-            if all(
-                values.isfinite().all() and values.dtype == torch.float64 for values in gradients.values()
-            ):
+            if all(values.isfinite().all() and values.dtype == model.dtype for values in gradients.values()):
                 return model, gradients
     return None
 
@@ -96,11 +95,21 @@ def outcome(model: Any, gradients: Batch, loader: DataLoader[Any], tolerance: fl
 
 
 def outcomes(kind: str, auto: str) -> list[tuple[str, str]]:
+    if (results := outcomes_within(kind, auto, 1e-5)) is not None:
+        return results
+    with mock.patch.object(torch.nn.Module, "double", torch.nn.Module.float):  # Some have no float64.
+        results = outcomes_within(kind, auto, 1e-3)
+    if results is None:
+        return [("not run", "No small model of it runs without dpgrad.")] * 2
+    return [(result, note or "In float32.") for result, note in results]
+
+
+def outcomes_within(kind: str, auto: str, tolerance: float) -> list[tuple[str, str]] | None:
     batch = models.tokens(length=8)
     if (found := runnable(kind, auto, batch)) is None:
-        return [("not run", "No small float64 model of it runs without dpgrad.")] * 2
+        return None
     model, gradients = found
-    results = [outcome(model, gradients, reference.loader_over(batch), 1e-5)]
+    results = [outcome(model, gradients, reference.loader_over(batch), tolerance)]
     lengths = batch["attention_mask"].sum(1).tolist()
     records = [
         {key: values[row, :length] for key, values in batch.items()} for row, length in enumerate(lengths)
@@ -111,7 +120,10 @@ def outcomes(kind: str, auto: str) -> list[tuple[str, str]]:
     except Exception:
         return [*results, ("not run", "It does not take every length.")]
     gradients = {name: torch.cat([one[name] for one in alone]) for name in gradients}
-    return [*results, outcome(model, gradients, DataLoader(records, len(records), collate_fn=padded), 1e-4)]
+    return [
+        *results,
+        outcome(model, gradients, DataLoader(records, len(records), collate_fn=padded), max(tolerance, 1e-4)),
+    ]
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ checks of the first batch need real values, so the plan is made on a narrow twin
 
 import argparse
 import copy
+import warnings
 import weakref
 from typing import Any
 from unittest import mock
@@ -62,7 +63,7 @@ def llama(sizes: dict[str, int], layers: int, *, checkpointed: bool) -> Any:
 
 
 def borrow_plan(private: Any, narrow: Any) -> None:
-    """The first-batch checks need values, so the plan comes from a narrow twin of the model."""
+    """The checks need values, so the plan comes from a narrow twin of the model."""
     twin = dpgrad.GradSampleModule(narrow, grad_sample_mode="ghost")
     ids = torch.randint(64, (2, 4))
     twin(input_ids=ids, labels=ids)
@@ -72,6 +73,7 @@ def borrow_plan(private: Any, narrow: Any) -> None:
     for site in plan.sites.values():
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
     private._tracker.plans.get = lambda *_, **__: (plan, [])
+    warnings.filterwarnings("ignore", "The loss could not be checked")  # Fake tensors are not followed.
 
 
 def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, checkpointed: bool) -> Meter:

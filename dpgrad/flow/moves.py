@@ -143,6 +143,7 @@ def packed(op: Operation) -> list[Trace | None]:
     owners = own.spread(op.owners(op.first), op.first.shape, [0, 1])
     owners = owners.swapaxes(0, 1) if op["batch_first"] else owners
     data = np.concatenate([owners[step, :rows] for step, rows in enumerate(op.outputs[1].tolist())])
+    op.scope.picked_tokens = True
     return [op.result(data, ragged=True), None]
 
 
@@ -191,6 +192,7 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
                 arrays += places
                 bys.append(np.broadcast_to(op.owners(index), index.shape)[places])
                 ragged |= op.owners(index).size > 1
+                op.scope.picked_tokens |= index.numel() > op.scope.rows
             else:
                 arrays.append(_values(index))
                 bys.append(op.owners(index))
@@ -245,6 +247,7 @@ def in_order(op: Operation) -> list[Trace | None]:
 def positions(op: Operation) -> Trace:
     owners = np.broadcast_to(op.owners(op.first), op.first.shape)[tuple(_values(op.out).T)]
     several = op.owners(op.first).size > 1
+    op.scope.picked_tokens |= op.first.numel() > op.scope.rows
     if several:
         op.scope.escapes.append(Escape(len(op.out), op.place(), "count"))
     return op.result(own.bent(owners)[:, None], ragged=several)

@@ -57,6 +57,7 @@ class Scope:
     spilled: Place | None = None  # Where the records' values left torch. Any plain tensor may hold them now.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
+    picked_tokens: bool = False  # Whether a mask has picked among several entries for each row.
     doubt: str | None = None
     late: bool = False  # Whether a fault has shown only now, and so held for earlier steps too.
     running: Verdict | None = None  # On the loss from which backward is running.

@@ -237,6 +237,20 @@ def test_llava_is_exact():
     )
 
 
+def test_a_loss_over_the_labelled_records_is_exact_until_one_has_no_label():
+    model = models.built(
+        "AutoModelForSequenceClassification", "deberta-v2", pooler_hidden_size=16, **models.ENCODER
+    )
+    batch = models.tokens() | {"labels": torch.arange(5) % 2}
+    reference.assert_exact(copy.deepcopy(model), models.own_loss, batch)
+    made = reference.made_private(model, batch)
+    for _ in range(2):
+        reference.run_epoch(*made, models.own_loss)
+    batch["labels"][1] = -100
+    with pytest.raises(PrivacyError, match="couples the records"):
+        reference.run_epoch(*made, models.own_loss)
+
+
 def test_a_model_that_swaps_a_module_is_told_to_do_that_first():
     model = models.built("AutoModelForMaskedLM", "big_bird", sep_token_id=3, **models.ENCODER)
     with pytest.raises(PrivacyError, match="replaces a module.*run the model once"):

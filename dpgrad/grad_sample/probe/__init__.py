@@ -1,1 +1,1 @@
-"""Trial runs on the first batch, which choose each parameter's method and prove it."""
+"""Trial runs, which show that a model keeps its records apart, and choose each parameter's method."""

@@ -68,6 +68,7 @@ class Observer(Unwritten):
             return super().run(func, name, args, kwargs)
         arrangement = self.arrangement(arguments)
         self.mean_losses[self.stack[-1]].append(arrangement)
+        arrangement = arrangement if record_loss.fits(arguments, self.rows) else None  # It was a first guess.
         return record_loss.in_order(func, arguments, arrangement, Averaging(self.rows, self.reduction))
 
     def arrangement(self, arguments: dict[str, Any]) -> str | None:

@@ -4,6 +4,7 @@ NaN passes through a weight of zero and through `detach`, and tells equal record
 whatever the values are. The traces show what NaN cannot: a count of the whole batch in the model's own loss.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -137,6 +138,14 @@ class Tainted(Observer):
         one = self.rows == 1
         owners = own.everywhere(0, tensor.ndim) if one else own.along(range(self.rows), tensor.shape, role)
         return flow.Trace(self.scope, owners)
+
+    def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A loss over the labelled records is sound while all are, and each step refuses it otherwise."""
+        named = mean_losses.arguments_of(func, args, kwargs) if func in mean_losses.FUNCTIONS else None
+        for tensor in (named["input"], named["target"]) if named and not self.scope.picked_tokens else ():
+            if (trace := flow.trace_of(tensor)) and trace.ragged:
+                flow.set_trace(tensor, dataclasses.replace(trace, ragged=False))
+        return super().run(func, name, args, kwargs)
 
     def arrangement(self, arguments: dict[str, Any]) -> str | None:
         cells = mean_losses.traced(arguments)

@@ -5,6 +5,7 @@ spared the mode's cost for each operation: its labels are passed as a tensor sub
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,10 +47,19 @@ def is_free_mean(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
     return None if isinstance(named["target"], _Labels) or not named["input"].requires_grad else named
 
 
+def fits(arguments: dict[str, Any], rows: int) -> bool:
+    return rows > 0 and math.prod(mean_losses.targets_shape(arguments)) % rows == 0
+
+
 def in_order(func: Any, arguments: dict[str, Any], arrangement: str | None, by: Averaging) -> Tensor:
     """A loss on one record's targets alone has no `arrangement`, and stays as it is."""
-    if arrangement is None or torch.Size(mean_losses.targets_shape(arguments)).numel() % by.rows:
+    if arrangement is None:
         return func(**arguments)
+    if not fits(arguments, by.rows):
+        raise PrivacyError(
+            "The model's own loss averages over labels picked from the whole batch, which couples the "
+            "records. Call it without labels, and compute the loss from its logits."
+        )
     return mean_losses.per_record(func, arguments, by.rows, arrangement, by.memory)
 
 
@@ -112,12 +122,7 @@ class _Labels(Tensor):
             )
             args, kwargs = trees.mapped(_plain, (args, kwargs or {}))
         if func in mean_losses.FUNCTIONS and (arguments := mean_losses.arguments_of(func, args, kwargs)):
-            if by.rows == 0 or torch.Size(mean_losses.targets_shape(arguments)).numel() % by.rows:
-                raise PrivacyError(
-                    "The model's own loss averages over labels picked from the whole batch, which couples "
-                    "the records. Call it without labels, and compute the loss from its logits."
-                )
-            mean = mean_losses.per_record(func, arguments, by.rows, mean_losses.RECORDS_FIRST, by.memory)
+            mean = in_order(func, arguments, mean_losses.RECORDS_FIRST, by)
             return mean * by.rows if by.reduction == "sum" else mean
         result = func(*args, **kwargs)
         if func in _EVEN_LOSSES:
