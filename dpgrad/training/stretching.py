@@ -34,7 +34,7 @@ class Measuring:
         self._padded = False  # Whether padding was ever found. Until then, it may crop instead.
 
     def __call__(self, items: list[Any]) -> tuple[Any, int, tuple[Padding, ...] | None]:
-        if not self._may_pad:
+        if not self._may_pad or not isinstance(items, list):
             return *self._batches(items), ()
         sizes = [_size(item) for item in items]
         # The trials come first, because the real batch may be a buffer. Records of one size may be paths.
@@ -42,7 +42,7 @@ class Measuring:
         tried += [max(sizes)] if self._stretches and not self._padded and min(sizes) < max(sizes) else []
         trials = [self._alone(items[sizes.index(size)]) for size in tried]
         batch, rows = self._batches(items)
-        tensors = trees.tensors(batch)
+        tensors = _tensors(batch)
         shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors]
         changed = any(
             len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
@@ -54,8 +54,14 @@ class Measuring:
 
     def _alone(self, item: Any) -> list[Tensor]:
         with contextlib.suppress(Exception), undisturbed(torch.device("cpu")):
-            return [tensor.clone() for tensor in trees.tensors(self._collate([copy.deepcopy(item)]))]
+            return [tensor.clone() for tensor in _tensors(self._collate([copy.deepcopy(item)]))]
         return []
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [
+        tensor for tensor in trees.tensors(batch) if tensor.layout == torch.strided and not tensor.is_nested
+    ]
 
 
 def _size(item: Any) -> int:
@@ -73,7 +79,7 @@ def _paddings(alone: list[Tensor], together: list[Tensor], rows: int) -> tuple[P
     """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
     found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
     for one, many in zip(alone, together, strict=False):
-        if one.ndim != many.ndim or many.layout != torch.strided:
+        if one.ndim != many.ndim:
             continue
         dims = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
         first = next((dim for dim in dims if (one.shape[dim], many.shape[dim]) == (1, rows)), None)

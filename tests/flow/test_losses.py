@@ -289,6 +289,13 @@ def test_a_loss_that_cannot_be_followed_trains_and_the_report_says_so(name):
     assert any("A loss" in item for item in report["not_covered"])
 
 
+def test_a_loss_inside_the_model_that_cannot_be_followed_is_reported_too():
+    with pytest.warns(UserWarning, match="lost at the model's output"):
+        assert not is_checked(
+            trained(own, batch_of(), with_own_loss(UNFOLLOWED["an operator without a rule"]))
+        )
+
+
 @pytest.mark.filterwarnings("ignore:The loss could not be checked")
 @pytest.mark.parametrize("checked", [True, False])
 def test_what_the_report_says_of_the_loss_lasts_through_a_checkpoint(checked, tmp_path):

@@ -12,7 +12,7 @@ from torch.nn.utils import rnn
 from dpgrad import trees
 from dpgrad.errors import PrivacyError
 from dpgrad.flow import Trace
-from dpgrad.flow.owners import COUPLED, TOTAL
+from dpgrad.flow.owners import COUPLED, LOST, TOTAL
 from dpgrad.flow.places import Place
 from dpgrad.grad_sample.axes import Kind, Layout, Role
 from dpgrad.grad_sample.outputs import named
@@ -84,7 +84,9 @@ class Outputs:
             if isinstance(role, int) or role is Kind.PACKED:
                 found[self.paths[place]] = Output(role, place in self.time_first)
             elif trace is not None:
-                if place not in self.roles:  # A count, say.
+                if (
+                    place not in self.roles or trace.worst == LOST
+                ):  # A count, say; or only values vouch for it.
                     role = Kind.SUM if trace.worst == TOTAL else Kind.IRREGULAR
                 found[self.paths[place]] = Output(
                     role, coupled=trace.cause if trace.worst == COUPLED else None

@@ -51,9 +51,8 @@ class _Tainter(flow.Follower):
         super().__init__(inside=True)
         self.victim, self.taint, self.weights = victim, taint, weights
         self.crossing: Place | None = None  # Where NaN first entered a value of both records.
-        self._computed = (
-            WeakIdKeyDictionary()
-        )  # Integers from tainted values, such as the choice of an expert.
+        # Integers from tainted values, such as the choice of an expert.
+        self._computed = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -113,9 +112,8 @@ class Tainted(Observer):
         tensors = (*first.structure.topology.parameters, *first.structure.root.buffers())
         self._held = [storage_of(tensor) for tensor in tensors]
         self.tainter = _Tainter(victim, taint, set(map(id, self._held)))
-        self.mixed: list[
-            tuple[str, Tensor]
-        ] = []  # Values of the other record that the traces do not vouch for.
+        # Values of the other record that the traces do not vouch for.
+        self.mixed: list[tuple[str, Tensor]] = []
         self.traced_stores: list[str] = []
 
     @property
@@ -176,14 +174,8 @@ class Tainted(Observer):
                 if not (isinstance(role, int) and type(leaf) is Tensor and leaf.is_floating_point()):
                     continue
                 trace = flow.trace_of(leaf)
-                if (
-                    trace is None
-                    or (trace.is_clean and not trace.ragged)
-                    or leaf.ndim <= role
-                    or leaf.shape[role] % self.rows
-                ):
-                    continue
-                if leaf.shape[role] == self.rows:
+                doubtful = trace is not None and (trace.ragged or not trace.is_clean)
+                if doubtful and leaf.shape[role : role + 1] == (self.rows,):
                     flow.set_trace(leaf, self._by_rows(leaf, role))
                     other = Layout((), ()).stacked(leaf.detach(), role, self.rows)[1 - self.victim]
                     self.mixed.append((name, _digest(other)))
