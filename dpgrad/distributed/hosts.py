@@ -5,6 +5,7 @@ the model's collectives, and a job that has only NCCL takes the same path as one
 """
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ class Hosts:
             if group not in _links:
                 _links[group] = torch_private.gloo_beside(group, topology.device, f"dpgrad/{name}")
         self._links = [_links[group] for group in groups]
+        # Finished exchanges are freed late, in case gloo's thread still touches one that has just ended.
+        self._recent: deque[tuple[Any, Any]] = deque(maxlen=16)
 
     @property
     def alone(self) -> bool:
@@ -41,7 +44,9 @@ class Hosts:
                 rank, ranks = link.rank(), link.size()
                 for turn in range((ranks - 1).bit_length()):
                     receiving = link.recv([torch.from_numpy(theirs)], (rank - 2**turn) % ranks, turn)
-                    link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, turn).wait()
+                    sending = link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, turn)
+                    sending.wait()
                     receiving.wait()
+                    self._recent.append((sending, receiving))
                     np.maximum(highest, theirs, out=highest)
         return list(zip((-highest[1]).tolist(), highest[0].tolist(), strict=True))

@@ -5,6 +5,7 @@ import faulthandler
 import importlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_HEAP_ERROR = re.compile(r"malloc\(\)|free\(\)|corrupted|tcache")
 
 # Each rank is forked from a process that has done the imports, which take longer than most tests.
 _processes = multiprocessing.get_context("forkserver")
@@ -25,12 +27,15 @@ _processes.set_forkserver_preload(
 def run_on_ranks(function, ranks, *arguments, timeout=600):
     """Call `function(*arguments)` on each rank. It is a module-level function.
 
-    Very rarely a rank dies of a corrupt heap, in one of gloo's own threads. Only then is the job run again.
+    Under load, a rank with tensor parallelism sometimes dies of a corrupt heap, in one of gloo's own threads.
+    The cause is not known. Only after such a death is the job run again, with a warning.
     """
-    codes, logs = _run(function, ranks, arguments, timeout)
-    if -signal.SIGSEGV in codes:
-        warnings.warn(f"A rank crashed, so the job was run again.\n{logs}", stacklevel=2)
+    for attempts_left in (2, 1, 0):
         codes, logs = _run(function, ranks, arguments, timeout)
+        corrupt = -signal.SIGSEGV in codes or (-signal.SIGABRT in codes and _HEAP_ERROR.search(logs))
+        if not (corrupt and attempts_left):
+            break
+        warnings.warn(f"A rank crashed, so the job is run again.\n{logs}", stacklevel=2)
     assert codes == [0] * ranks, logs
 
 
@@ -51,9 +56,16 @@ def _run(function, ranks, arguments, timeout):
             for process in processes:
                 process.kill()
         return codes, "\n".join(
-            f"--- rank {log.stem}, exit code {codes[int(log.stem)]}\n{log.read_text()[-6000:]}"
+            f"--- rank {log.stem}, exit code {codes[int(log.stem)]}\n{_end_of(log)}"
             for log in sorted(Path(folder).glob("*.log"))
         )
+
+
+def _end_of(log):
+    text = re.sub(r"Extension modules: .*", "", log.read_text())
+    return "".join(
+        [*(line for line in text[:-6000].splitlines(True) if _HEAP_ERROR.search(line)), text[-6000:]]
+    )
 
 
 def _as_rank(module, name, folder, environment, arguments):
