@@ -25,6 +25,11 @@ class Memory:
     _notes: dict[Any, Any] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
+    @property
+    def power(self) -> int:
+        """Each record's weight in the loss has to be the number of rows to this power."""
+        return -1 if self.reduction == "mean" else 0
+
     def recall(self, key: Any) -> Any:
         return self._notes.get(key)
 

@@ -46,6 +46,10 @@ class Trace:
     def is_clean(self) -> bool:
         return self.worst == NOBODY
 
+    @property
+    def has_padding(self) -> bool:
+        return bool((self.owners[self.owners >= 0] & 1).any())
+
     def dim_of(self, order: Any, shape: Any) -> int | None:
         """The dimension that has exactly these rows, in this order."""
         for dim, size in enumerate(self.owners.shape):

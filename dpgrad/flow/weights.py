@@ -76,14 +76,14 @@ def by_escape(terms: Terms, memory: Memory) -> tuple[Place, Escape] | None:
     """A factor that equals a figure of the batch, in a term that nothing else divides by the rows."""
     for term in terms:
         suspects = [(factor.place, factor.suspect) for factor, _ in term.factors if factor.suspect]
-        if suspects and term.power != -(memory.reduction == "mean") and len(suspects) == len(term.factors):
+        if suspects and term.power != memory.power and len(suspects) == len(term.factors):
             return suspects[0]
     return None
 
 
 def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
     """One microbatch shows a missing division. A factor that only looks like one shows over several."""
-    wanted, rows, doubt = -(memory.reduction == "mean"), scope.rows, None
+    wanted, rows, doubt = memory.power, scope.rows, None
     keys = [(term.pool, *((f.place, e) for f, e in term.factors)) for term in terms]
     counts = Counter(keys)
     for term, key in zip(terms, keys, strict=True):

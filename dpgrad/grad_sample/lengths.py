@@ -15,10 +15,12 @@ from dpgrad.mechanism.sampling import Padding
 
 
 class Trimmed(NamedTuple):
-    """By path: the dimension along which each output shrank without the padding, and by how much."""
+    """What a record's run without its padding has shown."""
 
     padding: Padding
+    # By path: the dimension along which each output shrank, and by how much.
     dims: dict[tuple[Any, ...], tuple[int, int]]
+    doubt: str | None = None  # Why the run proves nothing.
 
 
 def without(padding: Padding, arguments: Any, rows_dim: int) -> Iterator[Any]:

@@ -79,6 +79,8 @@ def pooled_copies_expanded(call: Call, output: Any) -> Any:
 def followed(call: Call, output: Any, trials: list[Trimmed]) -> Any:
     """There are `trials` if this batch was used to test that padding does not matter."""
     leaves, paths, made = trees.leaves(output), trees.paths(output), {}
+    for trimmed in trials:
+        call.batch.scope.doubt = trimmed.doubt or call.batch.scope.doubt
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
         if type(leaf) in (int, float):  # The count of its tokens, say.

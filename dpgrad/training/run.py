@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad import kernels, marks, torch_private
+from dpgrad import flow, kernels, marks, torch_private, trees
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
@@ -115,7 +115,12 @@ class Run:
         now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
         given = found.microbatch.paddings or ()
         paddings = tuple(dataclasses.replace(one, row=found.order.index(one.row)) for one in given)
-        return now._replace(paddings=paddings, padded_in_loop=found.by_count and not paddings)
+        traces = map(flow.trace_of, trees.tensors(arguments) if paddings else ())
+        return now._replace(
+            paddings=paddings,
+            padded_inputs=any(trace.has_padding for trace in traces if trace),
+            padded_in_loop=found.by_count and not paddings,
+        )
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""

@@ -97,8 +97,8 @@ def own(model, batch):
 @pytest.mark.parametrize("name", [name for name in MEANS if name not in ("selected", "packed")])
 def test_torchs_means_are_taken_per_record_inside_any_model(name, options):
     written, wanted = MEANS[name]
-    for seed in range(1 if options else 4):
-        batch = batch_of(seed=seed, even=seed == 3)
+    for seed in range(1 if options else 20):
+        batch = batch_of(seed=seed, even=seed % 4 == 3)
         assert_taken_as(own, lambda m, b: wanted(m.body(b["x"]), b), with_own_loss(written), batch, **options)
 
 

@@ -223,13 +223,17 @@ def test_layers_that_are_skipped_at_random_are_exact(name):
         reference.assert_close({name: 6 * g for name, g in reference.gradients_of(made[0]).items()}, expected)
 
 
-def test_llava_is_exact():
+@pytest.mark.parametrize("seed", SEEDS)
+def test_llava_is_exact(seed):
+    torch.manual_seed(seed)
     vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "hidden_size": 8}
     vision |= {"intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
         vision_config=vision, text_config={"model_type": "llama", **models.DECODER}, image_token_index=20
     )
-    batch = models.tokens(length=12) | {"pixel_values": torch.randn(5, 3, 8, 8, dtype=torch.float64)}
+    batch = models.tokens(length=12, seed=seed) | {
+        "pixel_values": torch.randn(5, 3, 8, 8, dtype=torch.float64)
+    }
     batch["input_ids"][:, :4], batch["labels"][:, :4], batch["attention_mask"][:, :5] = 20, -100, 1
     batch["labels"][:, 4] = 5
     reference.assert_exact(
@@ -251,11 +255,14 @@ def test_a_loss_over_the_labelled_records_is_exact_until_one_has_no_label():
         reference.run_epoch(*made, models.own_loss)
 
 
-def test_a_model_that_swaps_a_module_is_told_to_do_that_first():
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_model_that_swaps_a_module_is_told_to_do_that_first(seed):
     model = models.built("AutoModelForMaskedLM", "big_bird", sep_token_id=3, **models.ENCODER)
+    torch.manual_seed(seed)
+    model, batch = models.shaken(model), models.tokens(seed=seed)
     with pytest.raises(PrivacyError, match="replaces a module.*run the model once"):
-        reference.private_sum(model, models.own_loss, models.tokens(), 1.0)
-    reference.assert_exact(model, models.own_loss, models.tokens())
+        reference.private_sum(model, models.own_loss, batch, 1.0)
+    reference.assert_exact(model, models.own_loss, batch)
 
 
 def graphs(items):
@@ -293,7 +300,9 @@ def test_records_that_are_not_rows_are_named_as_the_cause(name):
             reference.run_epoch(*made, squares)
 
 
-def test_a_pull_toward_fixed_weights_is_told_a_remedy_that_is_exact():
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_pull_toward_fixed_weights_is_told_a_remedy_that_is_exact(seed):
+    torch.manual_seed(seed)
     model, batch, mu = linears(), records(), 0.3
     anchors = [torch.randn_like(p) for p in model.parameters()]
 
@@ -310,7 +319,10 @@ def test_a_pull_toward_fixed_weights_is_told_a_remedy_that_is_exact():
     torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
 
 
-def test_a_flows_log_determinant_stays_exact():
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_flows_log_determinant_stays_exact(seed):
+    torch.manual_seed(seed)
+
     def forward(self, x):
         return x * self.log_scale.exp() @ self.mix, self.log_scale.sum() + torch.linalg.slogdet(self.mix)[1]
 

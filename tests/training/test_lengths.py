@@ -36,8 +36,8 @@ def padder(side="right", *, width=0, first=True):
     return collate
 
 
-def made_private(model, items, collate, bound=1.0, batch_size=None, **options):
-    return dpgrad.PrivacyEngine().make_private(
+def made_private(model, items, collate, bound=1.0, batch_size=None, engine=None, **options):
+    return (engine or dpgrad.PrivacyEngine()).make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), 0.0),
         data_loader=DataLoader(items, batch_size or len(items), collate_fn=collate),
@@ -200,6 +200,38 @@ def test_cropping_to_the_shortest_record_is_not_reported_as_checked():
     made = made_private(nn.Embedding(40, 2), texts(0, range(2, 42)), collate, batch_size=5)
     with pytest.warns(UserWarning, match="another shape among others"):
         reference.run_epoch(*made, lambda m, b: m(b).sum(1).mean())
+
+
+def pooled(prepare):
+    return Net(lambda s, x: s.last(prepare(s, x).mean(1)), table=nn.Embedding(40, 40), last=nn.Linear(40, 2))
+
+
+UNTRIABLE = {
+    "fails on a record without": (pooled(lambda s, x: s.table(x.unfold(1, 5, 1)).mean(2)), lambda ids: ids),
+    "random draws differ": (pooled(lambda s, x: s.table(x) * torch.poisson(torch.ones(40))), lambda ids: ids),
+    "could not be taken off": (pooled(lambda s, x: x), lambda ids: F.one_hot(ids, 40).float()),
+}
+
+
+@pytest.mark.parametrize("reason", UNTRIABLE)
+def test_padding_that_could_not_be_tried_is_not_reported_as_checked(reason):
+    (model, prepare), engine = UNTRIABLE[reason], dpgrad.PrivacyEngine()
+    made = made_private(copy.deepcopy(model), texts(), padder(), engine=engine)
+    with pytest.warns(UserWarning, match=reason):
+        reference.run_epoch(*made, lambda m, b: m(prepare(b["input_ids"])).square().mean())
+    assert engine.report(1e-5)["loss_checked"] is False
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_padding_of_the_targets_alone_is_checked():
+    def collate(items):
+        return {"first": torch.stack([ids[0] for ids in items]), "labels": padder()(items)["labels"]}
+
+    def loss(model, batch):
+        scores = model(batch["first"])[..., None].expand(-1, -1, batch["labels"].shape[1])
+        return F.cross_entropy(scores, batch["labels"])
+
+    assert_as_alone(nn.Embedding(40, 40).double(), loss, texts(), collate)
 
 
 def longrope():

@@ -1,7 +1,7 @@
 """Tests that the model gives a record the same outputs, however far that is padded."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,22 +20,29 @@ from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.mechanism.sampling import Padding
 
 _MOST_OTHERS = 2
+_UNSEEN = "so a record's gradient may depend on how far it was padded"
 
 
 def tried(
-    trials: Trials, inputs: Inputs, arguments: Any, rows: int, paddings: list[Padding]
+    trials: Trials, inputs: Inputs, arguments: Any, rows: int, paddings: Sequence[Padding], *, seen: bool
 ) -> list[Trimmed]:
-    """Tries the shortest record's paddings, and those of the longest padded records that a mask shows."""
+    """Tries the shortest record's paddings, and those of the longest padded records that a mask shows.
+
+    `seen` says that the arguments are known to hold padding. Otherwise only the loss's targets may.
+    """
     pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
-    found = [_tried(trials, inputs, pick, padding) for padding in paddings]
+    found = [trimmed for padding in paddings if (trimmed := _tried(trials, inputs, pick, padding))]
     others = [other for other in lengths.by_mask(arguments) if other.row != paddings[0].row]
     for other in others[-_MOST_OTHERS:] if inputs.dim == 0 else ():
         _tried(trials, inputs, pick, other)
-    return [trimmed for trimmed in found if trimmed is not None]
+    if seen and not found:
+        return [Trimmed(paddings[0], {}, f"the padding could not be taken off the model's inputs, {_UNSEEN}")]
+    return found
 
 
 def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding) -> Trimmed | None:
-    """None if the model cannot run without the padding."""
+    """None if no argument shows this padding."""
+    failed = None
     for records in ([padding.row], [padding.row] * 2):
         for shorter in lengths.without(padding, pick(records), inputs.dim):
             try:
@@ -43,10 +50,11 @@ def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding) -> Tr
             except (PrivacyError, torch.OutOfMemoryError):
                 raise
             except Exception:
+                failed = Trimmed(padding, {}, f"the model fails on a record without its padding, {_UNSEEN}")
                 continue
             again = functools.partial(trials.recorded, pick(records), len(records), trials.seed + 1)
             return _compared(runs[0], runs[1], padding, again)
-    return None
+    return failed
 
 
 def _compared(short: Recording, long: Recording, padding: Padding, again: Callable[[], Recording]) -> Trimmed:
@@ -64,7 +72,9 @@ def _compared(short: Recording, long: Recording, padding: Padding, again: Callab
                 theirs = theirs.narrow(dim, theirs.shape[dim] - ours.shape[dim], ours.shape[dim])
             if culprit is None and independence.differ(ours, theirs, tolerance):
                 culprit = named(path).removeprefix("model's ")
-    if culprit and independence.agree(long, again()):  # Random draws differ with the length.
+    if culprit and not independence.agree(long, again()):
+        return Trimmed(padding, found, f"the model's random draws differ with the length, {_UNSEEN}")
+    if culprit:
         remedy = (
             "Pad on the right. With padding on the left, pass position ids, and give each record's first "
             "token the label -100, because it is predicted from a pad"

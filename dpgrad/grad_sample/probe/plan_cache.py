@@ -34,10 +34,20 @@ class Occasion(NamedTuple):
     step: int = 1
     always_one_row: bool = False
     paddings: tuple[Padding, ...] = ()
-    padded_in_loop: bool = (
-        False  # The loader has not seen these tensors, so their mask must show the padding.
-    )
+    padded_inputs: bool = False  # Whether the arguments' traces show any of that padding.
+    # The loader has not seen these tensors, so their mask must show the padding.
+    padded_in_loop: bool = False
     mismatch: str | None = None  # Why the rows are not the loader's records.
+
+
+class _Sample(NamedTuple):
+    """The microbatch on which the checks run, and the rank whose it is."""
+
+    arguments: Any
+    rows: int
+    paddings: tuple[Padding, ...]
+    padded_inputs: bool
+    rank: int
 
 
 class PlanCache:
@@ -59,34 +69,49 @@ class PlanCache:
 
     def get(self, arguments: Any, rows: int, indices: list[int], now: Occasion) -> tuple[Plan, list[Trimmed]]:
         """The plan, and what a trial without this batch's padding has shown, if one was due."""
-        kind = self._kind(arguments, indices)
+        kind, lockstep = self._kind(arguments, indices), self.topology.in_lockstep
         plan = self._by_kind.get(kind)
-        proved = plan is not None and not self.unplanned and (plan.for_many or now.always_one_row)
-        due = not proved or (plan is not None and now.step >= 2 * plan.checked_at and self._has_values())
-        lockstep, paddings, own = self.topology.in_lockstep, now.paddings, True
-        if now.padded_in_loop and due:
-            paddings = tuple(lengths.by_mask(arguments)[:1])
+        # One row can neither show mixing nor hold padding, so it is tried only if it has to be.
+        must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
+        proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
+        due = proved is None or (now.step >= 2 * proved.checked_at and self._has_values())
+        if due and now.padded_in_loop:
+            now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]))
+        sample = _Sample(arguments, rows, now.paddings, now.padded_inputs, self.topology.rank)
         if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
-            arguments, rows, paddings, own = self._of_fullest_rank(arguments, rows, paddings)
-        if rows == 0 or (plan is not None and rows == 1 and not self.unplanned and not now.always_one_row):
+            sample = self._of_fullest_rank(sample)
+        if sample.rows == 0 or (sample.rows == 1 and not must_try_one):
             return plan or Plan(indices), []
         if due:
-            with self._trials(indices, now) as trials:
-                probe = Probe(trials, self.reader, arguments, rows, always_one_row=now.always_one_row)
-                if plan is not None and proved:
-                    trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
-                    plan.outputs |= probe.examined().outputs.planned()
-                else:
-                    plan = self._kept(kind, probe.plan(indices, self.unplanned))
-            plan.checked_at, plan.widest = now.step, {}
+            plan = self._checked(kind, proved, sample, indices, now)
         assert plan is not None
-        wider = {place: one for place, one in enumerate(paddings) if one.width > plan.widest.get(place, 0)}
-        if not wider or (lockstep and not due):
-            return plan, []
-        with self._trials(indices, now) as trials, trials.every_module_tapped():
-            trimmed = padding_trial.tried(trials, self.reader, arguments, rows, list(wider.values()))
-        plan.widest |= {place: one.width for place, one in wider.items()}
-        return plan, trimmed if own else []
+        trimmed = self._without_padding(plan, sample, now) if due or not lockstep else []
+        return plan, trimmed if sample.rank == self.topology.rank else []
+
+    def _checked(
+        self, kind: Any, plan: Plan | None, sample: _Sample, indices: list[int], now: Occasion
+    ) -> Plan:
+        """A new plan, or this one after a repeat of the checks."""
+        with self._trials(indices, now) as trials:
+            probe = Probe(trials, self.reader, *sample[:2], always_one_row=now.always_one_row)
+            if plan is None:
+                plan = self._kept(kind, probe.plan(indices, self.unplanned))
+            else:
+                trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
+                plan.outputs |= probe.examined().outputs.planned()
+        plan.checked_at, plan.widest = now.step, {}
+        return plan
+
+    def _without_padding(self, plan: Plan, sample: _Sample, now: Occasion) -> list[Trimmed]:
+        """Try the padding, if the batch is wider than any since the last check."""
+        widths = {place: padding.width for place, padding in enumerate(sample.paddings)}
+        wider = {place: width for place, width in widths.items() if width > plan.widest.get(place, 0)}
+        if not wider:
+            return []
+        with self._trials(plan.indices, now) as trials, trials.every_module_tapped():
+            trimmed = padding_trial.tried(trials, self.reader, *sample[:3], seen=sample.padded_inputs)
+        plan.widest |= wider
+        return trimmed
 
     @contextlib.contextmanager
     def _trials(self, indices: list[int], now: Occasion) -> Iterator[Trials]:
@@ -133,16 +158,13 @@ class PlanCache:
             tuple(rule.forms for rule in BY_USERS.values()),
         )
 
-    def _of_fullest_rank(
-        self, arguments: Any, rows: int, paddings: tuple[Padding, ...]
-    ) -> tuple[Any, int, tuple[Padding, ...], bool]:
-        """Its arguments, rows and padding, and whether they are this rank's."""
-        mine = trees.with_tensors(lambda t: t.detach().cpu(), arguments), rows, paddings, self.topology.rank
-        _, (theirs, rows, paddings, rank) = self.topology.highest(rows, mine)
-        ours = iter(trees.tensors(arguments))
+    def _of_fullest_rank(self, own: _Sample) -> _Sample:
+        on_host = trees.with_tensors(lambda tensor: tensor.detach().cpu(), own.arguments)
+        _, theirs = self.topology.highest(own.rows, own._replace(arguments=on_host))
+        ours = iter(trees.tensors(own.arguments))
 
         def placed(tensor: Tensor) -> Tensor:
-            own = next(ours)
-            return tensor.to(own.device).requires_grad_(own.requires_grad)
+            like = next(ours)
+            return tensor.to(like.device).requires_grad_(like.requires_grad)
 
-        return trees.with_tensors(placed, theirs), rows, paddings, rank == self.topology.rank
+        return _Sample(trees.with_tensors(placed, theirs.arguments), *theirs[1:])

@@ -34,18 +34,24 @@ class Probe:
 
     def plan(self, indices: list[int], unplanned: dict[int, nn.Module | None]) -> Plan:
         """A verified plan for such arguments. `unplanned` is where an earlier plan failed on them."""
-        trials, first = self.trials, self.examined()
-        draws = first.outputs.survey.first.draws
-        plan = self._verified(first, indices, {} if draws else unplanned)
-        wanted = {owner for index in indices for owner in trials.structure.owners(index)}
-        for trials.seed in range(1, _SEEDS_AFTER_A_MISS if unplanned else _SEEDS) if draws else ():
+        first = self.examined()
+        if not first.outputs.survey.first.draws:
+            return self._verified(first, indices, unplanned)
+        plan = self._verified(first, indices, {})
+        return self._with_skipped_layers(plan, first.pick, _SEEDS_AFTER_A_MISS if unplanned else _SEEDS)
+
+    def _with_skipped_layers(self, plan: Plan, pick: Picker, seeds: int) -> Plan:
+        """For a model that goes by chance: plan again under each seed that reaches a new layer."""
+        trials, records = self.trials, [0, self.rows - 1][: self.rows]
+        wanted = {owner for index in plan.indices for owner in trials.structure.owners(index)}
+        for seed in range(1, seeds):
             if wanted <= plan.reached:
                 break
+            trials.seed = seed
             with trials.every_module_tapped():
-                records = [0, self.rows - 1][: self.rows]
-                reached = trials.recorded(first.pick(records), len(records)).reached
+                reached = trials.recorded(pick(records), len(records)).reached
             if (reached & wanted) - plan.reached:
-                plan = self._verified(self.examined(), indices, {}).with_branches_of(plan)
+                plan = self._verified(self.examined(), plan.indices, {}).with_branches_of(plan)
         return plan
 
     def _verified(
