@@ -34,6 +34,7 @@ from dpgrad.layers import (
     register_grad_sampler,
     register_norm_sampler,
 )
+from dpgrad.training.declared import declare_rows
 from dpgrad.training.optimizer import DPOptimizer
 from dpgrad.training.schedulers import (
     ExponentialGradClip,
@@ -75,6 +76,7 @@ __all__ = [
     "check",
     "clip_grad_norm_",
     "create_accountant",
+    "declare_rows",
     "get_noise_multiplier",
     "norm_grad_sample",
     "register_accountant",

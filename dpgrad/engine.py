@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
+from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
 from dpgrad.checkpoint import Source
-from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.errors import PrivacyError, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks
 from dpgrad.mechanism.ledger import Ledger
@@ -70,19 +71,27 @@ class PrivacyEngine:
         max_physical_batch_size: int | None = None,
         pad_batches: bool = False,
         defer_reduction: bool = False,
+        user_ids: Any = None,
+        max_records_per_user: int | None = None,
         **adaptive: float,
     ) -> tuple[Any, ...]:
         """Return the model, the optimizer and the loader to train with, in the usual loop.
 
         `data_loader` covers the whole data set on every rank, and its batch size is the expected size of
         a logical batch over all ranks. Apply DDP, `fully_shard` or tensor parallelism first.
+
+        With `user_ids`, one for each item of the data set, the guarantee is for users. The batch size then
+        counts users, and the mean gradient of at most `max_records_per_user` of each one's is clipped as one.
         """
         require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
         criteria = (
             [checked_criterion(criterion, loss_reduction)] if grad_sample_mode in _CRITERION_MODES else []
         )
-        sampling = sampling_for(data_loader, poisson=poisson_sampling)
+        sampling = sampling_for(
+            data_loader, poisson=poisson_sampling, user_ids=user_ids, most_records=max_records_per_user
+        )
         cut = Cut(limit=max_physical_batch_size, pad=pad_batches)
+        cut.require_room(sampling.population)
         if not poisson_sampling:
             warnings.warn(
                 "With poisson_sampling=False no amplification by sampling is claimed: every step is "
@@ -90,6 +99,8 @@ class PrivacyEngine:
                 stacklevel=2,
             )
         self._inherit(module)
+        if self._ledger.steps:
+            self._ledger.require_unit(by_users=sampling.population.by_users)
         model = GradSampleModule(
             module,
             batch_first,
@@ -141,7 +152,8 @@ class PrivacyEngine:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier. Drop it, or use make_private."
             )
-        sampling = sampling_for(data_loader, poisson=poisson_sampling)
+        users = {"user_ids": options.get("user_ids"), "most_records": options.get("max_records_per_user")}
+        sampling = sampling_for(data_loader, poisson=poisson_sampling, **users)
         count = planned_steps(sampling.steps_per_epoch, steps, epochs)
         inherited = self._inherit(options.get("module"))
         try:
@@ -158,7 +170,7 @@ class PrivacyEngine:
                 raise PrivacyError(f"{error} {inherited}") from None
             raise
         budget = Budget(float(target_epsilon), float(target_delta))
-        _check_delta(budget.delta, sampling.population.size)
+        _check_delta(budget.delta, sampling.population.size, sampling.population.by_users)
         made = self.make_private(
             data_loader=data_loader,
             noise_multiplier=noise_multiplier,
@@ -168,17 +180,21 @@ class PrivacyEngine:
         self._ledger.budget = budget
         return made
 
-    def get_epsilon(self, delta: float) -> float:
-        """An upper bound on the epsilon spent so far."""
-        epsilon = self.accountant.get_epsilon(delta)
-        if self._ledger.setup is not None:
-            _check_delta(delta, self._ledger.setup.dataset_size)
+    def get_epsilon(self, delta: float, group_size: int = 1) -> float:
+        """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
+        if require_count("group_size", group_size) == 1:
+            epsilon = self.accountant.get_epsilon(delta)
+        else:  # An accountant of the user's own may know nothing of groups.
+            epsilon = group_epsilon(self.accountant.history, delta, group_size)
+        if (setup := self._ledger.setup) is not None:
+            _check_delta(delta, setup.dataset_size, setup.by_users)
         return epsilon
 
     def report(self, delta: float | None = None, *, unit: str = "record") -> dict[str, Any]:
         """The guarantee, how it came about and what it leaves out, as a dict that JSON can hold.
 
-        `delta` defaults to the budget's. `unit` says what one item of the data set stands for.
+        `delta` defaults to the budget's. `unit` says what one item of the data set stands for, which is
+        your own claim; or, with `user_ids`, what a user is.
         """
         setup, budget = self._ledger.setup, self._ledger.budget
         if setup is None:
@@ -188,7 +204,7 @@ class PrivacyEngine:
                 raise ValueError("This engine has no budget to take delta from. Pass delta.")
             delta = budget.delta
         report = privacy_report(self.accountant, delta, unit=unit, budget=budget, **vars(setup))
-        _check_delta(delta, setup.dataset_size)
+        _check_delta(delta, setup.dataset_size, setup.by_users)
         return report
 
     def save_checkpoint(
@@ -303,10 +319,11 @@ def _parts(optimizer: Any, noise: Any, bound: Any, lr: Any) -> dict[str, Any]:
     }
 
 
-def _check_delta(delta: float, records: int) -> None:
-    if delta >= 1 / records:
+def _check_delta(delta: float, units: int, by_users: bool) -> None:
+    if delta >= 1 / units:
+        unit = "user" if by_users else "record"
         warnings.warn(
-            f"delta={delta:g} is not below 1/N for these {records} records. A mechanism that publishes one "
-            f"record whole meets such a delta. Use at most {0.1 / records:.1g}.",
+            f"delta={delta:g} is not below 1/N for these {units} {unit}s. A mechanism that publishes one "
+            f"{unit} whole meets such a delta. Use at most {0.1 / units:.1g}.",
             stacklevel=3,
         )

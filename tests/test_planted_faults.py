@@ -9,24 +9,28 @@ import pytest
 import torch
 from hypothesis import Phase
 
+from dpgrad.accounting import groups
 from dpgrad.distributed import Topology
 from dpgrad.flow import escapes, mean_losses, verdict, weights
 from dpgrad.grad_sample import outputs
+from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.probe.contagion import Contagion
 from dpgrad.grad_sample.probe.plan_cache import PlanCache
 from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.marks import following
-from dpgrad.mechanism import agreement, clipping, sampling
+from dpgrad.mechanism import agreement, clipping, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.noise import IndependentNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
-from dpgrad.training import padding, spending, two_pass
+from dpgrad.training import matching, padding, row_order, spending, two_pass
 from dpgrad.training.habits import Habits
+from dpgrad.training.matching import Match
 from dpgrad.training.run import Run
 from tests import test_engine, test_optimizer
+from tests.accounting import test_groups
 from tests.distributed import test_agreement, test_layouts, test_traffic
 from tests.flow import test_losses
 from tests.grad_sample import test_checks, test_replaced_forwards
@@ -38,8 +42,10 @@ from tests.training import (
     test_habits,
     test_lengths,
     test_rows,
+    test_several_rows,
     test_spending,
     test_two_passes,
+    test_users,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -124,15 +130,15 @@ FAULTS = {
     "gaps off by one": (sampling.poisson_sample, "[], -1.0", "[], 0.0", rate_is_right),
     "one draw for ever": (sampling.Poisson.draw, "turn.number", "turn.position", rate_is_right),
     "microbatches overlap": (
-        *(sampling.Draw.shares, "own[len(own) * part // parts :", "own[:"),
+        *(shares.shares, "own[len(own) * part // parts :", "own[:"),
         case(test_rows.test_copying_one_batch_ahead, "clone", {"max_physical_batch_size": 2}),
     ),
-    "padding counted": (Run.batch_for, "found.real if", "None if", padding_is_left_out),
+    "padding counted": (Run.batch_for, "(found.real, ", "(None, ", padding_is_left_out),
     "padding comes first": (
         *(padding.Collator.__call__, "[row % count for", "[max(row - self._rows + count, 0) for"),
         padding_is_left_out,
     ),
-    "an empty draw's filler counted": (Run.batch_for, "found.real if", "None if", empty_draws),
+    "an empty draw's filler counted": (Run.batch_for, "(found.real, ", "(None, ", empty_draws),
     "reordering not followed": (
         *(following._order_after, "in index.flatten().tolist()", "in range(rows)"),
         case(
@@ -209,15 +215,50 @@ FAULTS = {
         case(test_checks.test_mixing_is_refused_behind_zeros_and_among_equal_records, "a zero number", True),
     ),
     "checks are never repeated": (
-        *(PlanCache.get, "now.step >= 2 * plan.checked_at", "False"),
+        *(PlanCache.get, "now.step >= 2 * proved.checked_at", "False"),
         test_checks.test_mixing_that_begins_later_is_found_and_checks_grow_rare,
     ),
     "a written weight stays": (
         *(Trials._weights_watched, "changed.copy_(original)", "pass"),
         case(test_checks.test_a_weight_that_is_set_from_the_first_batch_is_refused_and_restored, "NumPy", {}),
     ),
+    "a user's records are clipped apart": (
+        *(Match.grouping, "None if alone", "None if True"),
+        case(test_users.test_a_user_with_half_of_the_data_moves_the_sum_by_the_bound_at_most, {}),
+    ),
+    "a user brings the same records": (
+        *(sampling.Draw.made, '"records", turn.number', '"records", 0'),
+        test_users.test_a_user_with_half_of_the_data_is_drawn_at_the_stated_rate_with_fresh_records,
+    ),
+    "a user's records are summed": (
+        *(Batch.__init__, "scale / count", "scale"),
+        case(test_users.test_rows_keep_their_users_when_the_loop_reorders_them, "a permutation"),
+    ),
+    "a sorting collate function is trusted": (
+        *(row_order.found, "if complete and all(", "if complete or all("),
+        case(
+            test_users.test_rows_keep_their_users_whatever_order_the_collate_function_gives_them,
+            *(test_users.by_length, {}),
+        ),
+    ),
+    "records' steps count for users": (
+        *(Ledger.require_unit, "!= by_users", "is ..."),
+        test_users.test_one_engine_does_not_train_one_model_by_records_and_another_by_users,
+    ),
+    "rows go to records by their count": (
+        *(matching._by_traces, "tuple((codes >> 1).tolist())", "tuple(sorted((codes >> 1).tolist()))"),
+        case(test_several_rows.test_rows_are_followed_however_they_are_made, "cat", "mean"),
+    ),
+    "a mean over unequal rows passes": (
+        *(outputs.means_over_rows, "if call.is_even", "if True"),
+        case(test_several_rows.test_a_mean_over_unequal_numbers_of_rows_is_refused, "in the model"),
+    ),
+    "a group counts as one unit": (
+        *(groups.Group._mixture, "return ends / sigma", "return ends * 0.99 / sigma"),
+        case(test_groups.test_known_figures, 2, 2, 1.332577, 1.3335, "pld"),
+    ),
     "padding is not tested": (
-        *(PlanCache.get, "if not wider or", "if True or"),
+        *(PlanCache._without_padding, "if not wider", "if True"),
         case(test_lengths.test_pooling_must_leave_the_padding_out, False),
     ),
 }
@@ -231,7 +272,7 @@ ON_RANKS = {
         case(test_layouts.check_noise, layouts.ddp),
     ),
     "ranks take the same share": (
-        *(sampling.Draw.shares, "[rank::ranks]", "[::ranks]"),
+        *(shares.shares, "[rank::ranks]", "[::ranks]"),
         case(test_layouts.check_sampled, layouts.ddp),
     ),
     "ranks never compared": (

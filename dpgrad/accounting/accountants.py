@@ -6,8 +6,18 @@ import numpy as np
 
 from dpgrad.accounting import pld, rdp
 from dpgrad.accounting.base import Floats, IAccountant
-from dpgrad.accounting.history import checked, grouped, require_delta
-from dpgrad.errors import require_number
+from dpgrad.accounting.history import Run, checked, grouped, require_delta
+from dpgrad.errors import require_count, require_number
+
+_LARGEST_GROUP = 1_000_000
+
+
+def group_epsilon(history: list[Run], delta: float, size: int) -> float:
+    """What a history gives to someone who owns `size` of its units."""
+    size = require_count("group_size", size)
+    if size > _LARGEST_GROUP:
+        raise ValueError(f"group_size must be at most {_LARGEST_GROUP:,}, but is {size:,}.")
+    return pld.group_epsilon(grouped(checked(history)), require_delta("delta", delta), size)
 
 
 class RDPAccountant(IAccountant):
@@ -31,7 +41,12 @@ class RDPAccountant(IAccountant):
         runs = grouped(checked(self.history))
         return rdp.epsilon(runs, delta, orders) if runs else (0.0, 0.0)
 
-    def get_epsilon(self, delta: float, alphas: Iterable[float] | None = None) -> float:
+    def get_epsilon(
+        self, delta: float, alphas: Iterable[float] | None = None, *, group_size: int = 1
+    ) -> float:
+        """A group's epsilon is `PLDAccountant`'s."""
+        if require_count("group_size", group_size) > 1:
+            return group_epsilon(self.history, delta, group_size)
         return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
 
     def get_delta(self, epsilon: float) -> float:
@@ -52,13 +67,18 @@ class PLDAccountant(IAccountant):
         return "pld"
 
     def get_epsilon(
-        self, delta: float, *, eps_error: float = 0.01, delta_error: float | None = None
+        self, delta: float, group_size: int = 1, *, eps_error: float = 0.01, delta_error: float | None = None
     ) -> float:
-        """Opacus's `eps_error` and `delta_error` have no effect: the resolution follows the history."""
+        """With a `group_size`, it holds for adding or removing that many units at once.
+
+        Opacus's `eps_error` and `delta_error` have no effect: the resolution follows the history.
+        """
         delta = require_delta("delta", delta)
         require_number("eps_error", eps_error)
         if delta_error is not None:
             require_number("delta_error", delta_error)
+        if require_count("group_size", group_size) > 1:
+            return group_epsilon(self.history, delta, group_size)
         runs = grouped(checked(self.history))
         if not runs:
             return 0.0

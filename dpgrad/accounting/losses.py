@@ -18,8 +18,8 @@ from scipy import special
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-_NORMAL_POINTS = np.linspace(-12, 12, 481)
-_NORMAL_WEIGHTS = special.softmax(-(_NORMAL_POINTS**2) / 2)
+NORMAL_POINTS = np.linspace(-12, 12, 481)
+NORMAL_WEIGHTS = special.softmax(-(NORMAL_POINTS**2) / 2)
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Losses:
 
 def divergence(sigma: float, rate: float) -> float:
     """About the mean loss of removing a record. It only sets the scale of the grid."""
-    absent = _loss(_NORMAL_POINTS / sigma - 0.5 / sigma**2, rate)
-    present = _loss(_NORMAL_POINTS / sigma + 0.5 / sigma**2, rate)
-    return abs(float(_NORMAL_WEIGHTS @ ((1 - rate) * absent + rate * present)))
+    absent = _loss(NORMAL_POINTS / sigma - 0.5 / sigma**2, rate)
+    present = _loss(NORMAL_POINTS / sigma + 0.5 / sigma**2, rate)
+    return abs(float(NORMAL_WEIGHTS @ ((1 - rate) * absent + rate * present)))
 
 
 def span(sigma: float, rate: float, tail: float) -> tuple[float, float]:
@@ -53,25 +53,35 @@ def discretise(
     sigma: float, rate: float, bounds: tuple[float, float], spacing: float, bits: int
 ) -> tuple[Losses, Losses]:
     """The losses of removing and of adding a record, on knots that cover `bounds`."""
-    knots = _knots(math.floor(bounds[0] / spacing), math.floor(bounds[1] / spacing) + 1, bits)
+    knots = knots_over(bounds, spacing, bits)
     losses = knots.astype(np.float64) * spacing
     plain = _plain_loss(losses, rate)
     # Bins 0 and -1 are the two tails. `absent` and `present` are the bins' log masses under each normal.
     edges = np.concatenate([[-np.inf], sigma * plain, [np.inf]])
-    absent, present = _log_bins(edges + 0.5 / sigma), _log_bins(edges - 0.5 / sigma)
+    absent, present = log_bins(edges + 0.5 / sigma), log_bins(edges - 0.5 / sigma)
     total = (1 - rate) * np.exp(absent) + rate * np.exp(present)
     # `surplus` is P - exp(loss) Q of the bin above each knot, in a form in which 1 - rate has cancelled.
     surplus = rate * (np.exp(present[1:]) - np.exp(plain + absent[1:]))
     impossible = np.isneginf(plain)
     surplus[impossible] -= (np.expm1(losses[impossible]) + rate) * np.exp(absent[1:][impossible])
+    removing, adding = shared_out(knots, losses, total, surplus, math.exp(absent[0]))
+    return (removing, removing) if rate == 1 else (removing, adding)  # At rate 1 the pair is symmetric.
+
+
+def shared_out(
+    knots: Integers, losses: Floats, total: Floats, surplus: Floats, below: float
+) -> tuple[Losses, Losses]:
+    """Both directions, from P's mass in each bin, the surplus above each knot, and Q's mass below all."""
     raised = np.clip(surplus / -np.expm1(-np.diff(losses, append=np.inf)), 0, total[1:])
     masses = total[1:] - raised
     masses[1:] += raised[:-1]
     masses[0] += total[0]
     removing = Losses(knots, masses, float(raised[-1]))
-    if rate == 1:  # The pair is symmetric.
-        return removing, removing
-    return removing, Losses(-knots[::-1], (masses * np.exp(-losses))[::-1], math.exp(absent[0]))
+    return removing, Losses(-knots[::-1], (masses * np.exp(-losses))[::-1], below)
+
+
+def knots_over(bounds: tuple[float, float], spacing: float, bits: int) -> Integers:
+    return _knots(math.floor(bounds[0] / spacing), math.floor(bounds[1] / spacing) + 1, bits)
 
 
 def _knots(low: int, high: int, bits: int) -> Integers:
@@ -105,7 +115,7 @@ def _plain_loss(losses: Floats, rate: float) -> Floats:
     return np.where(losses < 50, near, losses - math.log(rate))
 
 
-def _log_bins(edges: Floats) -> Floats:
+def log_bins(edges: Floats) -> Floats:
     """The log of the standard normal's mass between neighbouring edges, accurate in both tails."""
     tails = special.log_ndtr(-np.abs(edges))
     larger, smaller = np.maximum(tails[:-1], tails[1:]), np.minimum(tails[:-1], tails[1:])

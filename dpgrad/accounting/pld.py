@@ -11,7 +11,8 @@ import numpy as np
 
 from dpgrad.accounting import gaussian, losses
 from dpgrad.accounting.composition import Curve, Sum
-from dpgrad.accounting.history import Run
+from dpgrad.accounting.groups import Group
+from dpgrad.accounting.history import Run, grouped
 from dpgrad.accounting.losses import Floats
 
 _REMOVING, _ADDING = 0, 1
@@ -19,6 +20,8 @@ _CUT = 1e-6  # The share of delta that is given up to cutting the steps' tails.
 _DOUBT = 1e-4  # The share of delta that numerical error may take before another tilt is tried.
 _LEAST_DELTA = 1e-250
 _COARSEST = 256.0
+_GROUP_SETTINGS = 256  # A group's losses take longer to lay out, so a schedule is rounded further.
+_LOWEST_LOSS = -400.0  # Below it, masses underflow. One step then leaves no privacy anyway.
 _LEAST_NOISE = 1e-4  # With less, only the Rényi bound is used.
 
 
@@ -31,7 +34,29 @@ def epsilon(runs: Sequence[Run], delta: float, ceiling: float) -> float:
     mu, sampled = _split(runs)
     if not sampled:
         return min(gaussian.epsilon(mu, delta, ceiling), ceiling)
-    grid, worst = _Grid(runs, delta), 0.0
+    return _worse_direction(_Grid(runs, delta), delta, ceiling)
+
+
+def group_epsilon(runs: Sequence[Run], delta: float, size: int) -> float:
+    """An upper bound on epsilon for adding or removing `size` units at once."""
+    if not runs or _variation([(sigma / size, min(rate * size, 1), n) for sigma, rate, n in runs]) <= delta:
+        return 0.0
+    if not all(sigma for sigma, _, _ in runs):
+        return math.inf
+    # At worst, the whole group is in every step.
+    mu = size * math.sqrt(sum(steps / sigma / sigma for sigma, _, steps in runs))
+    ceiling = mu * (mu / 2 + math.sqrt(-2 * math.log(delta)))
+    if delta < _LEAST_DELTA or not _tractable(runs):
+        return ceiling
+    ceiling = gaussian.epsilon(mu, delta, ceiling)
+    if all(rate == 1 for _, rate, _ in runs):
+        return ceiling
+    grid = _Grid(grouped(runs, _GROUP_SETTINGS), delta, Group(size))
+    return _worse_direction(grid, delta, ceiling) if grid.lowest > _LOWEST_LOSS else ceiling
+
+
+def _worse_direction(grid: "_Grid", delta: float, ceiling: float) -> float:
+    worst = 0.0
     for direction in (_REMOVING, _ADDING):
         best = min(ceiling, max(grid.chernoff(direction, delta), 0.0))
         aim, tilt = best, None
@@ -107,16 +132,18 @@ class _Grid:
     in the direction in which the change of setting that caused it does.
     """
 
-    def __init__(self, runs: Sequence[Run], delta: float) -> None:
+    def __init__(self, runs: Sequence[Run], delta: float, group: Group | None = None) -> None:
         mu, sampled = _split(runs)
+        self._losses = group or losses
         self._runs = [*([(1 / mu, 1.0, 1)] if mu else []), *sampled]
         steps = sum(run[2] for run in self._runs)
         self._round_off = 2e-14 * math.sqrt(steps)
-        self._bounds = [losses.span(sigma, rate, _CUT * delta / steps) for sigma, rate, _ in self._runs]
+        self._bounds = [self._losses.span(sigma, rate, _CUT * delta / steps) for sigma, rate, _ in self._runs]
+        self.lowest = min(low for low, _ in self._bounds)
         self._bits = 9 if len(self._runs) <= 64 else 7
         self._most_points = min(1 << 21, (1 << 28) // len(self._runs))
         # A spacing h adds about h² / 6 to each step's variance, which is about twice its mean.
-        spread = math.sqrt(2 * sum(n * losses.divergence(sigma, rate) for sigma, rate, n in self._runs))
+        spread = math.sqrt(2 * sum(n * self._losses.divergence(sigma, q) for sigma, q, n in self._runs))
         useful = spread / max(24 * math.sqrt(steps), 256)
         widest = max(max(high, 0) - min(low, 0) for low, high in self._bounds)
         affordable = widest / min(self._most_points / 2, 256 * math.sqrt(steps) + 16384)
@@ -126,7 +153,7 @@ class _Grid:
     def _sum(self, direction: int, spacing: float) -> Sum:
         if spacing not in self._sums:
             pairs = [
-                losses.discretise(sigma, rate, bounds, spacing, self._bits)
+                self._losses.discretise(sigma, rate, bounds, spacing, self._bits)
                 for (sigma, rate, _), bounds in zip(self._runs, self._bounds, strict=True)
             ]
             counts = [run[2] for run in self._runs]

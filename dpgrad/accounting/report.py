@@ -44,15 +44,20 @@ def privacy_report(
     secure_mode: bool,
     budget: Budget | None = None,
     loss_checked: bool = False,
+    max_records_per_user: int | None = None,
 ) -> dict[str, Any]:
     """The guarantee and its conditions, as strict JSON values. An infinite epsilon is the string "inf".
 
-    `noise_multiplier` and `sample_rate` are those of the last step, and `history` has them all.
+    `noise_multiplier` and `sample_rate` are those of the last step, and `history` has them all. With
+    `max_records_per_user`, the units were users, and `dataset_size` is their number.
     """
     delta = require_delta("delta", delta)
     require_choice("sampling", sampling, tuple(_RELATIONS))
     if not isinstance(unit, str) or not unit.strip():
         raise ValueError(f"unit must say what one record is, such as 'patient', but is {unit!r}.")
+    by_users = max_records_per_user is not None
+    unit = "user" if by_users and unit == "record" else unit
+    protected = unit if by_users or unit == "record" else "item of the data set"
     size = None if dataset_size is None else require_count("dataset_size", dataset_size)
     history = checked(accountant.history)
     epsilon = float(accountant.get_epsilon(delta))
@@ -62,7 +67,7 @@ def privacy_report(
         warnings.append("Epsilon is infinite: this run has no privacy guarantee.")
     if size is not None and delta >= 1 / size:
         warnings.append(
-            f"Delta is not below 1/{size}, so publishing a random {unit} outright would also meet it."
+            f"Delta is not below 1/{size}, so publishing a random {protected} outright would also meet it."
         )
     if sampling != "poisson" and any(run[1] < 1 for run in history):
         warnings.append("The steps at a rate below 1 claim amplification, which needs Poisson sampling.")
@@ -79,7 +84,10 @@ def privacy_report(
         "unit": unit,
         "neighbouring_relation": _RELATIONS[sampling],
         "sampling": sampling,
-        "statement": _STATEMENTS[_RELATIONS[sampling]].format(unit=unit),
+        "statement": _STATEMENTS[_RELATIONS[sampling]].format(unit=protected),
+        "unit_enforced_by": "user_ids" if by_users else "data_set_items",
+        "unit_statement": _unit_statement(unit, max_records_per_user),
+        "max_records_per_user": max_records_per_user,
         "mechanism": "gaussian",
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
@@ -94,7 +102,7 @@ def privacy_report(
         "budget": None if budget is None else {"epsilon": budget.epsilon, "delta": budget.delta},
         "history": [list(run) for run in history],
         "warnings": warnings,
-        "not_covered": _not_covered(unit, secure_mode, loss_checked),
+        "not_covered": _not_covered(protected, secure_mode, loss_checked),
     }
 
 
@@ -109,6 +117,22 @@ def _bound(value: Any) -> float | list[float] | None:
     if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
         return [require_number("max_grad_norm", bound) for bound in value]
     return require_number("max_grad_norm", value)
+
+
+def _unit_statement(unit: str, most_records: int | None) -> str:
+    if most_records is not None:
+        return (
+            f"Enforced by user ids: one {unit} is all the records that have one id. Each that was drawn "
+            f"brought at most {most_records} of them, whose mean gradient was clipped as one. dataset_size "
+            "counts the ids. That nobody has two ids is the caller's own claim."
+        )
+    enforced = "Each item of the data set was drawn and clipped by itself."
+    if unit == "record":
+        return enforced
+    return (
+        f"{enforced} That one item is all the data of one {unit} is the caller's own claim: no user ids were "
+        "given, and nothing has checked it."
+    )
 
 
 def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:

@@ -72,7 +72,7 @@ def load(
 
     def checked() -> tuple[dict[str, Any], Spent]:
         content, shards = disk.read(path, load_options)
-        spent = _spent(content)
+        ledger.require_joinable(spent := _spent(content))
         weights = module.state_dict()
         content[_WEIGHTS] = torch_keys(_renamed(content[_WEIGHTS], weights), module)
         _check_weights(content[_WEIGHTS], weights, strict=state_dict_options.get("strict", True))

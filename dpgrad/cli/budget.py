@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
+from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
@@ -30,6 +31,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("report", nargs="?", type=Path, help="a privacy.json, or the folder that holds it")
     parser.add_argument(
         "--noise-multiplier", type=float, metavar="SIGMA", help="noise over the clipping bound"
+    )
+    parser.add_argument(
+        "--group-size", type=int, default=1, metavar="K", help="for someone with K records (or users)"
     )
     _add_run_flags(parser)
     parser = _command(commands, "calibrate", "find the least noise that keeps to a budget", _calibrate)
@@ -77,7 +81,7 @@ def _epsilon(options: argparse.Namespace) -> None:
     sigma = require_number("--noise-multiplier", options.noise_multiplier, zero=True)
     rate, steps, delta = _plan(options)
     meter = _accountant(options.accountant, [(sigma, rate, steps)])
-    _show(options, _result(meter, delta, options.sampling))
+    _show(options, _for_group(_result(meter, delta, options.sampling), options.group_size))
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -110,7 +114,8 @@ def _recompute(options: argparse.Namespace) -> None:
     confirmed = again <= stated * (1 + _AGREEMENT)
     delta = report["delta"] if options.delta is None else require_delta("--delta", options.delta)
     meter = _accountant(options.accountant or own, report["history"])
-    result = _result(meter, delta, report["sampling"], report["unit"])
+    result = _for_group(_result(meter, delta, report["sampling"], report["unit"]), options.group_size)
+    result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
     claim = f"epsilon {_rounded_up(stated)} at delta {report['delta']:g}"
     _show(options, result, f"The report's {claim} is {'' if confirmed else 'NOT '}confirmed by its history.")
@@ -179,6 +184,14 @@ def _result(meter: IAccountant, delta: float, sampling: str | None, unit: str = 
     }
 
 
+def _for_group(result: dict[str, Any], size: int) -> dict[str, Any]:
+    """The attack's rates are a single unit's, so a group's result has none."""
+    if require_count("--group-size", size) == 1:
+        return result
+    epsilon = json_number(group_epsilon(result["history"], result["delta"], size))
+    return result | {"epsilon": epsilon, "group_size": size, "accountant": "pld", "best_attack": []}
+
+
 def _show(
     options: argparse.Namespace, result: dict[str, Any], opening: str = "", limit: float = math.inf
 ) -> None:
@@ -198,12 +211,17 @@ def _show(
         return
     shown = min(float(_rounded_up(epsilon)), limit)
     print(f"Epsilon is at most {shown:.12g} at delta {result['delta']:g}, after {run}.")
+    unit, size = result["unit"], result.get("group_size")
+    who = f"one {unit}" if size is None else f"a group of {size:,}, each one {unit}"
     if result["sampling"] != "poisson":
-        condition = f"blanking one {result['unit']}. Fixed batches get no credit for sampling"
+        condition = f"blanking {who}. Fixed batches get no credit for sampling"
     else:
-        condition = f"adding or removing one {result['unit']}, with Poisson sampling"
+        condition = f"adding or removing {who}, with Poisson sampling"
     print(f"This holds for {condition} ({result['accountant'].upper()} accountant).")
-    print("The best possible membership attack:")
+    if unit != "record" and result.get("unit_enforced_by") != "user_ids":
+        print(f"That one item of the data set is one {unit} is the caller's own claim.")
+    if result["best_attack"]:
+        print("The best possible membership attack:")
     for point in result["best_attack"]:
         wrong, found = point["false_positive_rate"], _rounded_up(100 * point["true_positive_rate"], 3)
         print(f"  if it accuses {100 * wrong:g}% of non-members, it finds at most {found}% of members")

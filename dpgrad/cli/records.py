@@ -1,5 +1,7 @@
-"""Reads the records of a data file. A record is the unit of privacy, so none may be split or merged."""
+"""Reads the records of a data file. Privacy goes by records, so none may be split or merged."""
 
+import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,18 +11,31 @@ from dpgrad.cli.formats.source import MAX_CHARACTERS, OBJECTS, PLAIN, TABLES, TO
 from dpgrad.cli.formats.tables import find_header, read_table
 from dpgrad.cli.problems import Problem
 
+# How programs write a missing value.
+_NO_ID = {"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
+
 
 def read_records(path: Path, column: str | None) -> list[str]:
     """The texts of a file, without surrounding space. `column` names their column or key (default: text)."""
+    return [text for text, _ in read_with_users(path, column, None)]
+
+
+def read_with_users(path: Path, column: str | None, user_column: str | None) -> list[tuple[str, str]]:
+    """Each text with its user's id, which is empty without a `user_column`."""
     source = load(path)
     records, empty = [], []
-    for where, text in _texts(source, column or "text") if source.text.strip() else ():
+    for where, text, user in _texts(source, column or "text", user_column) if source.text.strip() else ():
         if len(text) > MAX_CHARACTERS:
             raise Problem(f"{path}, {_place(where)}: the text {TOO_LONG}. Shorten it, but do not split it.")
-        if record := text.strip():
-            records.append(record.replace("\r\n", "\n").replace("\r", "\n"))
-        else:
+        if not (record := text.strip()):
             empty.append(where)
+        elif user_column is not None and _same_user(user) in _NO_ID:
+            raise Problem(
+                f"{path}, {_place(where)}: the record has no user id under {user_column!r}, so its owner "
+                "cannot be protected. Give it one, or remove the record."
+            )
+        else:
+            records.append((record.replace("\r\n", "\n").replace("\r", "\n"), _same_user(user)))
     if not records:
         raise Problem(f"{path} holds no records. Give a file with at least one text.")
     if empty:
@@ -28,7 +43,13 @@ def read_records(path: Path, column: str | None) -> list[str]:
     return records
 
 
-def _texts(source: Source, column: str) -> Iterator[tuple[int | str, str]]:
+def _same_user(user: str) -> str:
+    """One spelling for an id. Joining two users costs no privacy, but splitting one would."""
+    user = unicodedata.normalize("NFKC", user).strip().casefold()
+    return re.sub(r"^0*(\d+)(\.0*)?$", r"\1", user)
+
+
+def _texts(source: Source, column: str, user_column: str | None) -> Iterator[tuple[int | str, str, str]]:
     suffix = source.path.suffix.lower()
     if suffix not in (*TABLES, *OBJECTS, *PLAIN):
         raise Problem(
@@ -36,10 +57,15 @@ def _texts(source: Source, column: str) -> Iterator[tuple[int | str, str]]:
             "or .json, or as .txt with one record per line."
         )
     if suffix in OBJECTS or starts_with_object(source):
-        return read_objects(source, column)
+        return read_objects(source, column, user_column)
     if suffix in TABLES or find_header(source, column, within=1) or has_tab_columns(source):
-        return read_table(source, column)
-    return read_lines(source)
+        return read_table(source, column, user_column)
+    if user_column is not None:
+        raise Problem(
+            f"{source.path} is plain text, which has no column for --user-column. Save it as .csv or .jsonl, "
+            f"with the columns {column!r} and {user_column!r}."
+        )
+    return ((line, text, "") for line, text in read_lines(source))
 
 
 def _place(where: int | str) -> str:

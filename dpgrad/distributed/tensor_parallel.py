@@ -26,6 +26,9 @@ from dpgrad.forms import DenseForm, Form, RowsForm, measure, merge, tensors_of
 class Summand(DenseForm):
     """This rank's share of per-record gradients, which the tensor-parallel group adds up."""
 
+    def _like(self, values: Tensor) -> DenseForm:
+        return Summand(values)
+
 
 class Split(NamedTuple):
     """The dimensions along which a rank holds a part of a layer's input and backprop; None for all."""

@@ -243,6 +243,14 @@ def in_order(op: Operation) -> list[Trace | None]:
     return [op.result(_gathered(op, dim, op.outputs[1]), sorted_by=op.place()), order]
 
 
+@rule_for("repeat_interleave")
+def repeats(op: Operation) -> Trace:
+    """The index by which each entry is repeated as often as the first argument says."""
+    owners = np.broadcast_to(op.owners(op.first), op.first.shape)[_values(op.out)]
+    op.scope.escapes.append(Escape(len(op.out), op.place(), "count"))
+    return op.result(own.bent(owners), ragged=True)
+
+
 @rule_for("nonzero")
 def positions(op: Operation) -> Trace:
     owners = np.broadcast_to(op.owners(op.first), op.first.shape)[tuple(_values(op.out).T)]

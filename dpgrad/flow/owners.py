@@ -1,7 +1,8 @@
 """Whose each entry of a tensor is: an array of codes that broadcasts to the tensor's shape.
 
-A code of 0 or more says that the entry depends on one row of the microbatch alone. It is twice that row's
-number, plus 1 at a position that only pads the row to the length of another.
+A code of 0 or more says that the entry depends on one record of the microbatch alone. It is twice that
+record's number, plus 1 at a position that only pads it to the length of another. This package calls a record
+a row, also where the loop has made several rows of it.
 """
 
 from collections.abc import Sequence
@@ -31,10 +32,18 @@ def along(order: Sequence[int], shape: Sequence[int], dim: int, *, time_first: b
 
 
 def padded(
-    owners: Owners, shape: Sequence[int], rows_dim: int, row: int, dim: int, count: int, *, left: bool
+    owners: Owners,
+    shape: Sequence[int],
+    rows_dim: int,
+    row: int,
+    rows: int,
+    dim: int,
+    count: int,
+    *,
+    left: bool,
 ) -> Owners:
-    """With `count` of this row's positions along `dim` as padding. That may be the rows' own dimension."""
-    each, index = shape[rows_dim] // (int(owners.max()) // 2 + 1), [slice(None)] * len(shape)
+    """With `count` positions along `dim` as padding, in one of the `rows`. It may be their own dimension."""
+    each, index = shape[rows_dim] // rows, [slice(None)] * len(shape)
     start, stop = (row * each, (row + 1) * each) if dim == rows_dim else (0, shape[dim])
     index[rows_dim] = slice(row * each, (row + 1) * each)
     index[dim] = slice(start, start + count) if left else slice(stop - count, stop)

@@ -19,6 +19,7 @@ from dpgrad.forms.base import (
 )
 from dpgrad.forms.ghost import shared_grams
 from dpgrad.forms.outer import OuterForm
+from dpgrad.forms.pieces import Alike, by_units, merge_by_piece
 from dpgrad.forms.products import wide
 from dpgrad.forms.rows import RowsForm
 from dpgrad.forms.sums import Total, Weights
@@ -26,6 +27,7 @@ from dpgrad.forms.total import measure, merge
 from dpgrad.precision import full_precision
 
 __all__ = [
+    "Alike",
     "DenseForm",
     "Form",
     "OuterForm",
@@ -34,6 +36,7 @@ __all__ = [
     "Total",
     "Weights",
     "add_together",
+    "by_units",
     "cheapest",
     "full_precision",
     "grouped",
@@ -42,6 +45,7 @@ __all__ = [
     "measure_together",
     "measures_of",
     "merge",
+    "merge_by_piece",
     "shared_grams",
     "sketch_of",
     "tensors_of",

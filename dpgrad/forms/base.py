@@ -4,9 +4,10 @@ Users build forms, so a form has only two public methods. The library reaches th
 functions at the end of this file.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from dpgrad.kernels import on_gpu
 
 # Dense forms of up to this many values are copied side by side, to be measured in one go.
 _SMALL = 1 << 18
+EVERY_ROW = slice(None)
 
 
 class Term(NamedTuple):
@@ -79,9 +81,13 @@ class Form(ABC):
         """`_add_to` for terms of this form's group, which agree on `overwrite`."""
         raise NotImplementedError
 
-    def _grouped(self, size: int) -> "Form":
-        """The form in which each run of `size` rows is one record."""
-        return DenseForm(self.dense().unflatten(0, (-1, size)).sum(1))
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> "Form":
+        """The form of these rows, in which each run of `size` of them is one record."""
+        return DenseForm(in_runs(self.dense(), size, rows).sum(1))
+
+    def _parts(self) -> Iterator[tuple["Form", slice | None]]:
+        """The forms that add up to this one, each with the records that it covers, if not all."""
+        yield self, None
 
     def _cheapest(self) -> "Form":
         """An equal form that costs least to measure, hold and sum."""
@@ -108,6 +114,13 @@ class DenseForm(Form):
 
     def dense(self) -> Tensor:
         return self._values
+
+    def _like(self, values: Tensor) -> "DenseForm":
+        """Other gradients of the same kind."""
+        return DenseForm(values)
+
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+        return self._like(in_runs(self._values, size, rows).sum(1))
 
     def _lengths(self) -> Tensor:
         """`[B, K]`: the norms of K pieces of each record's gradient."""
@@ -147,6 +160,12 @@ def flat(values: torch.Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]
 
 
+def in_runs(values: Tensor, size: int, rows: slice | Tensor) -> Tensor:
+    """These rows of `[B, ...]`, as `[runs, size, ...]`."""
+    picked = values[rows] if isinstance(rows, slice) else values.index_select(0, rows.to(values.device))
+    return picked.unflatten(0, (-1, size))
+
+
 def sketched(left_BTK: Tensor, right_BTD: Tensor) -> Tensor:
     """`Form._sketch` of a sum of outer products whose left factors are projected already."""
     right_BTK = widen(right_BTD @ signs(right_BTD.shape[2], right_BTD, 1))
@@ -161,8 +180,12 @@ def inner_products(form: Form, other: Form) -> tuple[Tensor, Tensor | float]:
     return form._inner(other)
 
 
-def grouped(form: Form, size: int) -> Form:
-    return form._grouped(size)
+def grouped(form: Form, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+    return form._grouped(size, rows)
+
+
+def dense_like(form: DenseForm, values: Tensor) -> DenseForm:
+    return form._like(values)
 
 
 def cheapest(form: Form) -> Form:
@@ -179,13 +202,13 @@ def tensors_of(form: Form) -> tuple[Tensor, ...]:
 
 def has_group(form: Form) -> bool:
     """Whether it is best measured with others: on a GPU, the forms of equal layers share their launches."""
-    return form._group is not None
+    return any(part._group is not None for part, _ in form._parts())
 
 
 def measure_together(forms: Iterable[Form]) -> None:
     """Measure the forms that have a group. The others are measured when they are asked."""
     groups = defaultdict(list)
-    for form in forms:
+    for form in (part for whole in forms for part, _ in whole._parts()):
         if form._measured is None and (key := form._group) is not None:
             groups[key].append(form)
     for members in groups.values():
@@ -196,6 +219,20 @@ def measure_together(forms: Iterable[Form]) -> None:
 
 def add_together(terms: Iterable[Term]) -> None:
     """Add each form's weighted sum to its own output. No two terms may have the same one."""
+    for turn in itertools.zip_longest(*map(_by_part, terms)):
+        _add_each(filter(None, turn))
+
+
+def _by_part(term: Term) -> Iterator[Term]:
+    for number, (form, span) in enumerate(term.form._parts()):
+        if span is None:
+            yield term
+        else:
+            weights = term.weights._replace(values_B=term.weights.values_B[span])
+            yield Term(form, term.out, weights, term.overwrite and number == 0)
+
+
+def _add_each(terms: Iterable[Term]) -> None:
     groups = defaultdict(list)
     for term in terms:
         if (key := term.form._group) is None:

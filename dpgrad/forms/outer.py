@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms import ghost
-from dpgrad.forms.base import BuiltForm, DenseForm, Form, Term, sketched
+from dpgrad.forms.base import EVERY_ROW, BuiltForm, DenseForm, Form, Term, in_runs, sketched
 from dpgrad.forms.products import ROUNDING, is_aligned, lengths, on_tensor_cores, signs, underflow_losses
 from dpgrad.forms.sums import Weights, add_outer, built
 from dpgrad.kernels import on_gpu
@@ -67,8 +67,8 @@ class OuterForm(Form):
         forms, outs, weights, (overwrite, *_) = zip(*terms, strict=True)
         add_outer(outs, [form._left for form in forms], [form._right for form in forms], weights, overwrite)
 
-    def _grouped(self, size: int) -> Form:
-        left, right = (factor.unflatten(0, (-1, size)) for factor in self._held())
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+        left, right = (in_runs(factor, size, rows) for factor in self._held())
         return OuterForm(left, right, self.shape)
 
     def _cheapest(self) -> Form:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import DenseForm, Form, sketched, tensors_of
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, sketched, tensors_of
 from dpgrad.forms.outer import OuterForm, positions
 from dpgrad.forms.products import lengths, loss_per_term, product, signs, widen
 from dpgrad.forms.sums import Weights
@@ -56,8 +56,8 @@ class RowsForm(Form):
             out.zero_()
         out.index_add_(0, self._ids.flatten(), weights.times(self._values).flatten(0, 1).to(out.dtype))
 
-    def _grouped(self, size: int) -> Form:
-        ids, values = (part.unflatten(0, (-1, size)) for part in self._held())
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+        ids, values = (in_runs(part, size, rows) for part in self._held())
         return RowsForm(ids, values, self.num_rows)
 
     def _cheapest(self) -> Form:

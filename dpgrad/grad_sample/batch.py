@@ -1,4 +1,4 @@
-"""The forms that backward leaves for one batch of records. L parameters, B records."""
+"""The forms that backward leaves for one batch of records. L parameters, B units."""
 
 import contextlib
 import enum
@@ -21,12 +21,13 @@ from dpgrad.forms import (
     measure,
     measure_together,
     measures_of,
-    merge,
+    merge_by_piece,
     shared_grams,
     tensors_of,
     wide,
 )
 from dpgrad.grad_sample.backlog import Backlog
+from dpgrad.grad_sample.grouping import Grouping
 
 
 class Phase(enum.Enum):
@@ -37,9 +38,9 @@ class Phase(enum.Enum):
 
 
 class Batch:
-    """`real` picks the rows that are records, and not padding.
+    """Each of the `rows` is a unit, unless a `grouping` joins some. `real` picks those that are not padding.
 
-    `scale` turns a row's share of the loss's gradient into that record's own gradient.
+    `scale` turns a record's share of the loss's gradient into its own gradient. A unit's is their mean.
     """
 
     def __init__(
@@ -49,9 +50,17 @@ class Batch:
         rows: int,
         scale: int,
         real: slice | list[int] | None = None,
+        grouping: Grouping | None = None,
     ) -> None:
-        self.topology, self.indices, self.rows, self.scale = topology, indices, rows, scale
-        self.real = slice(rows) if real is None else real
+        self.topology, self.indices, self.rows, self.grouping = topology, indices, rows, grouping
+        self.units, self.real = rows, slice(rows) if real is None else real
+        self.scale: int | Tensor = scale  # One for all units, or `[B]`.
+        if grouping is not None:
+            self.units, self.real = len(grouping.records_each), grouping.real
+            scales = [scale / count for count in grouping.records_each]
+            self.scale = torch.tensor(scales, dtype=self._dtype(), device="cpu").to(
+                topology.device, non_blocking=True
+            )
         self.calls = 0
         self.scope = Scope(rows)  # Its microbatch's, if that is known.
         self.backlog = Backlog(topology.parameters[0])
@@ -71,7 +80,9 @@ class Batch:
         self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
 
     @property
-    def real_rows(self) -> int:
+    def real_records(self) -> int:
+        if self.grouping is not None:
+            return self.grouping.real_records
         return len(range(self.rows)[self.real] if isinstance(self.real, slice) else self.real)
 
     @property
@@ -96,6 +107,8 @@ class Batch:
         self.refusal = self.refusal or reason
 
     def add(self, index: int, form: Form, *, only_use: bool) -> None:
+        if self.grouping is not None:
+            form = self.grouping.applied(form, self.topology.device)
         if self._receiver is not None:
             self._receiver(index, cheapest(form))
         elif self.summed:
@@ -138,13 +151,11 @@ class Batch:
             measure_together(forms[0] for forms in self.held.values() if len(forms) == 1)
 
     def measures(self) -> Tensor:
-        """`[2, L, B]`: the squared norms and squared magnitudes of the records' own gradients."""
+        """`[2, L, B]`: the squared norms and squared magnitudes of the units' own gradients."""
         if self._measures_2LB is None:
             self.grams.clear()
-            device = self.topology.device
-            dtypes = {self.topology.parameters[index].dtype for index in self.indices}
-            dtype = torch.float64 if dtypes == {torch.float64} else torch.float32
-            zeros_B = torch.zeros(self.rows, dtype=dtype, device=device)
+            device, dtype = self.topology.device, self._dtype()
+            zeros_B = torch.zeros(self.units, dtype=dtype, device=device)
             self.measure_groups()
             with full_precision(device):
                 pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]
@@ -155,29 +166,37 @@ class Batch:
                 self._measures_2LB = tensor_parallel.complete(self.topology, self.indices, own_2LB, self.held)
         return self._measures_2LB * self.scale**2
 
+    def _dtype(self) -> torch.dtype:
+        dtypes = {self.topology.parameters[index].dtype for index in self.indices}
+        return torch.float64 if dtypes == {torch.float64} else torch.float32
+
     def _measure(self, index: int) -> tuple[Tensor, Tensor] | None:
         forms = self.held.get(index)
         if forms and len(forms) == 1 and type(forms[0]) is not tensor_parallel.Summand:
             return measures_of(forms[0])
         if not forms or any(isinstance(form, tensor_parallel.Summand) for form in forms):
             return self.measured.get(index)
-        self.held[index] = merge(forms)
+        self.held[index] = merge_by_piece(forms)
         return measure(self.held[index])
 
     def norms(self) -> Tensor:
         return self.measures()[0].sum(0).clamp(min=0).sqrt()
 
     def dense(self, index: int) -> Tensor:
-        """The records' own gradients for one parameter, `[B, *shape]`, with zeros for padding."""
+        """The units' own gradients for one parameter, `[B, *shape]`, with zeros for padding."""
         parameter = self.topology.parameters[index]
         forms = self.held.get(index)
         if not forms:
-            shape = (self.rows, *self.topology.places[index].shape)
+            shape = (self.units, *self.topology.places[index].shape)
             return torch.zeros(shape, dtype=wide(parameter.dtype), device=parameter.device)
         with full_precision(parameter.device):
-            values = sum((form.dense() for form in forms[1:]), forms[0].dense()) * self.scale
+            values = sum((form.dense() for form in forms[1:]), forms[0].dense())
+            scale = self.scale
+            values = values * (
+                scale if isinstance(scale, int) else scale.to(values).view(-1, *[1] * (values.ndim - 1))
+            )
         if isinstance(self.real, slice):
             values[self.real.stop :] = 0
         else:
-            values[sorted(set(range(self.rows)).difference(self.real))] = 0
+            values[sorted(set(range(self.units)).difference(self.real))] = 0
         return values

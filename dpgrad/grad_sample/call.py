@@ -33,7 +33,11 @@ class Call:
     ) -> None:
         self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
         self.rows, self.memory = batch.rows, memory
-        self.order: Sequence[int] = range(batch.rows)  # Each row's place in the batch's scope.
+        # Each row's record, by its place in the batch's scope.
+        self.order: Sequence[int] = range(batch.rows) if batch.grouping is None else batch.grouping.records
+        # Unless records have unequal numbers of rows, a mean over the rows is one over the records.
+        self.is_even = batch.grouping is None or batch.grouping.is_even
+        self.record_means: list[Tensor] = []  # Otherwise: the model's losses that were taken per record.
         self.rows_in_view = batch.rows  # 1 inside a module that runs once per record.
         # Stands in for the parameters, so that backward reaches every tap.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)

@@ -42,7 +42,7 @@ def read_rows(call: Call, arguments: Any) -> None:
             problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
         elif trace.is_clean:
             rows = own.rows_in(trace.owners)
-            whole.append(len(rows) >= batch.real_rows)
+            whole.append(len(rows) >= batch.real_records)
             if (order := own.compact(trace.owners >> 1)).size == call.rows == len(rows):
                 call.order = order.reshape(-1).tolist()
     if whole and not any(whole):
@@ -52,6 +52,8 @@ def read_rows(call: Call, arguments: Any) -> None:
             f"A row of the model's inputs {problem}, so one record's influence is not bounded. Transform "
             "each record by itself, and with statistics from public data."
         )
+    if not call.is_even:
+        batch.scope.escapes.append(Escape(call.rows, Place("the number of rows", "", 0), "count"))
     batch.scope.memory = call.memory
 
 
@@ -66,6 +68,16 @@ def read_verdict(call: Call) -> None:
     batch.doubt, batch.judged = verdict.doubt or (batch.doubt if batch.judged else None), True
 
 
+def means_over_rows(call: Call, output: Any) -> set[Path]:
+    """The outputs that pool all rows alike, although some records have more rows than others."""
+    if call.is_even:
+        return set()
+    means, call.record_means = call.record_means, []
+    pooled = {path for path, known in call.plan.outputs.items() if known.role in (Kind.MEAN, Kind.SUM)}
+    pairs = zip(trees.paths(output), trees.leaves(output), strict=True)
+    return pooled - {path for path, leaf in pairs if any(leaf is mean for mean in means)}
+
+
 def pooled_copies_expanded(call: Call, output: Any) -> Any:
     """A scalar that holds both the records' mean and a parameter's copies becomes an ordinary one."""
     if not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
@@ -76,8 +88,11 @@ def pooled_copies_expanded(call: Call, output: Any) -> Any:
     )
 
 
-def followed(call: Call, output: Any, trials: list[Trimmed]) -> Any:
-    """There are `trials` if this batch was used to test that padding does not matter."""
+def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) -> Any:
+    """There are `trials` if this batch was used to test that padding does not matter.
+
+    `uneven` is what `means_over_rows` found.
+    """
     leaves, paths, made = trees.leaves(output), trees.paths(output), {}
     for trimmed in trials:
         call.batch.scope.doubt = trimmed.doubt or call.batch.scope.doubt
@@ -92,7 +107,10 @@ def followed(call: Call, output: Any, trials: list[Trimmed]) -> Any:
             note_output(tensor.copies)
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
             continue
-        trace = _trace(call, call.plan.outputs.get(path), path, leaf)
+        known = call.plan.outputs.get(path)
+        if known is not None and path in uneven:
+            known = known._replace(coupled=Cause(Place(f"the {named(path)}", "", 0), kind="count"))
+        trace = _trace(call, known, path, leaf)
         if trace is not None and id(leaf) not in made:
             alias = tensor.as_subclass(Tensor)
             note_output(tensor)
@@ -144,7 +162,9 @@ def _with_padding(
     if rows_dim is None:
         scope.doubt = "the padded positions of the model's outputs could not be found"
         return trace
-    codes = own.padded(trace.owners, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left)
+    codes = own.padded(
+        trace.owners, tensor.shape, rows_dim, padding.row, call.rows, dim, count, left=padding.left
+    )
     scope.escapes += [Escape(padding.width - shift, place, "padding") for shift in (0, 1)]
 
     spans = zip(codes.shape, (codes & 1 > trace.owners & 1).nonzero(), strict=True)

@@ -15,6 +15,7 @@ from dpgrad.flow import Memory
 from dpgrad.grad_sample import inputs, outputs
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.plan import Structure
 from dpgrad.grad_sample.probe.plan_cache import Occasion, PlanCache
@@ -130,8 +131,16 @@ class Tracker:
     def trainable(self) -> list[int]:
         return [index for index, parameter in enumerate(self.topology.parameters) if parameter.requires_grad]
 
-    def new_batch(self, rows: int, indices: list[int], real: slice | list[int] | None = None) -> Batch:
-        return Batch(self.topology, indices, rows, max(rows, 1) if self.loss_reduction == "mean" else 1, real)
+    def new_batch(
+        self,
+        rows: int,
+        indices: list[int],
+        real: slice | list[int] | None = None,
+        grouping: Grouping | None = None,
+    ) -> Batch:
+        records = max(rows, 1) if grouping is None else grouping.record_count
+        scale = records if self.loss_reduction == "mean" else 1
+        return Batch(self.topology, indices, rows, scale, real, grouping)
 
     @torch.compiler.disable
     def restore_taps(self) -> None:
@@ -184,6 +193,7 @@ class Tracker:
         if call.failures:
             return self._retried(call, *given)
         call.batch.calls += 1
+        uneven = outputs.means_over_rows(call, output)
         output = outputs.pooled_copies_expanded(call, output)
         for tensor in map(carrier, trees.tensors(output)):
             if tensor.grad_fn is not None:
@@ -193,7 +203,7 @@ class Tracker:
             output = self._owner.output_for(call, (args, kwargs), output)
         elif not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
             return output
-        return outputs.followed(call, output, self._trimmed) if call.rows else output
+        return outputs.followed(call, output, self._trimmed, uneven) if call.rows else output
 
     def _retried(self, call: Call, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""

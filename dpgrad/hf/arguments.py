@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dpgrad.errors import require_choice, require_number
+from dpgrad.errors import require_choice, require_count, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +11,8 @@ class PrivacyArguments:
 
     Epsilon is reported at `target_delta`. `max_grad_norm` bounds each record's gradient; the option of
     that name in `TrainingArguments` clips the noised one. `unit` tells the report what one record is.
-    The rest are passed to `PrivacyEngine` and `make_private`.
+    `user_ids` names the column that says whose each record is. The rest are passed to `PrivacyEngine` and
+    `make_private`.
     """
 
     noise_multiplier: float | None = None
@@ -23,6 +24,8 @@ class PrivacyArguments:
     secure_mode: bool = False
     clipping: str = "flat"
     strategy: str = "auto"
+    user_ids: str | None = None
+    max_records_per_user: int | None = None
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
@@ -35,5 +38,13 @@ class PrivacyArguments:
             raise ValueError(f"target_delta must be below 1, but is {self.target_delta!r}.")
         require_number("max_grad_norm", self.max_grad_norm)
         require_choice("secure_mode", self.secure_mode, (True, False))
+        if not isinstance(self.user_ids, str | None):
+            raise TypeError(
+                f"user_ids must be the name of a column, but is a {type(self.user_ids).__name__}."
+            )
+        if (self.user_ids is None) != (self.max_records_per_user is None):
+            raise ValueError("Give both of user_ids and max_records_per_user, or neither.")
+        if self.max_records_per_user is not None:
+            require_count("max_records_per_user", self.max_records_per_user)
         if not isinstance(self.unit, str) or not self.unit.strip():
             raise ValueError(f"unit must say what one record is, such as 'patient', but is {self.unit!r}.")

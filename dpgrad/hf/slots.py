@@ -13,18 +13,18 @@ Slot = Iterator[tuple[Any, int]]
 
 
 class Slots:
-    """Yields `per_step` slots for each logical batch. The last holds its microbatches, and the rest none.
+    """Yields `per_step` slots for each of an epoch's `steps`. The last holds its microbatches, the rest none.
 
     The Trainer fetches a step's slots ahead, but a microbatch is only taken from the loader when its turn
     comes.
     """
 
-    def __init__(self, loader: DataLoader[Any], per_step: int) -> None:
+    def __init__(self, loader: DataLoader[Any], per_step: int, steps: int) -> None:
         self.loader, self.dataset, self._per_step = loader, loader.dataset, per_step
-        self._stream = _endless(loader)
+        self._steps, self._stream = steps, _endless(loader)
 
     def __len__(self) -> int:
-        return len(self.loader) * self._per_step
+        return self._steps * self._per_step
 
     def __iter__(self) -> Iterator[Slot]:
         for place in range(1, len(self) + 1):

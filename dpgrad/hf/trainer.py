@@ -24,11 +24,12 @@ from dpgrad.errors import PrivacyError
 from dpgrad.files import replacing
 from dpgrad.grad_sample import GradSampleModule
 from dpgrad.grad_sample.probe.plan_cache import CHECKING
-from dpgrad.hf import refusals
+from dpgrad.hf import refusals, users
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.slots import Slot, Slots
 from dpgrad.training import privacy_state
 from dpgrad.training.optimizer import DPOptimizer, run_behind
+from dpgrad.training.records import sampling_for
 
 REPORT_NAME, STATE_NAME = "privacy.json", "privacy_state.json"
 _LOSSES = ("loss", "train_loss")
@@ -45,7 +46,8 @@ class PrivateTrainer(Trainer):
     """Takes `Trainer`'s arguments, and `privacy`. `privacy_engine` accounts for every call of `train`.
 
     Each step trains on a Poisson sample whose expected size is the per-device batch size times the
-    accumulation steps times the ranks, in microbatches of at most the per-device size.
+    accumulation steps times the ranks, in microbatches of at most the per-device size. With `user_ids`, the
+    sample's size counts users, and a microbatch's counts their records.
     """
 
     model: Any
@@ -66,6 +68,8 @@ class PrivateTrainer(Trainer):
         self.privacy = privacy
         self.privacy_engine = PrivacyEngine(accountant=privacy.accountant, secure_mode=privacy.secure_mode)
         self._private: GradSampleModule | None = None
+        self._user_ids: list[Any] | None = None
+        self._user_count: int | None = None
         super().__init__(model, args, *others, **named)
         refusals.refuse(refusals.in_trainer(self))
 
@@ -100,6 +104,10 @@ class PrivateTrainer(Trainer):
                 "train_dataset is an IterableDataset, which has no fixed list of records to sample from. "
                 "Use a data set with __len__ and __getitem__."
             )
+        if (name := self.privacy.user_ids) is not None:
+            self._set_signature_columns_if_needed()
+            if name not in (self._signature_columns or ()):
+                collator = partial(users.without_column, name, collator)
         if is_datasets_available() and hasattr(dataset, "column_names"):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:
@@ -122,7 +130,19 @@ class PrivateTrainer(Trainer):
                 f"get_train_dataloader must return a plain DataLoader with batch_size={expected}, the "
                 "logical batch over all ranks, and must not pass it to accelerate."
             )
-        return super().set_initial_training_values(args, Slots(dataloader, args.gradient_accumulation_steps))
+        steps = len(dataloader)
+        if (name := self.privacy.user_ids) is not None:
+            self._user_ids, most = users.column(self.train_dataset, name), self.privacy.max_records_per_user
+            sampling = sampling_for(dataloader, poisson=True, user_ids=self._user_ids, most_records=most)
+            self._user_count, steps = sampling.population.size, sampling.steps_per_epoch
+        slots = Slots(dataloader, args.gradient_accumulation_steps, steps)
+        return super().set_initial_training_values(args, slots)
+
+    def num_examples(self, dataloader: Any) -> int:
+        """With users, their number. That of the records would show how many one of them has."""
+        if self._user_count is not None and isinstance(dataloader, Slots):
+            return self._user_count
+        return super().num_examples(dataloader)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """What the checkpoint has spent is counted before its weights are loaded."""
@@ -164,7 +184,7 @@ class PrivateTrainer(Trainer):
         self.callback_handler.train_dataloader = loader
         if self.is_world_process_zero():
             print(CHECKING, flush=True)
-        return model, Slots(loader, self.args.gradient_accumulation_steps)
+        return model, Slots(loader, self.args.gradient_accumulation_steps, len(loader))
 
     def _made_private(self, model: nn.Module, loader: DataLoader[Any], steps: int) -> tuple[Any, ...]:
         privacy, engine = self.privacy, self.privacy_engine
@@ -176,6 +196,8 @@ class PrivateTrainer(Trainer):
             "max_physical_batch_size": self.args.per_device_train_batch_size,
             "clipping": privacy.clipping,
             "strategy": privacy.strategy,
+            "user_ids": self._user_ids,
+            "max_records_per_user": privacy.max_records_per_user,
         }
         earlier = engine.accountant.history[-1][0] if len(engine.accountant) else None
         if privacy.target_epsilon is None or (steps <= 0 and earlier is not None):

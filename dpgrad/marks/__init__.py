@@ -5,7 +5,7 @@ and is taken off at the model's entrance, so the model pays nothing. A result th
 keeps only its trace, as the model's outputs do, so that `flow/` sees the loss. Whatever is pickled is plain.
 """
 
-from dpgrad.marks.batches import Marker, scope_of
+from dpgrad.marks.batches import Marker, microbatch_of, scope_of
 from dpgrad.marks.following import Mark, Order, Unknown, joined
 from dpgrad.marks.tensors import Marked, marks_in, traced, unmarked
 
@@ -17,6 +17,7 @@ __all__ = [
     "Unknown",
     "joined",
     "marks_in",
+    "microbatch_of",
     "scope_of",
     "traced",
     "unmarked",

@@ -17,10 +17,19 @@ from dpgrad.mechanism.sampling import Microbatch
 
 _MOST_PATHS = 1024
 _scopes: "weakref.WeakKeyDictionary[Microbatch, flow.Scope]" = weakref.WeakKeyDictionary()
+_microbatches: "weakref.WeakKeyDictionary[flow.Scope, weakref.ref[Microbatch]]" = weakref.WeakKeyDictionary()
 
 
 def scope_of(microbatch: Microbatch) -> flow.Scope:
-    return _scopes.setdefault(microbatch, flow.Scope(microbatch.rows))
+    if microbatch not in _scopes:
+        _scopes[microbatch] = scope = flow.Scope(microbatch.rows)
+        _microbatches[scope] = weakref.ref(microbatch)
+    return _scopes[microbatch]
+
+
+def microbatch_of(scope: flow.Scope) -> Microbatch | None:
+    """None if no loader made it, or if it is long gone."""
+    return _microbatches[scope]() if scope in _microbatches else None
 
 
 class Marker:
@@ -40,7 +49,10 @@ class Marker:
             type(node) in (dict, list, tuple, OrderedDict) or isinstance(node, UserDict)
         )
         parts = trees.children(node) or {}
-        if not isinstance(node, (list, tuple)) or len(node) != microbatch.rows:
+        if not isinstance(node, (list, tuple)) or len(node) not in (
+            microbatch.rows,
+            len(microbatch.declared or ()),
+        ):
             scope_of(microbatch).escapes += [
                 _escape(key, part) for key, part in parts.items() if _is_number(part)
             ]
@@ -53,7 +65,12 @@ class Marker:
         self, tensor: Tensor, microbatch: Microbatch, path: tuple[Any, ...], *, in_place: bool
     ) -> Tensor:
         plain, order = tensor.as_subclass(Tensor), tuple(range(microbatch.rows))
+        dim, declared = min(int(not self._batch_first), plain.ndim - 1), microbatch.declared
+        if declared is not None and _is_ordinary(plain) and plain.ndim and plain.shape[dim] == len(declared):
+            codes = _with_padding(owners.along(declared, plain.shape, dim), plain, dim, microbatch)
+            return traced(tensor if in_place else plain, flow.Trace(scope_of(microbatch), codes))
         dims = _fitting_dims(plain, microbatch)
+        dims = [1] if path in microbatch.second and 1 in dims else dims
         if path in self._dims or len(self._dims) < _MOST_PATHS:
             self._dims[path] = always = self._dims.get(path, set(dims)).intersection(dims)
         else:
@@ -68,11 +85,14 @@ class Marker:
         return traced(tensor if in_place else plain, trace, Mark(microbatch, order, dim))
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
     """Those that are as long as the microbatch, and along which any padding repeats the rows."""
     rows, real = microbatch.rows, max(microbatch.real, 1)
-    ordinary = tensor.layout == torch.strided and not tensor.is_nested
-    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows] if ordinary else []
+    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows] if _is_ordinary(tensor) else []
     if len(dims) > 1 and real < rows:
         return [
             d
@@ -86,13 +106,14 @@ def _with_padding(
     codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch
 ) -> owners.Owners:
     """A tensor may be as wide as the padded ones by chance, so it must hold their padding too."""
-    for padding in microbatch.paddings or ():
+    rows = len(microbatch.declared or range(microbatch.rows))
+    for padding in (microbatch.paddings or ()) if tensor.shape[rows_dim] == rows else ():
         dim, count = padding.dim, padding.count
         if dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,) and tensor.is_cpu:
             part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
             if any((part == value).all() for value in padding.values):
                 codes = owners.padded(
-                    codes, tensor.shape, rows_dim, padding.row, dim, count, left=padding.left
+                    codes, tensor.shape, rows_dim, padding.row, rows, dim, count, left=padding.left
                 )
     return codes
 

@@ -1,7 +1,8 @@
 """The privacy argument. In the order in which a step meets them:
 
-- `sampling` puts each unit in a draw with a known probability, and in one row of one microbatch.
-- `clipping` bounds each row's gradient, and `clipped_sum` adds each microbatch of one draw once.
+- `sampling` puts each unit in a draw with a known probability. A unit is a record, or one of the `users`.
+- `shares` puts all that a unit brings into one microbatch of one rank.
+- `clipping` bounds each unit's gradient, and `clipped_sum` adds each microbatch of one draw once.
 - `release` has the ranks confirm their `agreement`, records the step in the `ledger`, adds `noise`, and
   only then makes a gradient.
 

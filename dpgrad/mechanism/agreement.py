@@ -13,7 +13,9 @@ from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.sampling import digest
 
 _SAME = "Pass the same on every rank, and step its scheduler on every rank."
-_RECORDS = "Give every rank the whole data set, with the same records in the same order."
+_RECORDS = (
+    "Give every rank the whole data set, with the same records in the same order, and any user_ids alike."
+)
 
 
 class _Term(NamedTuple):
@@ -44,10 +46,10 @@ def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Ter
     if draw is not None:
         population, rate = draw.sampling.population, draw.sampling.rate
         size, records = population.size, population.digest
-        drawn = digest([draw.turn.number if rate < 1 else 0], draw.units)
+        drawn = digest([draw.turn.number if rate < 1 else 0], draw.units, *(draw.brought or ()))
     style = f"{clipping.style} {clipping.shares} {clipping.adaptive}".encode()
     return [
-        _Term("the number of records", size, _RECORDS),
+        _Term("the number of records, or of users", size, _RECORDS),
         _Term("which records the loader covers", records, f"{_RECORDS} Seed a random split alike.", False),
         _Term("the sampling rate", rate, "Give every rank the batch_size over all ranks."),
         _Term("expected_batch_size or loss_reduction", total.divisor, "Pass the same on every rank."),

@@ -1,4 +1,4 @@
-"""The sum of the clipped gradients of one logical batch. L parameters, B rows.
+"""The sum of the clipped gradients of one logical batch. L parameters, B units.
 
 For each microbatch: `admit`, `weigh`, and then either `add_all`, or `add` for its parameters and `end`.
 """
@@ -62,14 +62,16 @@ class ClippedSum:
                 "right after an update."
             )
 
-    def weigh(self, measures_2LB: Tensor, scale: int, real: slice | list[int], *, last: bool) -> Tensor:
-        """Give each row its weight `[L, B]`: the clip factor over the divisor, or 0 if it is not `real`.
+    def weigh(
+        self, measures_2LB: Tensor, scale: int | Tensor, real: slice | list[int], *, last: bool
+    ) -> Tensor:
+        """Give each unit its weight `[L, B]`: the clip factor over the divisor, or 0 if it is not `real`.
 
-        A row's forms, times `scale`, are the gradient that was measured.
+        A unit's forms, times its `scale`, are the gradient that was measured.
         """
         factors_LB, norms_B = self.clipping.factors(self.topology, self.indices, measures_2LB)
         weights_LB = factors_LB.new_zeros(factors_LB.shape)
-        weights_LB[:, real] = factors_LB[:, real] * (scale / self.divisor)
+        weights_LB[:, real] = (factors_LB * (scale / self.divisor))[:, real]
         if self.clipping.adaptive is not None:
             votes = ((norms_B[real] <= self.clipping.bound).double() - 0.5).sum()
             self.votes = votes if self.votes is None else self.votes + votes

@@ -31,6 +31,11 @@ class Setup:
     clipping: str
     secure_mode: bool
     loss_checked: bool = False  # In every step. A state that lacks this is from before the check existed.
+    max_records_per_user: int | None = None  # If the units are users. `dataset_size` then counts those.
+
+    @property
+    def by_users(self) -> bool:
+        return self.max_records_per_user is not None
 
     def after(self, earlier: "Setup | None") -> "Setup":
         """For a history that began under `earlier`, or unknown settings: it claims what holds for both."""
@@ -53,13 +58,15 @@ class Spent:
 
     @classmethod
     def parsed(cls, saved: dict[str, Any]) -> "Spent":
+        loss_checked, most = saved.get("loss_checked") is True, saved.get("max_records_per_user")
+        most = None if most is None else require_count("max_records_per_user", most)
         return cls(
             None if saved["history"] is None else checked(saved["history"]),
             {name: checked(steps) for name, steps in saved["by_optimizer"].items()},
             require_count("streams", saved["streams"], least=0),
             require_count("draws", saved["draws"], least=0),
             saved["budget"] and Budget(saved["budget"]["epsilon"], saved["budget"]["delta"]),
-            saved["setup"] and Setup(**saved["setup"], loss_checked=saved.get("loss_checked") is True),
+            saved["setup"] and Setup(**saved["setup"], loss_checked=loss_checked, max_records_per_user=most),
         )
 
 
@@ -102,6 +109,21 @@ class Ledger:
                 "so far too."
             )
 
+    def require_unit(self, *, by_users: bool) -> None:
+        """Refuse steps that protect another unit than this ledger's. Neither kind bounds the other."""
+        if self.setup is not None and self.setup.by_users != by_users:
+            ours, theirs = ("single records", "users") if by_users else ("users", "single records")
+            raise PrivacyError(
+                f"Steps that protect {theirs} cannot be accounted together with steps that protect {ours}: "
+                "no epsilon would hold for both. Pass user_ids to every run that shares an engine, a model "
+                "or a checkpoint, or to none. To start afresh on other people's records, use a new engine "
+                "and a newly built model, into which you may load the weights."
+            )
+
+    def require_joinable(self, other: Spent) -> None:
+        if other.history:
+            self.require_unit(by_users=other.setup is not None and other.setup.by_users)
+
     def spend(self, name: str, noise_multiplier: float, rate: float, draw: int) -> int:
         """Record a step, and return the number of its noise stream."""
         stream = self.next_stream
@@ -113,6 +135,14 @@ class Ledger:
 
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
+        if self.steps:
+            self.require_unit(by_users=setup.by_users)
+        if self.steps and self.setup is None and setup.by_users:
+            warnings.warn(
+                f"The accountant holds {self.steps} steps of which the unit is unknown. Epsilon holds for "
+                "users only if those steps protected users too, which Opacus's do not.",
+                stacklevel=4,
+            )
         self.setup = setup.after(self.setup) if self.steps else setup
 
     def doubt_loss(self) -> None:
@@ -121,6 +151,7 @@ class Ledger:
 
     def saved(self) -> dict[str, Any]:
         setup = None if self.setup is None else dataclasses.asdict(self.setup)
+        most = setup and setup.pop("max_records_per_user")
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
             "by_optimizer": {name: _listed(steps) for name, steps in self._by_optimizer.items()},
@@ -128,11 +159,14 @@ class Ledger:
             "draws": self._draws_used,
             "budget": self.budget and {"epsilon": self.budget.epsilon, "delta": self.budget.delta},
             "setup": setup,
-            "loss_checked": bool(setup and setup.pop("loss_checked")),  # Where an older reader passes it by.
+            # Beside the setup, where an older reader passes them by.
+            "loss_checked": bool(setup and setup.pop("loss_checked")),
+            **({"max_records_per_user": most} if most else {}),
         }
 
     def join(self, other: Spent) -> None:
         """Add what `other` spent and this ledger has not seen. A budget that was asked for here stays."""
+        self.require_joinable(other)
         self._streams = max(self._streams, other.streams)
         self._draws_used = max(self._draws_used, other.draws)
         if self.accountant is None:

@@ -31,6 +31,7 @@ def release(
     draw, topology, clipping, ledger = total.draw, total.topology, total.clipping, by.ledger
     rate = 1.0 if draw is None else draw.sampling.rate  # Of units that the user chose, nothing is known.
     agreement.confirm(by.hosts, total, noise_multiplier, ledger.next_stream)
+    ledger.require_unit(by_users=draw is not None and draw.sampling.population.by_users)
     ledger.require_budget(noise_multiplier, rate)
 
     if draw is not None:

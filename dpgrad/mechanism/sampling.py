@@ -1,4 +1,4 @@
-"""Which units each step trains on, and in which rows. A unit is a record, by its index in the data set.
+"""Which units each step trains on, and in which rows. A unit is a record, or a user.
 
 Every rank holds the same secret key, makes the same draw from it, and takes its own share. So the ranks
 need no message to find the number of microbatches.
@@ -8,7 +8,7 @@ import enum
 import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from dpgrad.accounting.history import steps_per_epoch
 from dpgrad.mechanism.randomness import Randomness
 
 Units = NDArray[np.int64]
+Uniforms = Callable[[int], NDArray[np.float64]]
 
 
 class Turn(NamedTuple):
@@ -29,7 +30,12 @@ class Turn(NamedTuple):
 
 
 class Population:
-    """The units that can be drawn. Ranks that number them differently have another `digest`."""
+    """The units that can be drawn: here records, by their indices in the data set.
+
+    Ranks that number them differently have another `digest`. `first` is the index of some record.
+    """
+
+    by_users, most_records = False, 1  # The latter is what one unit may bring to a draw.
 
     def __init__(self, units: Sequence[int], *context: ArrayLike) -> None:
         self._units = None if units == range(len(units)) else np.asarray(units, dtype=np.int64)
@@ -38,6 +44,13 @@ class Population:
 
     def at(self, places: Units) -> Units:
         return places if self._units is None else self._units[places]
+
+    def records(self) -> Units:
+        return self.at(np.arange(self.size))
+
+    def brought(self, units: Units, uniforms: Uniforms) -> list[list[int]] | None:
+        """The records that each of these units brings to a draw. None if each is one itself."""
+        return None
 
 
 class Sampling(Protocol):
@@ -78,9 +91,7 @@ class Poisson:
         return self.population.at(poisson_sample(self.population.size, self.rate, uniforms))
 
 
-def poisson_sample(
-    count: int, rate: float, uniforms: Callable[[int], NDArray[np.float64]]
-) -> NDArray[np.int64]:
+def poisson_sample(count: int, rate: float, uniforms: Uniforms) -> Units:
     """Each of `range(count)` with probability `rate`, independently, in ascending order.
 
     The gaps between members are geometric, so a draw costs its own size, and tiny rates are exact.
@@ -131,17 +142,14 @@ class Draw:
     units: Units
     sampling: Sampling
     key_name: str
+    brought: list[list[int]] | None = field(default=None, repr=False)  # Each user's records.
     state: State = State.FRESH
 
     @classmethod
     def made(cls, sampling: Sampling, turn: Turn, randomness: Randomness) -> "Draw":
-        return cls(turn, sampling.draw(turn, randomness), sampling, randomness.name)
-
-    def shares(self, rank: int, ranks: int, limit: int | None) -> list[list[int]]:
-        """This rank's units, in as many microbatches of at most `limit` as every other rank has."""
-        parts = 1 if limit is None else max(math.ceil(len(self.units) / (ranks * limit)), 1)
-        own = self.units[rank::ranks].tolist()
-        return [own[len(own) * part // parts : len(own) * (part + 1) // parts] for part in range(parts)]
+        units = sampling.draw(turn, randomness)
+        brought = sampling.population.brought(units, randomness.uniforms("records", turn.number))
+        return cls(turn, units, sampling, randomness.name, brought)
 
 
 @dataclass(frozen=True)
@@ -158,7 +166,7 @@ class Padding:
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """One of a draw's `parts`. Each of its first `real` rows is a unit of its own. The rest are padding."""
+    """One of a draw's `parts`, with `rows` records. The first `real` of them count. The rest are padding."""
 
     draw: Draw
     part: int
@@ -168,11 +176,20 @@ class Microbatch:
     # Of its shortest record, as far as the others decide it. None if they change it in another way.
     paddings: tuple[Padding, ...] | None = ()
     fixed_rows: bool = False  # Whether all are padded to one number of rows.
+    units: tuple[int, ...] | None = None  # Each real record's unit, unless each is one of its own.
+    declared: tuple[int, ...] | None = None  # Each collated row's record, if some record has several.
+    second: frozenset[tuple[object, ...]] = frozenset()  # Paths of tensors with the records in dimension 1.
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether some rows may be clipped together, so that it matters which is which."""
+        return self.units is not None or self.declared is not None
 
     @property
     def rows_vary(self) -> bool:
         """Whether one more unit in the data set could mean one more row."""
-        return isinstance(self.draw.sampling, Poisson) and not self.fixed_rows
+        sampling = self.draw.sampling
+        return (isinstance(sampling, Poisson) or sampling.population.by_users) and not self.fixed_rows
 
     @property
     def last(self) -> bool:

@@ -11,10 +11,10 @@ from torch.utils import data
 
 from dpgrad import trees
 from dpgrad.distributed import Topology
-from dpgrad.errors import require_count
-from dpgrad.mechanism.sampling import Draw, Microbatch
-from dpgrad.training.padding import Collator
-from dpgrad.training.stretching import Measuring
+from dpgrad.errors import PrivacyError, require_count
+from dpgrad.mechanism.sampling import Draw, Microbatch, Population
+from dpgrad.mechanism.shares import Share, shares
+from dpgrad.training.collation import Collated, Collation
 from dpgrad.training.supply import Supply
 
 KEPT_OPTIONS = (
@@ -45,11 +45,20 @@ class Cut:
         elif self.pad:
             raise ValueError("pad_batches=True needs a size to pad to. Pass max_physical_batch_size too.")
 
+    def require_room(self, population: Population) -> None:
+        if self.limit is not None and population.most_records > self.limit:
+            raise PrivacyError(
+                f"max_records_per_user={population.most_records} is above the microbatch size of "
+                f"{self.limit}, and a user's records must be clipped in one microbatch. Lower it, or raise "
+                "max_physical_batch_size (per_device_train_batch_size in the Trainer)."
+            )
+
 
 class Microbatches:
     """A batch sampler. An empty share gets the first record, to be run as padding."""
 
     def __init__(self, supply: Supply, cut: Cut) -> None:
+        cut.require_room(supply.sampling.population)
         self.supply, self.cut = supply, cut
 
     def __len__(self) -> int:
@@ -58,14 +67,14 @@ class Microbatches:
     def __iter__(self) -> Iterator[list[int]]:
         return self.epoch(deque(maxlen=0))
 
-    def epoch(self, notes: deque[tuple[Draw, int, int, int]]) -> Iterator[list[int]]:
-        """Each microbatch's indices. Its draw, part, parts and number of records are added to `notes`."""
+    def epoch(self, notes: deque[tuple[Draw, int, int, Share]]) -> Iterator[list[int]]:
+        """Each microbatch's indices. Its draw, part, parts and share are added to `notes`."""
         cut, filler = self.cut, self.supply.sampling.population.first
         for draw in self.supply.epoch():
-            shares = draw.shares(cut.rank, cut.ranks, cut.limit)
-            for part, units in enumerate(shares):
-                notes.append((draw, part, len(shares), len(units)))
-                yield units or [filler]
+            own = shares(draw, cut.rank, cut.ranks, cut.limit)
+            for part, share in enumerate(own):
+                notes.append((draw, part, len(own), share))
+                yield list(share.records) or [filler]
 
 
 class _Workers:
@@ -73,20 +82,37 @@ class _Workers:
 
     def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
         options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
-        options["collate_fn"] = Measuring(
-            Collator(loader.collate_fn, cut.limit if cut.pad else None), loader.collate_fn
-        )
+        self._grouped = microbatches.supply.sampling.population.most_records > 1
+        rows = cut.limit if cut.pad else None
+        options["collate_fn"] = Collation(loader.collate_fn, rows, in_order=self._grouped)
         self._microbatches, self.source = microbatches, loader.collate_fn
         self._loader = data.DataLoader(loader.dataset, batch_sampler=_Indices(), **options)
 
     def epoch(self) -> Iterator[tuple[Any, Microbatch]]:
-        notes: deque[tuple[Draw, int, int, int]] = deque()
+        notes: deque[tuple[Draw, int, int, Share]] = deque()
         indices: Any = self._loader.batch_sampler
         cut = self._microbatches.cut
         indices.current = self._microbatches.epoch(notes)
-        for batch, rows, paddings in self._loader:
-            draw, part, parts, real = notes.popleft()
-            yield batch, Microbatch(draw, part, parts, rows, real, paddings, cut.pad and rows == cut.limit)
+        for made in self._loader:
+            draw, part, parts, share = notes.popleft()
+            fixed = cut.pad and made.records == cut.limit
+            units = _units_by_row(share, made) if self._grouped else None
+            sizes = draw, part, parts, made.records, len(share.records)
+            yield made.batch, Microbatch(*sizes, made.paddings, fixed, units, made.declared, made.second)
+
+
+def _units_by_row(share: Share, made: Collated) -> tuple[int, ...]:
+    units = share.units or ()
+    if len(set(units)) in (0, 1, len(units)):  # Any order gives the same groups.
+        return units
+    if made.items is None:
+        raise PrivacyError(
+            "With user_ids, each row must be traced to its record, but the records could not be recognised "
+            "in what collate_fn made of them: it changes them at random, lets one depend on the others, or "
+            "does not give each one row. If it keeps their order, call "
+            "`dpgrad.declare_rows(range(len(items)))` in it. Otherwise declare the item of each row."
+        )
+    return tuple(units[item] for item in made.items)
 
 
 class _Indices:

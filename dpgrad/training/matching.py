@@ -1,32 +1,52 @@
 """Which microbatch a forward pass runs on, and which of its rows are padding.
 
-The inputs' marks say so. Where those are lost, as after a round trip through NumPy, the microbatches that
-wait for a forward pass are told apart by their number of rows.
+The inputs' marks say so, or their traces, where a record has several rows or a user several records. If both
+are lost, as after a round trip through NumPy, the microbatches that wait for a forward pass are told apart by
+their number of rows.
 """
 
+import dataclasses
+import functools
 import itertools
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpgrad import marks, trees
+from dpgrad import flow, marks, trees
+from dpgrad.flow import owners
+from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.marks import Mark, Marked, Order, Unknown
-from dpgrad.mechanism.sampling import Microbatch
+from dpgrad.mechanism.sampling import Microbatch, Padding
 
 # Further ahead than this, a microbatch is known by its marks only.
 _MOST_WAITING = 4096
-_ONE_ROW_EACH = "Transform each record by itself, and keep it in one row."
+_SEVERAL_BATCHES = "The model's inputs come from several batches of the private loader. Pass one at a time."
+_MIXED = (
+    "A row of the model's inputs was made from several records of this batch or another, as in mixup, so one "
+    "record's influence is not bounded. Transform each record by itself."
+)
+_PICKED = (
+    "The batch's rows were picked again, so that some repeat and others are lost. Keep every record, and "
+    "transform each by itself."
+)
+_UNTRACED = (
+    "Several rows are to be clipped as one, but the batch left torch, went through compiled code or was "
+    "reordered in a way that cannot be followed, so it is unknown whose each row is. Do that work, such as "
+    "tokenising, in the data set or in collate_fn."
+)
 _IN_ROWS = (
-    "The model's first input needs one row per record. A batch of graphs, a list of tensors "
+    "The model's first input needs rows that each belong to one record. A batch of graphs, a list of tensors "
     "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, stack "
-    "them, and pass a mask. Set batch_first=False if they lie along dimension 1. To split a batch, use "
-    "max_physical_batch_size."
+    "them, and pass a mask. For several rows per record, make them by torch's operations in the loop, or "
+    "call dpgrad.declare_rows in collate_fn. Set batch_first=False if they lie along dimension 1. To split a "
+    "batch, use max_physical_batch_size."
 )
 FOREIGN = (
     "The model ran on a batch that the private loader did not yield, or that was stepped on already, so the "
@@ -37,7 +57,7 @@ FOREIGN = (
 
 class Match(NamedTuple):
     microbatch: Microbatch
-    order: Order
+    order: Order  # Each row's record.
     by_count: bool = False  # Whether the inputs had no mark.
 
     @property
@@ -46,6 +66,22 @@ class Match(NamedTuple):
         count = self.microbatch.real
         rows = [row for row, place in enumerate(self.order) if place < count]
         return slice(count) if rows == list(range(count)) else rows
+
+    @property
+    def paddings(self) -> tuple[Padding, ...]:
+        """The microbatch's, with the rows as they are now."""
+        given, collated = self.microbatch.paddings or (), self.microbatch.declared
+        if collated == self.order:
+            return given
+        records = collated or range(self.microbatch.rows)
+        return tuple(dataclasses.replace(one, row=self.order.index(records[one.row])) for one in given)
+
+    @property
+    def grouping(self) -> Grouping | None:
+        """None if each row is a unit of its own."""
+        units = self.microbatch.units or range(self.microbatch.real)
+        alone = len(self.order) == self.microbatch.rows and len(set(units)) == len(units)
+        return None if alone else Grouping(self.order, units)
 
 
 class Mismatch(NamedTuple):
@@ -93,6 +129,10 @@ class Matcher:
         if not found:
             known = (self._unmarkable[t] for t in trees.tensors(arguments) if t in self._unmarkable)
             found = [Mark(microbatch, tuple(range(microbatch.rows)), dim) for microbatch in known]
+        source = _traced_microbatch(arguments)
+        more = source and source.rows != rows and all(mark.microbatch.rows != rows for mark in found)
+        if source and (source.is_grouped or more) and (traced := _by_traces(source, arguments, rows, dim)):
+            return traced
         return by_marks(found, arguments, rows, dim) if found else self._by_count(arguments, rows, dim)
 
     def _by_count(self, arguments: Any, rows: int, dim: int) -> Match | Mismatch:
@@ -118,27 +158,64 @@ def by_marks(found: list[Mark], arguments: Any, rows: int, dim: int) -> Match | 
         return _other_size(rows, found[0].microbatch)
     microbatch = fitting[0].microbatch
     if any(mark.microbatch is not microbatch for mark in fitting):
-        return Mismatch(
-            "The model's inputs come from several batches of the private loader. Pass one at a time."
-        )
+        return Mismatch(_SEVERAL_BATCHES)
     order = marks.joined([mark.order for mark in fitting])
     if order is Unknown.MIXED:
-        return Mismatch(
-            "A row of the model's inputs was made from several records of this batch or another, as in "
-            f"mixup, so one record's influence is not bounded. {_ONE_ROW_EACH}"
-        )
+        return Mismatch(_MIXED)
     if order is Unknown.MOVED:
         return _by_values(microbatch, arguments, dim, moved=True)
     if sorted(place for place in order if place < microbatch.real) != list(range(microbatch.real)):
-        return Mismatch(
-            f"The batch's rows were picked again, so that some repeat and others are lost. {_ONE_ROW_EACH}"
-        )
+        return Mismatch(_PICKED)
     return Match(microbatch, order)
+
+
+def _traced_microbatch(arguments: Any) -> Microbatch | None:
+    """The latest that any of the arguments was made from."""
+    scopes = (trace.scope for tensor in trees.tensors(arguments) if (trace := flow.trace_of(tensor)))
+    latest = max(scopes, key=lambda scope: scope.number, default=None)
+    return None if latest is None else marks.microbatch_of(latest)
+
+
+def _by_traces(microbatch: Microbatch, arguments: Any, rows: int, dim: int) -> Match | Mismatch | None:
+    """None if no trace says whose the rows are."""
+    columns, own_counts = [], microbatch.declared is not None
+    for tensor in trees.tensors(arguments):
+        trace, along = flow.trace_of(tensor), min(dim, tensor.ndim - 1)
+        if trace is None or along < 0 or tensor.shape[along] != rows or trace.worst == owners.LOST:
+            continue
+        if trace.scope is not marks.scope_of(microbatch):
+            return Mismatch(_SEVERAL_BATCHES)
+        others = [each for each in range(tensor.ndim) if each != along]
+        columns.append(owners.folded(trace.owners, others, linear=False).reshape(-1))
+        own_counts |= trace.ragged
+    if not columns:
+        return None
+    codes, other = (
+        np.broadcast_to(functools.reduce(owners.added, columns), rows),
+        _other_size(rows, microbatch),
+    )
+    if codes.min(initial=0) < owners.NOBODY:
+        return (
+            Mismatch(_MIXED) if rows == microbatch.rows else other._replace(reason=f"{_MIXED} {other.reason}")
+        )
+    counts = np.bincount(codes[codes >= 0] >> 1, minlength=microbatch.rows)
+    if counts.sum() < rows or not counts.all():
+        return Mismatch(_PICKED) if rows == microbatch.rows else other
+    if counts.min() < counts.max() and not own_counts:
+        return Mismatch(
+            "Some records have more rows than others, by their places in the batch, so one record changes "
+            "the others' gradients. Give each the same number of rows, or a number from its own values, as "
+            "with `x.repeat_interleave(counts, 0)`; or build the rows in collate_fn, and call "
+            "dpgrad.declare_rows there."
+        )
+    return Match(microbatch, tuple((codes >> 1).tolist()))
 
 
 def _by_values(microbatch: Microbatch, arguments: Any, dim: int, *, moved: bool) -> Match | Mismatch:
     """Rows whose order was not followed. That matters only for padding, which repeats the real rows."""
     rows, real = microbatch.rows, microbatch.real
+    if microbatch.is_grouped:
+        return Mismatch(_UNTRACED)
     in_order = Match(microbatch, tuple(range(rows)))
     if real in (0, rows):
         return in_order

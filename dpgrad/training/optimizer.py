@@ -83,9 +83,9 @@ class DPOptimizer(Optimizer):
         self._run.resume(*loaded)
         if supply is not None:
             kind = "poisson" if isinstance(supply.sampling, Poisson) else "fixed"
-            ledger.begin(
-                Setup(kind, supply.sampling.population.size, bounded.bound, clipping, bool(secure_mode), True)
-            )
+            units = supply.sampling.population
+            most = units.most_records if units.by_users else None
+            ledger.begin(Setup(kind, units.size, bounded.bound, clipping, bool(secure_mode), True, most))
         group[privacy_state.KEY] = ""  # A flattened state is read back only under the keys that groups have.
         self._hooks: list[Callable[[DPOptimizer], None]] = []
         _optimizers[self._run] = weakref.ref(self)
@@ -243,6 +243,8 @@ class DPOptimizer(Optimizer):
         """Also takes a plain optimizer's state. What has been spent already stays spent."""
         text = state_dict["param_groups"][0].get(privacy_state.KEY)
         spent, progress = privacy_state.decoded(text) if text else (None, None)
+        if spent is not None:
+            self._run.ledger.require_joinable(spent)
         settings = self._run.settings if progress is None else self._run.settings.as_saved(progress)
         self.original_optimizer.load_state_dict(privacy_state.with_text(state_dict, ""))
         self._run.settings = settings

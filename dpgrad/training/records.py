@@ -9,10 +9,13 @@ from torch.utils import data
 from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.mechanism.sampling import FixedBatches, Poisson, Population, Sampling
 from dpgrad.training.loader import PrivateLoader, microbatches_of
+from dpgrad.training.user_ids import by_users
 
 
-def sampling_for(loader: data.DataLoader[Any], *, poisson: bool) -> Sampling:
-    """Sampling from the records that `loader` would visit, or a refusal."""
+def sampling_for(
+    loader: data.DataLoader[Any], *, poisson: bool, user_ids: Any = None, most_records: int | None = None
+) -> Sampling:
+    """Sampling from the records that `loader` would visit, or from their users; or a refusal."""
     require_choice("poisson_sampling", poisson, (True, False))
     if not isinstance(loader, data.DataLoader):
         raise TypeError(f"data_loader must be a torch DataLoader, but is a {type(loader).__name__}.")
@@ -33,6 +36,13 @@ def sampling_for(loader: data.DataLoader[Any], *, poisson: bool) -> Sampling:
         raise PrivacyError(
             f"The loader's batch sampler ({type(loader.batch_sampler).__name__}) cannot be honoured: private "
             "training draws its own batches. Pass a loader with a plain batch_size."
+        )
+    if population.size and (user_ids is not None or most_records is not None):
+        population = by_users(population, len(loader.dataset), user_ids, most_records)  # type: ignore[arg-type]
+    if population.by_users and batch_size > population.size:
+        raise ValueError(
+            f"The batch size ({batch_size:g}) counts users, and is above their number ({population.size}). "
+            "Lower it."
         )
     if not 0 < batch_size <= population.size:
         raise ValueError(

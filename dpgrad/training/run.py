@@ -113,27 +113,28 @@ class Run:
         if found is None:
             return now
         now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
-        given = found.microbatch.paddings or ()
-        paddings = tuple(dataclasses.replace(one, row=found.order.index(one.row)) for one in given)
+        paddings = found.paddings
         traces = map(flow.trace_of, trees.tensors(arguments) if paddings else ())
         return now._replace(
             paddings=paddings,
             padded_inputs=any(trace.has_padding for trace in traces if trace),
-            padded_in_loop=found.by_count and not paddings,
+            by_mask=rows > found.microbatch.rows if paddings else found.by_count,
         )
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
         self._drop_released()
         found, batch = self._found, self.open_batch
-        if batch is not None and (batch.rows, batch.indices) == (rows, indices):
-            if self._continues(batch, found):
+        if batch is not None and batch.indices == indices:
+            if batch.rows == rows and self._continues(batch, found):
                 return batch
             if isinstance(found, Match) and found.microbatch is self._microbatch_of(batch):
                 found = Mismatch(
-                    "The model ran on one batch twice, with its rows in two orders. Keep one order."
+                    "The model ran on one batch twice, with its rows in two orders or numbers. Keep one "
+                    "order, or join all the rows for one call, with torch.cat."
                 )
-        batch = self.tracker.new_batch(rows, indices, found.real if isinstance(found, Match) else None)
+        known = (found.real, found.grouping) if isinstance(found, Match) else ()
+        batch = self.tracker.new_batch(rows, indices, *known)
         if isinstance(found, Mismatch):
             self._matches[batch] = found
         else:
@@ -442,7 +443,7 @@ def _read_grad_samples(batch: Batch) -> None:
     for index in batch.indices:
         values = getattr(batch.topology.parameters[index], "grad_sample", None)
         if not isinstance(values, Tensor) or values.shape != (
-            batch.rows,
+            batch.units,
             *batch.topology.places[index].shape,
         ):
             raise PrivacyError(

@@ -3,8 +3,6 @@
 Records that were padded beforehand, or to a fixed length, have their padding whoever else is drawn.
 """
 
-import contextlib
-import copy
 import dataclasses
 import itertools
 from collections import defaultdict
@@ -17,15 +15,18 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from dpgrad import trees
-from dpgrad.grad_sample.probe.repeatable import undisturbed
 from dpgrad.mechanism.sampling import Padding
+from dpgrad.training import row_order
 
 
 class Measuring:
-    """Gives what `batches` gives, and the shortest record's padding. For that it collates it alone."""
+    """Gives a batch, its rows, and the shortest record's padding. For that it collates that record alone.
+
+    `batches` gives the first two, and says whether some record has several rows.
+    """
 
     def __init__(
-        self, batches: Callable[[list[Any]], tuple[Any, int]], collate: Callable[[list[Any]], Any]
+        self, batches: Callable[[list[Any]], tuple[Any, int, bool]], collate: Callable[[list[Any]], Any]
     ) -> None:
         self._batches, self._collate = batches, collate
         self._may_pad = collate is not default_collate
@@ -35,27 +36,22 @@ class Measuring:
 
     def __call__(self, items: list[Any]) -> tuple[Any, int, tuple[Padding, ...] | None]:
         if not self._may_pad or not isinstance(items, list):
-            return *self._batches(items), ()
+            return *self._batches(items)[:2], ()
         sizes = [_size(item) for item in items]
         # The trials come first, because the real batch may be a buffer. Records of one size may be paths.
         tried = [min(sizes)] if min(sizes) < max(sizes) or (self._stretches and len(items) > 1) else []
         tried += [max(sizes)] if self._stretches and not self._padded and min(sizes) < max(sizes) else []
-        trials = [self._alone(items[sizes.index(size)]) for size in tried]
-        batch, rows = self._batches(items)
+        trials = [_tensors(row_order.alone(self._collate, items[sizes.index(size)])) for size in tried]
+        batch, rows, several = self._batches(items)
         tensors = _tensors(batch)
         shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors]
         changed = any(
             len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
         )
         self._shapes, self._stretches = shapes, self._stretches or changed
-        found = [_paddings(alone, tensors, rows) for alone in trials]
+        found = [_paddings(alone, tensors, rows, several) for alone in trials]
         self._padded |= any(found)
         return batch, rows, None if None in found else next(iter(found), ())
-
-    def _alone(self, item: Any) -> list[Tensor]:
-        with contextlib.suppress(Exception), undisturbed(torch.device("cpu")):
-            return [tensor.clone() for tensor in _tensors(self._collate([copy.deepcopy(item)]))]
-        return []
 
 
 def _tensors(batch: Any) -> list[Tensor]:
@@ -75,17 +71,20 @@ def _size(item: Any) -> int:
     return 0 if parts is None else sum(map(_size, parts.values()))
 
 
-def _paddings(alone: list[Tensor], together: list[Tensor], rows: int) -> tuple[Padding, ...] | None:
+def _paddings(
+    alone: list[Tensor], together: list[Tensor], rows: int, several: bool
+) -> tuple[Padding, ...] | None:
     """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
     found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
     for one, many in zip(alone, together, strict=False):
         if one.ndim != many.ndim:
             continue
         dims = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
-        first = next((dim for dim in dims if (one.shape[dim], many.shape[dim]) == (1, rows)), None)
+        first = next((d for d in dims if many.shape[d] == rows and (several or one.shape[d] == 1)), None)
         if first is None:
             continue
         dims.remove(first)
+        one = one.narrow(first, 0, 1)
         for dim in dims:
             found.setdefault((one.shape[dim], many.shape[dim]), defaultdict(list))
         for padding, value in _candidates(one, many, first, dims):

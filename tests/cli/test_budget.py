@@ -82,3 +82,12 @@ def test_a_report_is_recomputed(dpgrad, tmp_path):
 def test_bad_input_is_one_line(dpgrad, line, message):
     (only,) = dpgrad(line, status=1).splitlines()
     assert message in only
+
+
+def test_a_groups_epsilon(dpgrad):
+    line = "epsilon --noise-multiplier 2 --sample-rate 0.01 --steps 1000 --delta 1e-5 --group-size"
+    text = dpgrad(f"{line} 4")
+    assert "at most 2.894 at" in text and "a group of 4" in text and "attack" not in text
+    assert "--group-size must be" in dpgrad(f"{line} 0", status=1)
+    single, pair = (dpgrad(f"epsilon --json --group-size {size}", REPORT) for size in (1, 2))
+    assert pair["epsilon"] > 2 * single["epsilon"] and pair["confirmed"]

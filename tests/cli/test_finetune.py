@@ -421,3 +421,21 @@ def test_a_second_machine_that_is_late_or_different(command, inputs, output, fla
         assert (message or "") in log.read_text()
     if not message:
         assert_finished(output, inputs)
+
+
+@forks
+def test_users_are_the_units_and_leave_no_trace(command, inputs, output, tmp_path, capsys):
+    data = tmp_path / "owned.jsonl"
+    users = ["client-x"] * 37 + [f"client-{row}" for row in range(11)]
+    data.write_text("\n".join(json.dumps({"text": t, "who": u}) for t, u in zip(NOTES, users, strict=True)))
+    flags = "--data", data, "--user-column", "who"
+    assert_refused(command(*flags), "--batch-size 24 is above the 12 users", capsys)
+    assert_refused(command(*flags, "--max-records-per-user", 9), "above --micro-batch-size 8", capsys)
+    assert_refused(command("--max-records-per-user", 2), "Give --user-column too", capsys)
+    assert main(command(*flags, "--batch-size", 6, ranks=2)) == 0
+    assert_finished(output, inputs)
+    report, settings = report_in(output), json.loads((output / "finetune.json").read_text())["settings"]
+    assert (report["unit"], report["dataset_size"], report["max_records_per_user"]) == ("user", 12, 4)
+    assert not {37, 48} & set(settings.values())
+    assert not any(b"client-" in content for content in contents(output).values())
+    assert_refused(command("--data", data, "--batch-size", 6, "--resume"), "has --user-column who", capsys)

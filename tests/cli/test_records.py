@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dpgrad.cli.formats.source import MAX_CHARACTERS
 from dpgrad.cli.problems import Problem
-from dpgrad.cli.records import read_records
+from dpgrad.cli.records import read_records, read_with_users
 
 RECORDS = ["Café, déjà vu", 'She said "no"; twice', "First line\n\nsecond\tline", "5 € – really"]
 LINES = [record.replace("\n", " ") for record in RECORDS]
@@ -175,3 +175,41 @@ def test_written_records_come_back(tmp_path_factory, records, delimiter, header)
     for name, text in [("a.csv", table(records, delimiter, header)), ("a.jsonl", objects(records))]:
         (folder / name).write_bytes(text.encode())
         assert read_records(folder / name, None) == records
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "text,Customer ID\none,Ann\ntwo, ann \nthree,17\n,\nfour,017\n"),
+        ("a.tsv", "customer_id\ttext\nAnn\tone\nANN\ttwo\n17.0\tthree\n17\tfour\n"),
+        (
+            "a.jsonl",
+            "".join(
+                json.dumps({"text": text, "customer_id": user}) + "\n"
+                for text, user in [("one", "Ann"), ("two", "ann"), ("three", 17), ("four", "17")]
+            ),
+        ),
+    ],
+)
+def test_one_users_id_has_one_spelling(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    found = read_with_users(tmp_path / name, None, "customer_id")
+    assert found == [("one", "ann"), ("two", "ann"), ("three", "17"), ("four", "17")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,user\none,a\ntwo,\n", "line 3: the record has no user id"),
+        ("a.csv", "text,user\none,a\ntwo,NULL\n", "line 3: the record has no user id"),
+        ("a.csv", "text,owner\none,a\n", "no column 'user'.*--user-column with one of"),
+        ("a.jsonl", '{"text": "one", "user": null}', "line 1: the record has no user id"),
+        ("a.jsonl", '{"text": "one", "user": ["a", "b"]}', "line 1: the user id is neither"),
+        ("a.jsonl", '{"text": "one", "user": 1}\n{"text": "two"}', "line 2 has no key 'user'"),
+        ("a.txt", "one\ntwo\n", "plain text"),
+    ],
+)
+def test_a_record_without_a_user_is_refused(name, content, message, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(Problem, match=message):
+        read_with_users(tmp_path / name, None, "user")

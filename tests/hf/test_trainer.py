@@ -14,7 +14,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from dpgrad import PrivacyError
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
-from tests.support import models, reference
+from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks
 
 RECORDS = 12
@@ -399,3 +399,53 @@ def test_an_overridden_loss_over_all_tokens_is_refused(tmp_path):
 
     with pytest.raises(PrivacyError, match="couples the records.*test_trainer.py"):
         trainer_for(tmp_path, kind=with_loss(loss), gradient_accumulation_steps=6).train()
+
+
+OWNED = [{**record, "owner": owner} for record, owner in zip(DATA, units.IDS, strict=True)]
+BY_USERS = {"user_ids": "owner", "max_records_per_user": 4}
+
+
+@pytest.mark.parametrize("remove", [True, False])
+def test_a_column_of_user_ids_makes_users_the_units(remove, tmp_path):
+    model = models.llama()
+    gradients = units.user_gradients(reference.record_gradients(model, models.own_loss, BATCH), units.IDS)
+    trainer = trainer_for(
+        *(tmp_path, model),
+        privacy={"noise_multiplier": 0.0, **BY_USERS},
+        given={"train_dataset": OWNED},
+        **{"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1, "max_steps": 1},
+        remove_unused_columns=remove,
+    )
+    steps = Steps(trainer)
+    trainer.train()
+    found = {name: 6 * gradient for name, gradient in steps.gradients[0].items()}
+    reference.assert_close(found, reference.clipped_sum(gradients, 1.0))
+    assert len(steps.microbatches[0]) > 1
+
+
+def test_epochs_and_the_stored_figures_count_users(tmp_path):
+    arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "max_steps": -1}
+    privacy = {"target_epsilon": 4.0, "user_ids": "owner", "max_records_per_user": 2}
+    trainer = trainer_for(
+        tmp_path, privacy=privacy, given={"train_dataset": OWNED}, num_train_epochs=2, **arguments
+    )
+    metrics = trainer.train().metrics
+    trainer.save_model()
+    report = json.loads((tmp_path / "privacy.json").read_text())
+    assert (report["unit"], report["dataset_size"], report["steps"]) == ("user", 6, 6)
+    assert metrics["train_samples_per_second"] / metrics["train_steps_per_second"] == pytest.approx(2, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (DATA, "no values in such a column"),
+        ([*OWNED[:5], DATA[5], *OWNED[6:]], "Row 5"),
+        (OWNED, "per_device"),
+    ],
+)
+def test_a_wrong_column_of_user_ids_is_refused(data, message, tmp_path):
+    with pytest.raises(PrivacyError, match=message):
+        trainer_for(
+            tmp_path, privacy={"noise_multiplier": 1.0, **BY_USERS}, given={"train_dataset": data}
+        ).train()

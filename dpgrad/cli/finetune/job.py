@@ -12,6 +12,8 @@ class Job:
 
     options: argparse.Namespace
     records: list[str]
+    users: list[str] | None  # Each record's, if they are the units.
+    most_records: int | None  # That a user brings to a step.
     held_out: list[str]
     batch_size: int
     steps: int

@@ -58,20 +58,23 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     length = min(options.max_length, loaded.positions or options.max_length)
     collate = functools.partial(_collate, loaded.tokenizer, length, options.compile, device)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16")
-    engine = dpgrad.PrivacyEngine()
+    engine, unit = dpgrad.PrivacyEngine(), _UNIT if job.users is None else "user"
+    # Draws of records keep this order, so each microbatch holds records of about one length.
+    order = sorted(range(len(job.records)), key=lambda row: len(job.records[row]))
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=loaded.module,
         optimizer=torch.optim.AdamW(
             [p for p in loaded.module.parameters() if p.requires_grad], options.lr, fused=True
         ),
-        # Draws keep this order, so each microbatch holds records of about one length.
-        data_loader=DataLoader(sorted(job.records, key=len), job.batch_size, collate_fn=collate),  # type: ignore[arg-type]
+        data_loader=DataLoader([job.records[row] for row in order], job.batch_size, collate_fn=collate),  # type: ignore[arg-type]
         target_epsilon=options.epsilon,
         target_delta=job.delta,
         steps=job.steps,
         max_grad_norm=options.max_grad_norm,
         max_physical_batch_size=options.micro_batch_size,
         pad_batches=options.compile,
+        user_ids=None if job.users is None else [job.users[row] for row in order],
+        max_records_per_user=job.most_records,
     )
     saved = {"path": job.output.checkpoint, "module": model, "optimizer": optimizer}
     if job.output.has_checkpoint:
@@ -80,7 +83,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         except ValueError as error:
             raise Problem(f"Cannot resume. {error}") from None
         _say(f"Resuming after step {optimizer.steps} of {job.steps}.")
-    for warning in engine.report(unit=_UNIT)["warnings"]:
+    for warning in engine.report(unit=unit)["warnings"]:
         _say(f"Warning: {warning}")
     evaluate = functools.partial(autocast(_loss), model, job.held_out, collate, options.micro_batch_size)
     if job.held_out:
@@ -117,13 +120,14 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     if job.held_out:
         _say(f"Loss on {len(job.held_out)} evaluation records after training: {evaluate():.4f}")
     model.to_standard_module()
-    return engine.report(unit=_UNIT)
+    return engine.report(unit=unit)
 
 
 def _collate(
     tokenizer: Any, length: int, fixed: bool, device: torch.device, texts: list[str]
 ) -> dict[str, Tensor]:
     """Padding goes on the right, where a causal model needs no mask for it."""
+    dpgrad.declare_rows(range(len(texts)))
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     rows = [(ids + end)[:length] for ids in tokenizer(texts, split_special_tokens=True).input_ids]
     width = length if fixed else max(2, *map(len, rows))

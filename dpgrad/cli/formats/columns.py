@@ -1,4 +1,4 @@
-"""Finds the text among the columns of a table, or the keys of an object."""
+"""Finds the text, or the user, among the columns of a table, or the keys of an object."""
 
 import re
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ def matches(names: Sequence[str], column: str) -> list[int]:
     return exact or [index for index, name in enumerate(names) if _plain(name) == _plain(column)]
 
 
-def missing(place: str, kind: str, column: str, names: Sequence[str]) -> Problem:
+def missing(place: str, kind: str, column: str, names: Sequence[str], flag: str = "--text-column") -> Problem:
     listed = ", ".join(repr(name.strip()[:40]) for name in names[:20] if name.strip())
-    remedy = f"Add it, or pass --text-column with one of: {listed}." if listed else "Add it."
+    remedy = f"Add it, or pass {flag} with one of: {listed}." if listed else "Add it."
     return Problem(f"{place} has no {kind} {column!r}. {remedy}")
 
 

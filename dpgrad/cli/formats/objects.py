@@ -19,22 +19,37 @@ def starts_with_object(source: Source) -> bool:
     return re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', source.text) is not None
 
 
-def read_objects(source: Source, column: str) -> Iterator[tuple[str, str]]:
+def read_objects(source: Source, column: str, user_column: str | None) -> Iterator[tuple[str, str, str]]:
+    """Each record's place, text and user id."""
     for place, value in _values(source):
+        user = ""
         if isinstance(value, tuple):
-            keys = [key for key, _ in value]
-            found = matches(keys, column)
-            if not found:
-                raise missing(f"{source.path}, {place}", "key", column, keys)
-            if len(found) > 1:
-                raise Problem(f"{source.path}, {place}: the key {column!r} is repeated. Keep one.")
-            value = value[found[0]][1]
+            where = f"{source.path}, {place}"
+            if user_column is not None:
+                user = _as_id(where, _member(where, value, user_column, "--user-column"))
+            value = _member(where, value, column, "--text-column")
         if not isinstance(value, str | None):
             kind = {list: "a list", tuple: "an object", bool: "true or false"}.get(type(value), "a number")
             raise Problem(f"{source.path}, {place}: the text is {kind}. {_ONE_STRING}")
         if value and _SURROGATE.search(value):
             raise Problem(f"{source.path}, {place}: a \\u escape is half a character. Complete or remove it.")
-        yield place, value or ""
+        yield place, value or "", user
+
+
+def _member(where: str, pairs: tuple[tuple[str, Any], ...], key: str, flag: str) -> Any:
+    keys = [name for name, _ in pairs]
+    found = matches(keys, key)
+    if not found:
+        raise missing(where, "key", key, keys, flag)
+    if len(found) > 1:
+        raise Problem(f"{where}: the key {key!r} is repeated. Keep one.")
+    return pairs[found[0]][1]
+
+
+def _as_id(where: str, value: Any) -> str:
+    if isinstance(value, (list, tuple, bool)):
+        raise Problem(f"{where}: the user id is neither a text nor a number. Give each record one user.")
+    return "" if value is None else str(value)
 
 
 def _values(source: Source) -> Iterator[tuple[str, Any]]:

@@ -37,18 +37,18 @@ def find_header(source: Source, column: str, within: int = _HEADER_WITHIN) -> He
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def read_table(source: Source, column: str) -> Iterator[tuple[int, str]]:
+def read_table(source: Source, column: str, user_column: str | None) -> Iterator[tuple[int, str, str]]:
+    """Each record's line, text and user id."""
     header = find_header(source, column)
     if header is None:
         lines = [line for _, line in itertools.islice(_filled_lines(source), 5)]
         splits = [_cells(line, delimiter) for line in lines for delimiter in _DELIMITERS]
         names = max(splits, key=lambda cells: sum(map(bool, cells)), default=[])
         raise missing(str(source.path), "header row with the column", column, names)
-    position, *others = matches(header.names, column)
-    if others:
-        raise source.problem(
-            header.line, f"{len(others) + 1} columns are named {column!r}. Rename the others."
-        )
+    position = _position(source, header, column)
+    if user_column is not None and not matches(header.names, user_column):
+        raise missing(str(source.path), "column", user_column, header.names, "--user-column")
+    user = None if user_column is None else _position(source, header, user_column)
     _check_title(source, header)
     named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
     width = None
@@ -62,7 +62,16 @@ def read_table(source: Source, column: str) -> Iterator[tuple[int, str]]:
             expected = f"the header names {named}" if len(cells) != named else f"the first row has {width}"
             raise source.problem(line, f"{count}, but {expected}. Remove it if it is no record. {_QUOTE}")
         if cells[:named] != header.names[:named]:  # Joined files repeat the header.
-            yield line, cells[position]
+            yield line, cells[position], "" if user is None else cells[user]
+
+
+def _position(source: Source, header: Header, column: str) -> int:
+    position, *others = matches(header.names, column)
+    if others:
+        raise source.problem(
+            header.line, f"{len(others) + 1} columns are named {column!r}. Rename the others."
+        )
+    return position
 
 
 def _check_title(source: Source, header: Header) -> None:

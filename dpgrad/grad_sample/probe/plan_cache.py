@@ -35,8 +35,7 @@ class Occasion(NamedTuple):
     always_one_row: bool = False
     paddings: tuple[Padding, ...] = ()
     padded_inputs: bool = False  # Whether the arguments' traces show any of that padding.
-    # The loader has not seen these tensors, so their mask must show the padding.
-    padded_in_loop: bool = False
+    by_mask: bool = False  # The loop has made these rows, so their mask shows the padding best.
     mismatch: str | None = None  # Why the rows are not the loader's records.
 
 
@@ -75,8 +74,8 @@ class PlanCache:
         must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
         proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
         due = proved is None or (now.step >= 2 * proved.checked_at and self._has_values())
-        if due and now.padded_in_loop:
-            now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]))
+        if now.by_mask and (due or now.paddings):
+            now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]) or now.paddings)
         sample = _Sample(arguments, rows, now.paddings, now.padded_inputs, self.topology.rank)
         if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
             sample = self._of_fullest_rank(sample)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,6 +30,17 @@ class Averaging(NamedTuple):
     rows: int
     reduction: str
     memory: flow.Memory | None = None
+    records: Sequence[int] | None = None  # Each row's record, if some have several rows.
+    made: list[Tensor] | None = None  # Takes the losses that were averaged by record.
+
+    @property
+    def record_count(self) -> int:
+        return self.rows if self.records is None else max(self.records) + 1
+
+    def noted(self, loss: Tensor) -> Tensor:
+        if self.made is not None:
+            self.made.append(loss)
+        return loss
 
 
 def outermost_models(module: nn.Module) -> list[nn.Module]:
@@ -60,7 +72,12 @@ def in_order(func: Any, arguments: dict[str, Any], arrangement: str | None, by: 
             "The model's own loss averages over labels picked from the whole batch, which couples the "
             "records. Call it without labels, and compute the loss from its logits."
         )
-    return mean_losses.per_record(func, arguments, by.rows, arrangement, by.memory)
+    if by.records is None:
+        return mean_losses.per_record(func, arguments, by.rows, arrangement, by.memory)
+    each = math.prod(mean_losses.targets_shape(arguments)) // by.rows
+    spread = np.repeat if arrangement == mean_losses.RECORDS_FIRST else np.tile
+    records = spread(np.asarray(by.records, np.int32), each)
+    return by.noted(mean_losses.per_record(func, arguments, by.record_count, records, by.memory))
 
 
 class PerRecord(TorchFunctionMode):
@@ -123,10 +140,14 @@ class _Labels(Tensor):
             args, kwargs = trees.mapped(_plain, (args, kwargs or {}))
         if func in mean_losses.FUNCTIONS and (arguments := mean_losses.arguments_of(func, args, kwargs)):
             mean = in_order(func, arguments, mean_losses.RECORDS_FIRST, by)
-            return mean * by.rows if by.reduction == "sum" else mean
+            return by.noted(mean * by.record_count) if by.reduction == "sum" else mean
         result = func(*args, **kwargs)
         if func in _EVEN_LOSSES:
-            return result * by.rows if by.reduction == "sum" and kwargs.get("reduction") == "mean" else result
+            return (
+                result * by.record_count
+                if by.reduction == "sum" and kwargs.get("reduction") == "mean"
+                else result
+            )
 
         def passed_on(leaf: Any) -> Any:
             derived = isinstance(leaf, Tensor) and leaf.dtype == dtype and not leaf.requires_grad

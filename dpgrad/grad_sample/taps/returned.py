@@ -26,7 +26,8 @@ Runner = Callable[[Layout, list[Any]], Any]
 def _averaged(call: Call, copies: Tensor, name: str) -> Tensor:
     """The copies' mean, for a loss that has its records added up already."""
     mean, cause = copies.mean(0), Cause(places.here(name), kind="parameter")
-    flow.set_trace(mean, flow.Trace(call.batch.scope, own.everywhere(own.TOTAL, mean.ndim), (), cause))
+    codes = own.everywhere(own.TOTAL if call.is_even else own.COUPLED, mean.ndim)
+    flow.set_trace(mean, flow.Trace(call.batch.scope, codes, (), cause))
     return mean
 
 

@@ -111,6 +111,8 @@ class Tap:
 
     def _with_own_loss(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
         by = record_loss.Averaging(max(call.rows_in_view, 1), call.loss_reduction, call.memory)
+        if call.rows_in_view == call.rows > len(set(call.order)):
+            by = by._replace(records=call.order, made=None if call.is_even else call.record_means)
         with record_loss.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():
             if site.has_loss:
                 return record_loss.with_labels(self.plain, args, kwargs, by)

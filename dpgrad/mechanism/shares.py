@@ -1,0 +1,53 @@
+"""Cuts a draw between the ranks and into microbatches. Each unit lands whole in exactly one."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from dpgrad.mechanism.sampling import Draw
+
+
+class Share(NamedTuple):
+    """A microbatch's records. If users brought them, `units` numbers the user of each within it."""
+
+    records: list[int]
+    units: tuple[int, ...] | None = None
+
+
+def shares(draw: Draw, rank: int, ranks: int, limit: int | None) -> list[Share]:
+    """This rank's records, in as many microbatches of at most `limit` as every other rank has."""
+    if draw.brought is not None:
+        return _of_users(draw.brought, rank, ranks, limit)
+    parts = 1 if limit is None else max(math.ceil(len(draw.units) / (ranks * limit)), 1)
+    own = draw.units[rank::ranks].tolist()
+    return [Share(own[len(own) * part // parts : len(own) * (part + 1) // parts]) for part in range(parts)]
+
+
+def _of_users(brought: list[list[int]], rank: int, ranks: int, limit: int | None) -> list[Share]:
+    """Users with equally many records lie side by side, so that their rows can be measured in place."""
+    users = sorted(brought, key=len, reverse=True)
+    packed = [_packed(users[each::ranks], limit) for each in range(ranks)]
+    own = packed[rank] + [[] for _ in range(max(1, *map(len, packed)) - len(packed[rank]))]
+    return [
+        Share(
+            [record for records in part for record in records],
+            tuple(user for user, records in enumerate(part) for _ in records),
+        )
+        for part in own
+    ]
+
+
+def _packed(users: list[list[int]], limit: int | None) -> list[list[list[int]]]:
+    """Each user joins the fullest microbatch that has room for all their records."""
+    if limit is None:
+        return [users]
+    parts: list[list[list[int]]] = []
+    by_room: dict[int, list[list[list[int]]]] = defaultdict(list)
+    for records in users:
+        room = next((room for room in range(len(records), limit) if by_room[room]), limit)
+        if room == limit:
+            parts.append([])
+        part = parts[-1] if room == limit else by_room[room].pop()
+        part.append(records)
+        by_room[room - len(records)].append(part)
+    return parts
