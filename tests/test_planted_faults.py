@@ -227,7 +227,7 @@ FAULTS = {
         case(test_users.test_a_user_with_half_of_the_data_moves_the_sum_by_the_bound_at_most, {}),
     ),
     "a user brings the same records": (
-        *(sampling.Draw.made, '"records", turn.number', '"records", 0'),
+        *(sampling.Draw.made.__func__, '"records", turn.number', '"records", 0'),
         test_users.test_a_user_with_half_of_the_data_is_drawn_at_the_stated_rate_with_fresh_records,
     ),
     "a user's records are summed": (

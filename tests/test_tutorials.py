@@ -71,6 +71,12 @@ def test_fine_tune_a_llama(tmp_path):
         assert 7.9 < json.loads((tmp_path / "out" / folder / "privacy.json").read_text())["epsilon"] <= 8
 
 
+def test_protect_people(run):
+    names = run(6)
+    assert names["patient_accuracy"] > 0.7 and names["report"]["unit_enforced_by"] == "user_ids"
+    assert names["epsilons"][0] <= 3 < names["typical"] < names["epsilons"][-1]
+
+
 def test_image_classifier(run):
     names = run(5)
     assert names["accuracies"][-1] > 0.5

@@ -36,6 +36,10 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
         "noise_multiplier": 1.0,
         "max_grad_norm": 1.0,
     }
+    if contender == OURS and (counts := workload.records_by_user):
+        shared["data_loader"] = DataLoader(loader.dataset, batch_size=len(counts))
+        shared["user_ids"] = [user for user, count in enumerate(counts) for _ in range(count)]
+        shared["max_records_per_user"] = max(counts)
     if contender == OURS:
         model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, strategy=workload.strategy)
     elif contender in PEERS:

@@ -20,6 +20,7 @@ class Workload:
     ranks: int = 1
     strategy: str = "auto"
     large: bool = False  # Timed for fewer rounds.
+    records_by_user: tuple[int, ...] = ()  # If the units are users: how many records each has.
 
 
 class Logits(nn.Module):
@@ -146,6 +147,19 @@ TABLE = {
     "llama-16x128": Workload("3-layer Llama, 16×128", llama, partial(text, 16, 128), (1.10, 1.10)),
     "llama-4x512": Workload("3-layer Llama, 4×512", llama, partial(text, 4, 512), (1.10, 1.10)),
     "llama-1x2048": Workload("3-layer Llama, 1×2048", llama, partial(text, 1, 2048), (1.10, 1.10)),
+    "users": Workload(
+        "3-layer Llama, 4 users of 4×128",
+        llama,
+        partial(text, 16, 128),
+        (1.15, 1.10),
+        records_by_user=(4,) * 4,
+    ),
+    "users-unequal": Workload(
+        "3-layer Llama, 7 users of 1 to 4×128",
+        llama,
+        partial(text, 16, 128),
+        records_by_user=(4, 3, 3, 2, 2, 1, 1),
+    ),
     "smol": Workload("SmolLM2-135M, 16×128", smol, _smol_text, (1.15, 1.15), large=True),
     "smol-fsdp": Workload(
         "SmolLM2-135M, 16×128, two FSDP2 ranks", smol, _smol_text, (1.15, 1.15), 2, large=True

@@ -42,7 +42,7 @@ _UNTRACED = (
     "tokenising, in the data set or in collate_fn."
 )
 _IN_ROWS = (
-    "The model's first input needs rows that each belong to one record. A batch of graphs, a list of tensors "
+    "The model's first input needs one row per record, or several. A batch of graphs, a list of tensors "
     "of unequal sizes and sequences packed into one row do not have that: pad the records to one size, stack "
     "them, and pass a mask. For several rows per record, make them by torch's operations in the loop, or "
     "call dpgrad.declare_rows in collate_fn. Set batch_first=False if they lie along dimension 1. To split a "
