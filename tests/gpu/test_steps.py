@@ -7,7 +7,7 @@ from torch import nn
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
 from dpgrad.training import two_pass
-from tests.support import models, reference
+from tests.support import models, reference, units
 from tests.support.interpreter import DEVICE, gpu_path
 from tests.support.tiny import Net, sequences, squares
 
@@ -50,6 +50,14 @@ def test_a_step_equals_the_loop(device, strategy, count, limit):
     reference.assert_exact(
         model, linear_loss, batch, 2e-5, parallelise=lambda m: m.to(device), strategy=strategy, **options
     )
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("ids", [[0, 1, 0, 1], [0, 1, 2, 1, 0, 1]], ids=["equal", "unequal"])
+def test_a_step_on_users_equals_the_loop(device, strategy, ids):
+    model, batch = exactly_representable(len(ids), 20)
+    options = {"loss_reduction": "sum", "strategy": strategy, "parallelise": lambda m: m.to(device)}
+    units.assert_exact(model, linear_loss, batch, ids, 2e-5, **options)
 
 
 @pytest.mark.parametrize("count", [40, 130])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from dpgrad.cli.finetune.models import checkpoint_activations
-from tests.support import losses, models, reference
+from tests.support import losses, models, reference, units
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.tiny import Net, sequences, squares
 
@@ -34,6 +34,18 @@ def test_with_activation_checkpointing():
     # transformers' attention sets a context variable, which a compiled checkpoint must be told to ignore.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         assert_exact_compiled(model, strategy="two_pass")
+
+
+def test_users_share_one_graph_however_their_records_are_grouped():
+    counters = []
+
+    def compiled(model):
+        counters.append(compile_blocks(model, "aot_eager"))
+        return model
+
+    options = {"max_physical_batch_size": 5, "pad_batches": True, "parallelise": compiled}
+    units.assert_exact(models.llama(use_cache=False), models.own_loss, models.tokens(12), **options)
+    assert counters[0].frame_count == 1
 
 
 def test_the_default_backend():

@@ -14,7 +14,9 @@ def user_gradients(gradients, ids):
     return {name: torch.stack([g[rows].mean(0) for rows in owned]) for name, g in gradients.items()}
 
 
-def assert_exact(model, loss_fn, batch, ids=IDS, *, parallelise=lambda model: model, epochs=1, **options):
+def assert_exact(
+    model, loss_fn, batch, ids=IDS, *tolerance, parallelise=lambda model: model, epochs=1, **options
+):
     """A step on all users, with all their records, equals the loop over them."""
     gradients, users = user_gradients(reference.record_gradients(model, loss_fn, batch), ids), len(set(ids))
     bound = reference.norms_of(gradients).median().item()
@@ -24,7 +26,7 @@ def assert_exact(model, loss_fn, batch, ids=IDS, *, parallelise=lambda model: mo
         reference.run_epoch(*made, loss_fn)
     scale = users if options.get("loss_reduction", "mean") == "mean" else 1
     found = {name: scale * gradient for name, gradient in reference.gradients_of(made[0]).items()}
-    reference.assert_close(found, reference.clipped_sum(gradients, bound))
+    reference.assert_close(found, reference.clipped_sum(gradients, bound), *tolerance)
 
 
 def stacked(*batches):
