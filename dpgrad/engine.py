@@ -21,7 +21,7 @@ from dpgrad.checkpoint import Source
 from dpgrad.errors import PrivacyError, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks
-from dpgrad.mechanism.ledger import Ledger
+from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.training import spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader
@@ -188,6 +188,7 @@ class PrivacyEngine:
             epsilon = group_epsilon(self.accountant.history, delta, group_size)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
+            self._doubts_in_unit(setup)
         return epsilon
 
     def report(self, delta: float | None = None, *, unit: str = "record") -> dict[str, Any]:
@@ -203,9 +204,22 @@ class PrivacyEngine:
             if budget is None:
                 raise ValueError("This engine has no budget to take delta from. Pass delta.")
             delta = budget.delta
+        setup = setup.after(None) if self._ledger.foreign_steps else setup
         report = privacy_report(self.accountant, delta, unit=unit, budget=budget, **vars(setup))
+        report["warnings"] += self._doubts_in_unit(setup)
         _check_delta(delta, setup.dataset_size, setup.by_users)
         return report
+
+    def _doubts_in_unit(self, setup: Setup) -> list[str]:
+        """Also warns of them."""
+        if not (setup.by_users and (steps := self._ledger.foreign_steps)):
+            return []
+        doubt = (
+            f"The accountant was given {steps} steps of which the unit is unknown. Epsilon holds for users "
+            "only if those steps protected users too, which Opacus's do not. A checkpoint keeps the unit."
+        )
+        warnings.warn(doubt, stacklevel=3)
+        return [doubt]
 
     def save_checkpoint(
         self,

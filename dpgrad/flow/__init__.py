@@ -1,9 +1,9 @@
 """Follows the records through torch's operations, by structure and never by their values.
 
 A followed tensor has a `Trace`, which says for each of its entries whose it is. `owners.py` has that algebra.
-`arithmetic.py` and `moves.py` apply it to each of torch's operators, which the `Follower` shows them. When
-backward starts, `verdict.py` asks whether the loss is still a sum of per-record terms, and `weights.py`
-whether each record's weight in it is free of the others.
+`arithmetic.py`, `moves.py` and `collectives.py` apply it to each of torch's operators, which the `Follower`
+shows them. When backward starts, `verdict.py` asks whether the loss is still a sum of per-record terms, and
+`weights.py` whether each record's weight in it is free of the others.
 
 An operator without a rule loses the records. That is reported, and never refused.
 """

@@ -125,7 +125,9 @@ def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     worst = min((part for part in parts if part), key=lambda part: part.worst)
     if not worst.is_clean:
         code = LOST if worst.worst == LOST else own.COUPLED
-        cause = worst.cause if worst.worst != TOTAL else Cause(place, worst.cause and worst.cause.place)
+        cause = worst.cause
+        if cause is not None and worst.worst == TOTAL:
+            cause = Cause(place, cause.place, cause.kind if cause.kind == "ranks" else "")
         set_trace(loss, Trace(scope, own.everywhere(code, 0), cause=cause))
     elif parts[0] is None or any(part.scope is not scope for part in parts if part):
         set_trace(loss, Trace(scope, own.everywhere(LOST, 0), cause=Cause(place)))

@@ -1,5 +1,6 @@
 """Shows each of torch's operators to its rule, and keeps the results' traces."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,13 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private
-from dpgrad.flow import arithmetic, escapes, moves, places  # noqa: F401 (the rules register themselves)
+from dpgrad.flow import arithmetic, collectives, escapes, moves, places
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
 from dpgrad.flow.owners import COUPLED, LOST, TOTAL
 from dpgrad.flow.places import Place
 from dpgrad.flow.scope import Scope
-from dpgrad.flow.trace import Cause, Trace, set_trace, trace_of, write
+from dpgrad.flow.trace import Cause, Past, Trace, set_trace, trace_of, write
 
 # A plain tensor with a longer history than this is taken to come from the model.
 _LONGEST_HISTORY = 32
@@ -26,18 +27,23 @@ class _Operator(NamedTuple):
     parameters: dict[str, Any]  # With their defaults.
     written: list[str]
     rule: Rule | None
+    computes: bool = False  # Whether an entry of its result may come from several, of one argument.
 
 
 @functools.lru_cache(4096)
 def _operator(func: Any) -> _Operator:
     name, parameters, written = torch_private.schema_of(func)
     name = name if name.endswith("__") else name.removesuffix("_")
-    rule = RULES.get(name)
+    if func.namespace == "c10d":  # Their schemas do not say that they write to their first argument.
+        exchange = collectives.sent if name == "send" else collectives.received
+        return _Operator(name, parameters, list(parameters)[:1], exchange)
+    rule = collectives.sent if "c10d_functional" in func.namespace else RULES.get(name)
     if rule is None and torch.Tag.pointwise in func.tags:
         rule = arithmetic.entry_by_entry
     if rule is None and any(part in name for part in arithmetic.BY_FIRST_DIMENSION):
         rule = arithmetic.by_first_dimension
-    return _Operator(name, parameters, [] if torch.Tag.inplace_view in func.tags else written, rule)
+    computes = name == "unfold" or getattr(rule, "__module__", moves.__name__) != moves.__name__
+    return _Operator(name, parameters, [] if torch.Tag.inplace_view in func.tags else written, rule, computes)
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
@@ -80,6 +86,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         for output, trace in zip(outputs, _by_rule(operator.rule, op), strict=True):
             if op.doubt and trace is not None and trace.worst != COUPLED:
                 trace = _lost(scope, output, op.doubt)
+            trace = trace and _with_past(op, trace, computes=operator.computes)
             (write if any(output is tensor for tensor in written) else set_trace)(output, trace)
 
     def _add_strangers(self, op: Operation, tensors: list[Tensor]) -> None:
@@ -183,6 +190,16 @@ def _scope_of(traces: Iterable[Trace]) -> Any:
 
 def _lost(scope: Scope, tensor: Tensor, reason: str) -> Trace:
     return Trace(scope, own.everywhere(LOST, tensor.ndim), cause=Cause(Place(reason, "", 0)))
+
+
+def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
+    past, sources = trace.past, op.traces.values()
+    for source in sources:
+        past |= source.past
+    if computes and any(source.has_padding for source in sources) and not trace.has_padding:
+        counts = op.name in ("sum", "cumsum", "any", "all") and not op.first.is_floating_point()  # Of a mask.
+        past |= Past.NOTHING if counts else Past.OVER_PADDING
+    return trace if past is trace.past else dataclasses.replace(trace, past=past)
 
 
 def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:

@@ -20,7 +20,7 @@ from dpgrad.flow.arithmetic import summed
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, NOBODY, TOTAL, Owners
 from dpgrad.flow.scope import Escape
-from dpgrad.flow.trace import Cause, Trace
+from dpgrad.flow.trace import Cause, Past, Trace
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -71,7 +71,14 @@ def _part(op: Operation, dim: int, index: slice | int) -> Trace:
     if source.sorted_by and isinstance(index, slice) and len(own.rows_in(part)) < len(own.rows_in(owners)):
         code = COUPLED if op.first.requires_grad else LOST  # The hardest examples, or an expert's tokens.
         return op.result(own.everywhere(code, part.ndim), cause=Cause(op.place(), source.sorted_by))
-    return op.moved(part)
+    return op.moved(part, past=_past_of(part, owners))
+
+
+def _past_of(part: Owners, whole: Owners) -> Past:
+    """A part that no record's values chose is by place, unless it takes the same share of each."""
+    size = 1 + (int(whole.max(initial=0)) >> 1)
+    some, every = (np.bincount(codes[codes >= 0] >> 1, minlength=size) for codes in (part, whole))
+    return Past.NOTHING if (some * every.sum() == every * some.sum()).all() else Past.BY_PLACE
 
 
 @rule_for("slice select")
@@ -207,7 +214,8 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
         count = Escape(len(arrays[0]), op.place(), "count")
         op.scope.escapes += [count, count._replace(value=op.out.numel())][: 1 + (op.out.ndim > 1)]
         return _picked(op, source, own.widened(values, by.ndim), by, complete=False, ragged=True)
-    return _picked(op, source, own.widened(values, by.ndim), by, complete=_covers(values, owners))
+    past = _past_of(values, owners) if by.max(initial=NOBODY) < 0 else Past.NOTHING
+    return _picked(op, source, own.widened(values, by.ndim), by, complete=_covers(values, owners), past=past)
 
 
 @rule_for("index _unsafe_index index_select embedding masked_select")

@@ -77,10 +77,10 @@ class Operation:
                 trace.cause = Cause(self.place(), pool and pool.place, kind or (pool.kind if pool else ""))
         return trace
 
-    def moved(self, owners: Owners, source: Any = None) -> Trace:
+    def moved(self, owners: Owners, source: Any = None, **flags: Any) -> Trace:
         """The trace of an output whose entries are those of `source`, or of the first argument."""
         trace = self.trace(self.first if source is None else source)
-        return self.result(owners, UNIT if trace is None else trace.terms)
+        return self.result(owners, UNIT if trace is None else trace.terms, **flags)
 
     def lost(self, ndim: int) -> Trace:
         self.scope.rearranged = True

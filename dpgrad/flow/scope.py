@@ -57,6 +57,7 @@ class Scope:
     """The rows of one microbatch. `memory` is set once a private model has run on them."""
 
     rows: int
+    ranks: int = 1  # Among which its draw is shared out.
     memory: Memory | None = None
     escapes: list[Escape] = field(default_factory=list)
     spilled: Place | None = None  # Where the records' values left torch. Any plain tensor may hold them now.

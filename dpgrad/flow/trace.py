@@ -1,5 +1,7 @@
 """What is known of a followed tensor, and where that is kept."""
 
+import enum
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +30,14 @@ class Cause(NamedTuple):
     kind: str = ""  # Names the remedy, if the usual one does not fit.
 
 
+class Past(enum.Flag):
+    """What happened to a tensor, or to any that it was made from, and does not show in its owners."""
+
+    NOTHING = 0
+    OVER_PADDING = enum.auto()  # An entry was computed from padded positions and real ones.
+    BY_PLACE = enum.auto()  # Some records were picked by their places in the batch.
+
+
 @dataclass(eq=False)
 class Trace:
     scope: Scope
@@ -37,6 +47,7 @@ class Trace:
     ragged: bool = False  # The number of its entries depends on the records' values.
     sorted_by: Place | None = None  # The order of its rows does.
     root: float | None = None  # It is a norm over several rows, and this power of it is a total.
+    past: Past = Past.NOTHING
     worst: int = field(init=False)  # The lowest code, or NOBODY if no entry depends on several rows.
 
     def __post_init__(self) -> None:
@@ -46,7 +57,7 @@ class Trace:
     def is_clean(self) -> bool:
         return self.worst == NOBODY
 
-    @property
+    @functools.cached_property
     def has_padding(self) -> bool:
         return bool((self.owners[self.owners >= 0] & 1).any())
 
@@ -99,7 +110,8 @@ def write(tensor: Tensor, new: Trace | None) -> None:
     with torch_private.without_torch_function():
         base = torch_private.base_of(tensor)
         if same and base is not None and new is not None and (whole := trace_of(base)) is not None:
-            set_trace(base, Trace(whole.scope, whole.owners, new.terms, whole.cause, whole.ragged))
+            past = whole.past | new.past
+            set_trace(base, Trace(whole.scope, whole.owners, new.terms, whole.cause, whole.ragged, past=past))
         if not same and storage is not tensor:
             model, earlier = new or old, _written.get(storage)
             assert model is not None
@@ -156,6 +168,5 @@ def _seen_through(written: _Written, tensor: Tensor, old: Trace | None) -> Trace
     if (codes == NOBODY).all():
         return None
     cause = model.cause or (old and old.cause) or Cause(Place("a write into a part of a tensor", "", 0))
-    return Trace(
-        model.scope, codes, model.terms, cause if codes.min() < NOBODY else None, bool(old and old.ragged)
-    )
+    ragged, past = (old.ragged, old.past | model.past) if old else (False, model.past)
+    return Trace(model.scope, codes, model.terms, cause if codes.min() < NOBODY else None, ragged, past=past)

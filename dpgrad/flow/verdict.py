@@ -22,8 +22,7 @@ REMEDY = (
 def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
     scope, memory = trace.scope, trace.scope.memory
     assert memory is not None
-    if trace.worst == COUPLED and scope.rows > 1:
-        assert trace.cause is not None
+    if trace.worst == COUPLED and trace.cause and (scope.rows > 1 or trace.cause.kind == "ranks"):
         return Verdict(refusal(trace.cause), weights.EARLIER_STEPS if scope.late else None)
     if trace.worst == LOST:
         assert trace.cause is not None

@@ -37,7 +37,8 @@ class Call:
         self.order: Sequence[int] = range(batch.rows) if batch.grouping is None else batch.grouping.records
         # Unless records have unequal numbers of rows, a mean over the rows is one over the records.
         self.is_even = batch.grouping is None or batch.grouping.is_even
-        self.record_means: list[Tensor] = []  # Otherwise: the model's losses that were taken per record.
+        # Otherwise: the model's losses that were taken per record, with their versions.
+        self.record_means: list[tuple[Tensor, int]] = []
         self.rows_in_view = batch.rows  # 1 inside a module that runs once per record.
         # Stands in for the parameters, so that backward reaches every tap.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from dpgrad import flow, marks, trees
+from dpgrad import flow, marks, torch_private, trees
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import note_output
 from dpgrad.flow.places import Place
 from dpgrad.flow.scope import Escape, Verdict
-from dpgrad.flow.trace import Cause
+from dpgrad.flow.trace import Cause, Past
 from dpgrad.flow.weights import Term
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.call import Call
@@ -31,23 +31,27 @@ def read_rows(call: Call, arguments: Any) -> None:
     batch, problem, whole = call.batch, None, []
     for tensor in trees.tensors(arguments):
         trace = flow.trace_of(tensor) if type(tensor) is marks.Marked else None
-        if trace is None or trace.scope.rows != call.rows or call.rows not in tensor.shape:
+        if trace is None or call.rows not in tensor.shape:
             continue
-        if batch.scope.memory is None and not batch.calls:
+        if trace.scope.rows == call.rows and batch.scope.memory is None and not batch.calls:
             batch.scope = trace.scope
-        if trace.scope is not batch.scope or trace.ragged:
+        if trace.scope is not batch.scope:
+            continue
+        batch.scope.doubt = _doubt_in(trace) or batch.scope.doubt
+        if trace.scope.rows != call.rows or trace.ragged:
             continue
         # Integers with one dimension may be offsets, which say where each record's own entries are.
         if trace.cause and trace.worst != own.LOST and (tensor.ndim > 1 or tensor.is_floating_point()):
-            problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
+            if call.rows > 1 or trace.cause.kind == "ranks":
+                problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
         elif trace.is_clean:
             rows = own.rows_in(trace.owners)
             whole.append(len(rows) >= batch.real_records)
             if (order := own.compact(trace.owners >> 1)).size == call.rows == len(rows):
                 call.order = order.reshape(-1).tolist()
-    if whole and not any(whole):
+    if whole and not any(whole) and call.rows > 1:
         problem = "repeats another, in the place of its own record"
-    if problem and call.memory and call.rows > 1:
+    if problem and call.memory:
         batch.refuse(
             f"A row of the model's inputs {problem}, so one record's influence is not bounded. Transform "
             "each record by itself, and with statistics from public data."
@@ -55,6 +59,18 @@ def read_rows(call: Call, arguments: Any) -> None:
     if not call.is_even:
         batch.scope.escapes.append(Escape(call.rows, Place("the number of rows", "", 0), "count"))
     batch.scope.memory = call.memory
+
+
+def _doubt_in(trace: flow.Trace) -> str | None:
+    """Why an input of the model may not be its records' own, where no trial can tell."""
+    if trace.worst == own.LOST and trace.cause is not None:
+        return f"the records were lost at {trace.cause.place}, before the model"
+    if Past.OVER_PADDING in trace.past:
+        return (
+            "the loop computes an input of the model from padded positions and real ones, so a record's "
+            "gradient may depend on how far it was padded"
+        )
+    return None
 
 
 def read_verdict(call: Call) -> None:
@@ -73,9 +89,14 @@ def means_over_rows(call: Call, output: Any) -> set[Path]:
     if call.is_even:
         return set()
     means, call.record_means = call.record_means, []
+    unchanged = {(id(mean), version) for mean, version in means}
     pooled = {path for path, known in call.plan.outputs.items() if known.role in (Kind.MEAN, Kind.SUM)}
     pairs = zip(trees.paths(output), trees.leaves(output), strict=True)
-    return pooled - {path for path, leaf in pairs if any(leaf is mean for mean in means)}
+    return pooled - {
+        path
+        for path, leaf in pairs
+        if isinstance(leaf, Tensor) and (id(leaf), torch_private.version(leaf)) in unchanged
+    }
 
 
 def pooled_copies_expanded(call: Call, output: Any) -> Any:

@@ -127,7 +127,8 @@ class Plan:
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
     checked_at: int = 0  # The last step at which the model was found not to mix records.
-    widest: dict[int, int] = field(default_factory=dict)  # The lengths at which each padding did not matter.
+    # For each forward pass on a microbatch: the lengths at which each padding did not matter.
+    widest: dict[int, dict[int, int]] = field(default_factory=dict)
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
     # Per record: the bytes of the forms that one pass holds, and those that autograd saves.

@@ -28,6 +28,7 @@ from dpgrad.hf import refusals, users
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.slots import Slot, Slots
 from dpgrad.training import privacy_state
+from dpgrad.training.declared import with_copies
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
 
@@ -96,7 +97,8 @@ class PrivateTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """A plain loader of logical batches over all ranks. Training draws Poisson samples in its place."""
-        dataset, collator, args = self.train_dataset, self.data_collator, self.args
+        dataset, args = self.train_dataset, self.args
+        collator = partial(with_copies, self.data_collator)  # The wrappers below copy the items.
         if dataset is None:
             raise ValueError("Training needs a train_dataset.")
         if isinstance(dataset, torch.utils.data.IterableDataset):

@@ -22,7 +22,7 @@ _microbatches: "weakref.WeakKeyDictionary[flow.Scope, weakref.ref[Microbatch]]" 
 
 def scope_of(microbatch: Microbatch) -> flow.Scope:
     if microbatch not in _scopes:
-        _scopes[microbatch] = scope = flow.Scope(microbatch.rows)
+        _scopes[microbatch] = scope = flow.Scope(microbatch.rows, microbatch.ranks)
         _microbatches[scope] = weakref.ref(microbatch)
     return _scopes[microbatch]
 
@@ -64,9 +64,11 @@ class Marker:
     def _tensor(
         self, tensor: Tensor, microbatch: Microbatch, path: tuple[Any, ...], *, in_place: bool
     ) -> Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return tensor
         plain, order = tensor.as_subclass(Tensor), tuple(range(microbatch.rows))
         dim, declared = min(int(not self._batch_first), plain.ndim - 1), microbatch.declared
-        if declared is not None and _is_ordinary(plain) and plain.ndim and plain.shape[dim] == len(declared):
+        if declared is not None and plain.ndim and plain.shape[dim] == len(declared):
             codes = _with_padding(owners.along(declared, plain.shape, dim), plain, dim, microbatch)
             return traced(tensor if in_place else plain, flow.Trace(scope_of(microbatch), codes))
         dims = _fitting_dims(plain, microbatch)
@@ -85,14 +87,10 @@ class Marker:
         return traced(tensor if in_place else plain, trace, Mark(microbatch, order, dim))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
     """Those that are as long as the microbatch, and along which any padding repeats the rows."""
     rows, real = microbatch.rows, max(microbatch.real, 1)
-    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows] if _is_ordinary(tensor) else []
+    dims = [dim for dim, size in enumerate(tensor.shape) if size == rows]
     if len(dims) > 1 and real < rows:
         return [
             d

@@ -44,14 +44,14 @@ class Marked(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = self.as_subclass(Tensor)
+        plain = _plain(self)
         return plain.detach().requires_grad_(plain.requires_grad).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        plain = copy.deepcopy(self.as_subclass(Tensor).detach(), memo)
+        plain = copy.deepcopy(_plain(self).detach(), memo)
         flow.set_trace(plain, flow.trace_of(self))
         return _set(plain.requires_grad_(self.requires_grad), self.mark)
 
@@ -67,13 +67,19 @@ def unmarked(tree: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence) and any(type(part) is Marked for part in leaf):
             return PackedSequence(*map(convert, leaf))
-        return leaf.as_subclass(Tensor) if type(leaf) is Marked else leaf
+        return _plain(leaf) if type(leaf) is Marked else leaf
 
     return trees.mapped(convert, tree)
 
 
 def marks_in(tree: Any) -> list[Mark]:
     return [leaf.mark for leaf in trees.leaves(tree) if type(leaf) is Marked and leaf.mark is not None]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """An alias, or a copy of a sparse tensor, which can have none."""
+    with torch_private.without_subclass_dispatch():
+        return tensor.as_subclass(Tensor) if tensor.layout == torch.strided else tensor.clone()
 
 
 def _mark_after(name: str, args: Any, kwargs: Any, sources: list[Any], tensor: Tensor) -> Mark | None:
@@ -102,6 +108,6 @@ def _made_by(func: Any, name: str, args: Any, result: Any, given: list[Tensor]) 
     if name == "__setitem__" or (args and result is args[0]):
         return [args[0]]
     made = [made for made in tensors_in([result]) if not any(made is tensor for tensor in given)]
-    return made or [
-        tensor for tensor in given if tensor is result and "mark" not in vars(tensor)
-    ]  # As `out`.
+    # As `out`, or a collective's buffers.
+    filled = (tensor for tensor in given if "mark" not in vars(tensor) and not made)
+    return made or [tensor for tensor in filled if tensor is result or flow.trace_of(tensor)]

@@ -42,7 +42,11 @@ class Setup:
         secure = self.secure_mode and earlier is not None and earlier.secure_mode
         sampling = self.sampling if earlier is None or earlier.sampling == "poisson" else earlier.sampling
         checked = self.loss_checked and earlier is not None and earlier.loss_checked
-        return dataclasses.replace(self, sampling=sampling, secure_mode=secure, loss_checked=checked)
+        most = self.max_records_per_user
+        most = most and max(most, (earlier and earlier.max_records_per_user) or 0)
+        return dataclasses.replace(
+            self, sampling=sampling, secure_mode=secure, loss_checked=checked, max_records_per_user=most
+        )
 
 
 @dataclass(frozen=True)
@@ -137,13 +141,13 @@ class Ledger:
         """The next steps are taken under `setup`."""
         if self.steps:
             self.require_unit(by_users=setup.by_users)
-        if self.steps and self.setup is None and setup.by_users:
-            warnings.warn(
-                f"The accountant holds {self.steps} steps of which the unit is unknown. Epsilon holds for "
-                "users only if those steps protected users too, which Opacus's do not.",
-                stacklevel=4,
-            )
         self.setup = setup.after(self.setup) if self.steps else setup
+
+    @property
+    def foreign_steps(self) -> int:
+        """Those that were put into the accountant, so that nothing is known of them but their noise."""
+        steps = _counted([] if self.accountant is None else self.accountant.history)
+        return (steps - _total(self._by_optimizer.values())).total()
 
     def doubt_loss(self) -> None:
         """A step was taken whose loss is not known to be a sum of per-record terms."""

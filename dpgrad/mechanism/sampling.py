@@ -179,6 +179,7 @@ class Microbatch:
     units: tuple[int, ...] | None = None  # Each real record's unit, unless each is one of its own.
     declared: tuple[int, ...] | None = None  # Each collated row's record, if some record has several.
     second: frozenset[tuple[object, ...]] = frozenset()  # Paths of tensors with the records in dimension 1.
+    ranks: int = 1  # Among which the draw is shared out.
 
     @property
     def is_grouped(self) -> bool:

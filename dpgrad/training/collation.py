@@ -38,19 +38,19 @@ class Collation:
         self._second: dict[Path, bool] = {}
 
     def __call__(self, items: list[Any]) -> Collated:
-        count, to_find = len(items), self._in_order and self._is_own and self._listening.records is None
+        count, to_find = len(items), self._in_order and self._is_own and self._listening.declared is None
         # The trials come first, because the collate function may take its items apart.
         singles = [row_order.alone(self._collate, item) for item in items] if to_find and count > 1 else None
         batch, _, paddings = self._measuring(items)
-        records, declared = self._listening.records, None
+        heard, declared = self._listening.declared, None
         order: list[int] | None = list(range(count))
-        if records is not None:
-            order = list(dict.fromkeys(records))
-            numbers = {item: number for number, item in enumerate(order)}
-            declared = tuple(numbers[item] for item in records) if len(records) > count else None
+        if heard is not None:
+            numbers = {item: number for number, item in enumerate(dict.fromkeys(heard.records))}
+            order = list(numbers) if heard.is_placed else None
+            declared = tuple(numbers[item] for item in heard.records) if len(heard.records) > count else None
         elif self._is_own and count > 1:
             order = singles and row_order.found(batch, self._count, singles)
-        if records is None and self._is_own and self._count > 1:
+        if heard is None and self._is_own and self._count > 1:
             batch = self._with_squares_settled(batch, items)
         second = frozenset(path for path, is_second in self._second.items() if is_second)
         return Collated(batch, self._count, paddings, order, declared, second)
@@ -59,7 +59,7 @@ class Collation:
         """The batch, its number of rows, and whether some record has several."""
         count = len(items)
         batch, self._count = self._padded(items)
-        rows = len(self._listening.records or ())
+        rows = len(self._listening.declared.records) if self._listening.declared else 0
         return (batch, rows, True) if rows > count else (batch, self._count, False)
 
     def _with_squares_settled(self, batch: Any, items: list[Any]) -> Any:

@@ -2,55 +2,94 @@
 
 import contextvars
 import numbers
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from dpgrad.errors import PrivacyError
 
-_heard: contextvars.ContextVar[list[list[Any]] | None] = contextvars.ContextVar("heard", default=None)
+
+class Declaration(NamedTuple):
+    """`records` has each row's item. Unless it `is_placed`, they are numbered in an unknown order."""
+
+    records: list[int]
+    is_placed: bool
 
 
-def declare_rows(records: Iterable[int]) -> None:
+@dataclass
+class _Call:
+    items: list[Any]  # In the loader's order.
+    declared: Declaration | None = None
+
+
+_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
+
+
+def declare_rows(items: Sequence[Any], records: Iterable[int] | None = None) -> None:
     """Call this in a collate function: row r of the batch that it returns comes from `items[records[r]]`.
 
+    `items` are those that it was given, in any order. Without `records`, each has one row, in that order.
     A private loader then clips each record's rows as one. In any other loader the call does nothing.
     """
-    if (heard := _heard.get()) is not None:
-        heard.append(records.tolist() if hasattr(records, "tolist") else list(records))
+    if (call := _call.get()) is None:
+        return
+    if len(items) != len(call.items):
+        raise PrivacyError(
+            "declare_rows needs all the items that collate_fn was given, each once. Make a row for each, and "
+            "mask its targets if it is not to train."
+        )
+    listed = range(len(items)) if records is None else getattr(records, "tolist", lambda: records)()
+    checked, places = _checked(list(listed), len(items)), _places(items, call.items)
+    # A wrapper has the last word.
+    call.declared = Declaration([places[record] for record in checked] if places else checked, bool(places))
+
+
+def with_copies(collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+    """`collate(items)`, where those are copies of the loader's items and in their order."""
+    if (call := _call.get()) is not None:
+        call.items = list(items)
+    return collate(items)
 
 
 class Listening:
-    """A collate function. `records` is what it declared in its last call, if anything."""
+    """A collate function. `declared` is what it declared in its last call, if anything."""
 
     def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
         self._collate = collate
-        self.records: list[int] | None = None
+        self.declared: Declaration | None = None
 
     def __call__(self, items: list[Any]) -> Any:
-        heard: list[list[Any]] = []
-        count, token = len(items), _heard.set(heard)
+        call = _Call(list(items) if isinstance(items, Sequence) else [])
+        token = _call.set(call)
         try:
             batch = self._collate(items)
         finally:
-            _heard.reset(token)
-        self.records = _checked(heard[-1], count) if heard else None  # A wrapper has the last word.
+            _call.reset(token)
+        self.declared = call.declared
         return batch
+
+
+def _places(items: Sequence[Any], given: list[Any]) -> list[int] | None:
+    """Where each item stood before any sorting. None if some are not the very objects that were given."""
+    stood: dict[int, deque[int]] = defaultdict(deque)
+    for place, item in enumerate(given):
+        stood[id(item)].append(place)
+    places = [stood[id(item)].popleft() for item in items if stood[id(item)]]
+    return places if len(places) == len(given) else None
 
 
 def _checked(records: list[Any], count: int) -> list[int]:
     for row, record in enumerate(records):
-        if (
-            isinstance(record, bool)
-            or not isinstance(record, numbers.Integral)
-            or not 0 <= int(record) < count
-        ):
+        is_whole = isinstance(record, numbers.Integral) and not isinstance(record, bool)
+        if not is_whole or not 0 <= int(record) < count:
             raise PrivacyError(
-                f"declare_rows: the entry for row {row} is not the place of one of the {count} items that "
-                f"collate_fn was given. Give each row exactly one number from 0 to {count - 1}."
+                f"declare_rows: the entry for row {row} is not the place of an item. Give each row exactly "
+                "one number from 0 to len(items) - 1."
             )
     if missing := set(range(count)).difference(records):
         raise PrivacyError(
-            f"declare_rows gives item {min(missing)} of {count} no row. Make a row for each item, and mask "
-            "its targets if it is not to train."
+            f"declare_rows gives item {min(missing)} no row. Make a row for each item, and mask its targets "
+            "if it is not to train."
         )
     return [int(record) for record in records]

@@ -98,7 +98,8 @@ class _Workers:
             fixed = cut.pad and made.records == cut.limit
             units = _units_by_row(share, made) if self._grouped else None
             sizes = draw, part, parts, made.records, len(share.records)
-            yield made.batch, Microbatch(*sizes, made.paddings, fixed, units, made.declared, made.second)
+            layout = made.paddings, fixed, units, made.declared, made.second
+            yield made.batch, Microbatch(*sizes, *layout, cut.ranks)
 
 
 def _units_by_row(share: Share, made: Collated) -> tuple[int, ...]:
@@ -109,8 +110,8 @@ def _units_by_row(share: Share, made: Collated) -> tuple[int, ...]:
         raise PrivacyError(
             "With user_ids, each row must be traced to its record, but the records could not be recognised "
             "in what collate_fn made of them: it changes them at random, lets one depend on the others, or "
-            "does not give each one row. If it keeps their order, call "
-            "`dpgrad.declare_rows(range(len(items)))` in it. Otherwise declare the item of each row."
+            "does not give each one row. If it keeps their order, call `dpgrad.declare_rows(items)` in it. "
+            "Otherwise declare the item of each row. Pass the very items that the loader gave it, not copies."
         )
     return tuple(units[item] for item in made.items)
 

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpgrad import flow, marks, trees
 from dpgrad.flow import owners
+from dpgrad.flow.trace import Past
 from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.marks import Mark, Marked, Order, Unknown
 from dpgrad.mechanism.sampling import Microbatch, Padding
@@ -178,7 +179,7 @@ def _traced_microbatch(arguments: Any) -> Microbatch | None:
 
 def _by_traces(microbatch: Microbatch, arguments: Any, rows: int, dim: int) -> Match | Mismatch | None:
     """None if no trace says whose the rows are."""
-    columns, own_counts = [], microbatch.declared is not None
+    columns, own_counts, by_place = [], microbatch.declared is not None, False
     for tensor in trees.tensors(arguments):
         trace, along = flow.trace_of(tensor), min(dim, tensor.ndim - 1)
         if trace is None or along < 0 or tensor.shape[along] != rows or trace.worst == owners.LOST:
@@ -188,6 +189,7 @@ def _by_traces(microbatch: Microbatch, arguments: Any, rows: int, dim: int) -> M
         others = [each for each in range(tensor.ndim) if each != along]
         columns.append(owners.folded(trace.owners, others, linear=False).reshape(-1))
         own_counts |= trace.ragged
+        by_place |= Past.BY_PLACE in trace.past
     if not columns:
         return None
     codes, other = (
@@ -201,7 +203,7 @@ def _by_traces(microbatch: Microbatch, arguments: Any, rows: int, dim: int) -> M
     counts = np.bincount(codes[codes >= 0] >> 1, minlength=microbatch.rows)
     if counts.sum() < rows or not counts.all():
         return Mismatch(_PICKED) if rows == microbatch.rows else other
-    if counts.min() < counts.max() and not own_counts:
+    if counts.min() < counts.max() and (by_place or not own_counts):
         return Mismatch(
             "Some records have more rows than others, by their places in the batch, so one record changes "
             "the others' gradients. Give each the same number of rows, or a number from its own values, as "
@@ -250,6 +252,28 @@ def _rows_first(arguments: Any, dim: int) -> Iterator[Tensor]:
             yield values.reshape(len(values), -1).nan_to_num()
 
 
+def doubt_in(found: Match, memory: flow.Memory) -> str | None:
+    """Why a record's rows may depend on the other records, where no trace would show it."""
+    microbatch, rows = found.microbatch, len(found.order)
+    if microbatch.paddings is None:
+        return "collate_fn gives a record another shape among others, and not by padding it"
+    scope = marks.scope_of(microbatch)
+    if scope.memory is not None:  # The model has run on it before.
+        return None
+    if microbatch.is_grouped and scope.spilled and scope.spilled.operation in ("numpy", "array", "dlpack"):
+        return f"{scope.spilled} shares the batch's memory, so its rows may have been reordered unseen"
+    if rows == len(microbatch.declared or range(microbatch.rows)):
+        return None
+    if read := next((escape.place for escape in scope.escapes if not escape.kind), scope.spilled):
+        return f"the loop reads the batch at {read}, which may decide how many rows it gives each record"
+    if not (microbatch.declared or any(escape.kind == "count" for escape in scope.escapes)):
+        earlier, each = memory.recall("rows of a record"), rows / microbatch.rows
+        memory.note("rows of a record", each)
+        if earlier not in (None, each):
+            return "the loop gives each record another number of rows than in an earlier batch"
+    return None
+
+
 def as_list(arguments: Any, microbatch: Microbatch) -> str | None:
     """What to say if the records came as a list, whose first tensor is as long as the list by chance."""
     args, kwargs = arguments
@@ -260,4 +284,6 @@ def as_list(arguments: Any, microbatch: Microbatch) -> str | None:
 
 def _other_size(rows: int, microbatch: Microbatch) -> Mismatch:
     sizes = f"The model ran on {rows} rows, but the private loader's batch has {microbatch.rows} records."
+    if microbatch.units is not None:  # The numbers could be one user's.
+        sizes = "The model ran on another number of rows than the private loader's batch has records."
     return Mismatch(f"{sizes} {_IN_ROWS}", other_size=True)

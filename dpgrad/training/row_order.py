@@ -17,8 +17,9 @@ from torch import Tensor
 from dpgrad import trees
 from dpgrad.grad_sample.probe.repeatable import undisturbed
 
-# Tells for a record whether each of some rows holds it.
-_Test = Callable[[int, slice], NDArray[np.bool_]]
+# Tells for a record whether each of some rows holds it: exactly, or but for rounding.
+_Test = Callable[[int, slice, bool], NDArray[np.bool_]]
+_SAMPLED = 16
 
 
 def alone(collate: Callable[[list[Any]], Any], item: Any) -> Any:
@@ -38,15 +39,27 @@ def found(batch: Any, rows: int, singles: list[Any]) -> list[int] | None:
     count, tests = len(singles), list(_tests(batch, rows, singles))
     known = [test for test in tests if test is not None]
     complete = 0 < len(known) == len(tests)
-    if complete and all(test(row, slice(row, row + 1))[0] for test in known for row in range(count)):
+    if complete and all(test(row, slice(row, row + 1), True)[0] for test in known for row in range(count)):
         return list(range(count))
-    tables = [np.stack([test(record, slice(count)) for record in range(count)], 1) for test in known]
-    usable = [table for table in tables if _paired(table) is not None]  # The others are random.
-    if not usable:
+    tables = [table for test in known if (table := _table(test, count))]  # The other parts are random.
+    if not tables:
         return None
-    holds = np.logical_and.reduce(usable)
-    # Records that are alike in all parts may trade places. Those that are alike in some may not.
-    return _paired(holds) if len(usable) == len(tests) or holds.sum() == count else None
+    holds = np.logical_and.reduce([table for table, _ in tables])
+    # Records that are alike in all parts may trade places. Those that are alike in some, or nearly, may not.
+    alike = len(tables) == len(tests) and (
+        all(exact for _, exact in tables)
+        or all(_same(singles[row.argmax()], singles[other]) for row in holds for other in row.nonzero()[0])
+    )
+    return _paired(holds) if alike or holds.sum() == count else None
+
+
+def _table(test: _Test, count: int) -> tuple[NDArray[np.bool_], bool] | None:
+    """Which row holds which record, and whether exactly. None if some record has no row."""
+    for exact in (True, False):  # A batch's arithmetic may round in another way than one record's.
+        holds = np.stack([test(record, slice(count), exact) for record in range(count)], 1)
+        if _paired(holds) is not None:
+            return holds, exact
+    return None
 
 
 def _paired(holds: NDArray[np.bool_]) -> list[int] | None:
@@ -63,7 +76,7 @@ def _tests(node: Any, rows: int, singles: list[Any]) -> Iterator[_Test | None]:
         if node.ndim:
             yield _by_values(torch.as_tensor(node), rows, [torch.as_tensor(single) for single in singles])
     elif isinstance(node, (list, tuple)) and len(node) == rows and all(len(one) == 1 for one in singles):
-        yield lambda record, among: np.array([_same(singles[record][0], entry) for entry in node[among]])
+        yield lambda record, among, _: np.array([_same(singles[record][0], entry) for entry in node[among]])
     elif (parts := trees.children(node)) is not None:
         theirs = [trees.children(single) or {} for single in singles]
         for key, part in parts.items():
@@ -79,23 +92,37 @@ def _by_values(many: Tensor, rows: int, singles: list[Tensor]) -> _Test | None:
     if (dim := next(dims, None)) is None:
         return None
 
-    def test(record: int, among: slice) -> NDArray[np.bool_]:
+    def test(record: int, among: slice, exact: bool) -> NDArray[np.bool_]:
         one, some = singles[record].movedim(dim, 0), many.movedim(dim, 0)[among]
         sizes = list(zip(one.shape[1:], some.shape[1:], strict=True))
         holds = np.zeros(len(some), bool)
         if all(own <= full for own, full in sizes):
-            for spans in ([slice(own) for own, _ in sizes], [slice(full - own, full) for own, full in sizes]):
-                holds |= _equal(some[:, *spans], one).reshape(len(some), -1).all(1).cpu().numpy()
+            for starts in {tuple(0 for _ in sizes), tuple(full - own for own, full in sizes)}:
+                spans = [slice(start, start + own) for start, (own, _) in zip(starts, sizes, strict=True)]
+                holds[_holding(some[:, *spans], one, exact=exact)] = True
         return holds
 
     return test
 
 
-def _equal(first: Tensor, second: Tensor) -> Tensor:
-    """A batch's arithmetic may round in another way than one record's."""
-    if first.is_floating_point():
-        return torch.isclose(first, second.to(first.dtype), 1e-5, 1e-7, equal_nan=True)
-    return first == second
+def _holding(rows: Tensor, one: Tensor, *, exact: bool) -> list[int]:
+    """The rows that equal `one`. A few entries rule most of them out."""
+    fit = torch.arange(len(rows), device=rows.device)
+    if len(rows) > 1 and one.numel() > _SAMPLED:
+        places = np.unravel_index(np.arange(1, _SAMPLED + 1) * 2654435761 % one.numel(), one.shape[1:])
+        index: Any = (slice(None), *map(torch.as_tensor, places))
+        fit = fit[_equal(rows[index], one[index], exact=exact)]
+        rows = rows if len(fit) == len(rows) else rows[fit]
+    return fit[_equal(rows, one, exact=exact)].tolist()
+
+
+def _equal(rows: Tensor, one: Tensor, *, exact: bool) -> Tensor:
+    if rows.is_floating_point():
+        tolerance = 0 if exact else 1e-5
+        same = torch.isclose(rows, one.to(rows.dtype), tolerance, tolerance / 100, equal_nan=True)
+    else:
+        same = rows == one
+    return same.reshape(len(rows), one.numel()).all(1)
 
 
 def _same(first: Any, second: Any) -> bool:

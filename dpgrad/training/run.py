@@ -88,6 +88,7 @@ class Run:
         self.stage = Stage.IDLE
         self.steps = 0  # The updates made so far.
         self._taken = 0  # Those of them that this run made.
+        self._calls = 0  # The forward passes since the last `step`.
         self.memory = None if as_written else Memory(tracker.loss_reduction)
         self._found: Match | Mismatch | None = None  # What the running forward pass is on.
         self._habits = Habits() if supply is None else supply.habits
@@ -107,7 +108,8 @@ class Run:
 
     def occasion(self, arguments: Any, rows: int) -> Occasion:
         found = self._found = self._match(arguments, rows)
-        now = Occasion(self._taken + 1, self.largest_batch == rows == 1)
+        now = Occasion(self._taken + 1, self.largest_batch == rows == 1, call=self._calls)
+        self._calls += 1
         if isinstance(found, Mismatch):
             return now._replace(mismatch=found.reason if found.other_size else None)
         if found is None:
@@ -141,10 +143,8 @@ class Run:
             self._open = batch
         if isinstance(found, Match):
             batch.scope = marks.scope_of(found.microbatch)
-            if found.microbatch.paddings is None:
-                batch.scope.doubt = (
-                    "collate_fn gives a record another shape among others, and not by padding it"
-                )
+            if self.memory is not None:
+                batch.scope.doubt = matching.doubt_in(found, self.memory) or batch.scope.doubt
             if found.by_count:
                 batch.scope.spilled = batch.scope.spilled or Place("the loop, before the model", "", 0)
         if isinstance(found, Match) and self.supply is not None:
@@ -215,6 +215,7 @@ class Run:
     @torch.no_grad()
     def step(self, learning_rates: Sequence[Any] = ()) -> bool:
         """Add the batches since the last call to the sum. True if that completed it, and it is released."""
+        self._calls = 0
         with self.dropping_on_failure():
             self._refuse_misuse()
             last = not (self.skips and self.skips.popleft())

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -222,6 +223,44 @@ def test_padding_that_could_not_be_tried_is_not_reported_as_checked(reason):
     assert engine.report(1e-5)["loss_checked"] is False
 
 
+JOINING = {
+    "pooling": lambda x: F.adaptive_avg_pool1d(x.mT, 4).mT,
+    "resizing": lambda x: F.interpolate(x.mT, size=16).mT,
+    "a spectrum": lambda x: torch.fft.rfft(x, dim=1).abs(),
+    "windows": lambda x: x.unfold(1, 2, 2)[..., 0],
+    "a maximum beside the positions": lambda x: (x - x.amax(1, keepdim=True))[:, :2],
+}
+
+
+@pytest.mark.parametrize("name", JOINING)
+def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name):
+    items, engine = [torch.randn(length, 40) for length in (9, 4, 6)], dpgrad.PrivacyEngine()
+    made = made_private(pooled(lambda s, x: x), items, lambda items: pad_sequence(items, True), engine=engine)
+    with pytest.warns(UserWarning, match="from padded positions and real ones"):
+        reference.run_epoch(*made, lambda m, b: m(JOINING[name](b)).square().mean())
+    assert engine.report(1e-5)["loss_checked"] is False
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_lengths_and_positions_that_the_loop_takes_from_a_mask_are_checked():
+    def loss(model, batch):
+        positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        return models.own_loss(model, batch | {"position_ids": positions})
+
+    assert_as_alone(models.llama(), loss, texts(), padder())
+
+
+def check_second_call(parallelise=lambda model: model):
+    def loss(model, batch):
+        return (model(batch["input_ids"][:, :2]) - model(batch["input_ids"])).square().mean()
+
+    assert_refused(parallelise(pooled(lambda s, x: s.table(x))), loss, texts(), padder())
+
+
+def test_padding_is_tried_in_each_call_of_the_model():
+    check_second_call()
+
+
 @pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_padding_of_the_targets_alone_is_checked():
     def collate(items):
@@ -270,6 +309,7 @@ def check_sharded():
     model = dpgrad.shard(models.llama())
     reference.run_epoch(*made_private(model, texts(), padder()), models.own_loss)
     assert_refused(dpgrad.shard(models.llama()), models.own_loss, texts(), padder("left"))
+    check_second_call(fully_shard)
 
 
 def test_sharded_ranks_test_the_padding_together():

@@ -89,10 +89,18 @@ def test_a_record_may_choose_its_own_number_of_rows(counts, limit):
     reference.assert_exact(linears(), by_classes, batch, max_physical_batch_size=limit)
 
 
+def with_penalty(self, x):
+    scores = self.first(x).mean(1)
+    loss = F.cross_entropy(scores, torch.zeros(len(x), dtype=torch.long))
+    loss += scores.mean()
+    return loss
+
+
 OVER_THE_ROWS = {
     "a mean": (linears, lambda m, b: repeated(m, b).square().mean()),
     "by hand": (linears, lambda m, b: (lambda out: out.square().sum() / len(out))(repeated(m, b))),
     "in the model": (lambda: linears(lambda s, x: s.first(x).square().mean()), repeated),
+    "added in place to a loss over classes": (lambda: linears(with_penalty), repeated),
     "a returned parameter": (
         lambda: linears(lambda s, x: (s.first(x), s.shift), shift=nn.Parameter(torch.ones(2))),
         lambda m, b: (lambda out, bias: LOSSES["classes"][0](out) + bias.sum())(*repeated(m, b)),
@@ -111,6 +119,9 @@ REFUSED = {
     "all pairs": (lambda x: (x[:, None] - x[None]).flatten(0, 1), "made from several records"),
     "rows across records": (lambda x: x.reshape(6, 5, 4).repeat(2, 1, 1), "made from several records"),
     "by place": (lambda x: torch.cat([x, x[:2]]), "by their places"),
+    "the first of a kind": (lambda x: torch.cat([x, x[x.sum((1, 2)) < 99][:2]]), "by their places"),
+    "their indices": (lambda x: torch.cat([x, x[(x[:, 0, 0] < 99).nonzero()[:2, 0]]]), "by their places"),
+    "a kind and a place": (lambda x: torch.cat([x, x[x[:, 0, 0] < 99], x[[1]]]), "by their places"),
     "a record lost": (lambda x: torch.cat([x[1:], x[1:]]), "ran on 8 rows"),
     "rows of nobody": (lambda x: torch.cat([x, torch.ones(5, 6, 4)]), "ran on 10 rows"),
     "known by their count alone": (lambda x: torch.tensor(x.numpy()).repeat(2, 1, 1), "ran on 10 rows"),
@@ -121,6 +132,28 @@ REFUSED = {
 def test_rows_that_are_not_one_records_own_are_refused(name):
     maker, message = REFUSED[name]
     assert_refused(linears(), lambda m, b: m(maker(b["x"])).square().mean(), sequences(), message)
+
+
+def test_rows_that_records_chose_may_be_shuffled_and_cropped():
+    def loss(model, batch):
+        x, count = (batch[key].repeat_interleave(batch["count"], 0) for key in ("x", "count"))
+        order = torch.randperm(len(x))
+        return F.cross_entropy(model(x[order][:, :3]).mean(1), count[order] % 2)
+
+    reference.assert_exact(linears(), loss, sequences(4) | {"count": torch.tensor([1, 3, 2, 2])})
+
+
+@pytest.mark.filterwarnings("default:The loss could not be checked")
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [(lambda b: int(b["count"].max()), "reads the batch"), (lambda b: 2 + len(b["x"]) % 2, "earlier batch")],
+)
+def test_a_number_of_rows_that_the_batch_decides_is_not_reported_as_checked(times, message):
+    batch, engine = sequences(5) | {"count": torch.tensor([2, 3, 2, 2, 2])}, dpgrad.PrivacyEngine()
+    made = reference.made_private(linears(), batch, engine=engine, max_physical_batch_size=3)
+    with pytest.warns(UserWarning, match=message):
+        reference.run_epoch(*made, lambda m, b: m(b["x"].repeat(times(b), 1, 1)).square().mean())
+    assert not engine.report(1e-5)["loss_checked"]
 
 
 def test_a_loss_that_pairs_the_wrong_rows_is_refused():
@@ -157,7 +190,7 @@ def assert_as_alone(model, loss, items, collate, **options):
 def joining(side="right", declare=True):
     def collate(items):
         if declare:
-            dpgrad.declare_rows(2 * [*range(len(items))])
+            dpgrad.declare_rows(items, 2 * [*range(len(items))])
         return padder(side)([chosen for chosen, _ in items] + [rejected for _, rejected in items])
 
     return collate
@@ -166,7 +199,7 @@ def joining(side="right", declare=True):
 def in_chunks(items):
     rows = [(chunk, place) for place, ids in enumerate(items) for chunk in ids.split(3)]
     rows.sort(key=lambda row: len(row[0]))
-    dpgrad.declare_rows(torch.tensor([place for _, place in rows]))
+    dpgrad.declare_rows(items, torch.tensor([place for _, place in rows]))
     return padder()([chunk for chunk, _ in rows])
 
 
@@ -192,11 +225,11 @@ def test_rows_that_it_does_not_declare_are_refused():
 
 @pytest.mark.parametrize(
     ("records", "message"),
-    [([0, 1, 2, 3, 5], "row 4"), ([0, 1, 2, 3, (3, 4)], "row 4"), ([0, 1, 2, 3, 3], "item 4 of 5 no row")],
+    [([0, 1, 2, 3, 5], "row 4"), ([0, 1, 2, 3, (3, 4)], "row 4"), ([0, 1, 2, 3, 3], "item 4 no row")],
 )
 def test_a_wrong_declaration_is_refused(records, message):
     def collate(items):
-        dpgrad.declare_rows(records)
+        dpgrad.declare_rows(items, records)
         return torch.stack(items)
 
     assert len(next(iter(DataLoader(list(torch.ones(5, 4)), 5, collate_fn=collate)))) == 5
@@ -206,7 +239,7 @@ def test_a_wrong_declaration_is_refused(records, message):
 
 def test_a_declaration_of_another_length_than_the_batchs_is_refused():
     def collate(items):
-        dpgrad.declare_rows(range(len(items)))
+        dpgrad.declare_rows(items)
         return {"x": torch.stack(items).repeat(2, 1)}
 
     with pytest.raises(PrivacyError, match="ran on 10 rows"):

@@ -25,6 +25,7 @@ from dpgrad.grad_sample.module import tracker_in
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Draw, Turn
 from dpgrad.mechanism.shares import shares
+from dpgrad.training.collation import Collation
 from dpgrad.training.records import sampling_for
 from tests.grad_sample.test_guards import linears
 from tests.support import models, reference, units
@@ -180,8 +181,13 @@ def with_noise(items):
 
 def declaring(items):
     order = random.sample(range(len(items)), len(items))
-    dpgrad.declare_rows(order)
+    dpgrad.declare_rows(items, order)
     return padder()([items[place] for place in order]) | {"noise": torch.rand(len(items))}
+
+
+def sorting_first(items):
+    items.sort(key=len)
+    return declaring(items)
 
 
 def own_loss(model, batch):
@@ -189,7 +195,7 @@ def own_loss(model, batch):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 7, "pad_batches": True}], ids=str)
-@pytest.mark.parametrize("collate", [padder(), by_length, with_noise, declaring])
+@pytest.mark.parametrize("collate", [padder(), by_length, with_noise, declaring, sorting_first])
 def test_rows_keep_their_users_whatever_order_the_collate_function_gives_them(collate, options):
     model, items = models.llama(), texts(0, [9, 4, 6, 3, 7, 5, 8, 4, 6, 9, 3, 5])
     alone = [reference.record_gradients(model, own_loss, collate([item])) for item in items]
@@ -198,6 +204,38 @@ def test_rows_keep_their_users_whatever_order_the_collate_function_gives_them(co
     reference.run_epoch(*made, own_loss)
     found = {name: USERS * gradient for name, gradient in reference.gradients_of(made[0]).items()}
     reference.assert_close(found, reference.clipped_sum(gradients, 2.0), 1e-5)
+
+
+def test_a_declaration_about_copies_of_the_items_does_not_say_whose_they_are():
+    def collate(items):
+        return declaring([ids.clone() for ids in sorted(items, key=len)])
+
+    with pytest.raises(PrivacyError, match="not copies"):
+        next(iter(private(models.llama(), texts(0, range(14, 2, -1)), collate=collate)[2]))
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(1.7e9, 1.0), (0.0, 1e-10)])
+def test_records_that_are_nearly_equal_are_told_apart(shift, scale):
+    def loss(model, batch):
+        return model((batch["x"] - shift) / scale).square().mean()
+
+    model, batch = linears(), {"x": sequences(12)["x"] * scale + shift}
+    expected = reference.clipped_sum(
+        units.user_gradients(reference.record_gradients(model, loss, batch), IDS), 1
+    )
+    made = private(model, items_of(batch), collate=lambda items: default_collate(items[::-1]))
+    reference.run_epoch(*made, loss)
+    reference.assert_close({name: USERS * g for name, g in reference.gradients_of(made[0]).items()}, expected)
+
+
+@pytest.mark.parametrize("spread", [1.0, 1e-9])
+def test_records_that_a_batch_rounds_in_another_way_are_found_unless_they_are_too_close(spread):
+    def collate(items):
+        return torch.stack(items[::-1]) * (1 + 1e-9 * len(items))
+
+    items = list(1 + spread * torch.randn(6, 40).double())
+    made = Collation(collate, None, in_order=True)(items)
+    assert made.items == ([5, 4, 3, 2, 1, 0] if spread == 1 else None)
 
 
 def test_records_that_the_collate_function_hides_are_refused():
@@ -225,6 +263,15 @@ def test_rows_keep_their_users_when_the_loop_reorders_them(name):
 def test_rows_that_left_torch_are_refused():
     with pytest.raises(PrivacyError, match="unknown whose each row is"):
         units.assert_exact(linears(), lambda m, b: m(torch.tensor(b["x"].numpy())).mean(), sequences(12))
+
+
+def test_rows_that_numpy_may_have_reordered_in_place_are_not_reported_as_checked():
+    def loss(model, batch):
+        np.random.default_rng(0).shuffle(batch["x"].numpy())
+        return squares(model, batch)
+
+    with pytest.warns(UserWarning, match="could not be checked.*reordered unseen"):
+        reference.run_epoch(*private(linears(), items_of(sequences(12))), loss)
 
 
 def test_an_empty_draw_and_workers():
@@ -367,3 +414,27 @@ def test_one_engine_does_not_train_one_model_by_records_and_another_by_users():
     private(linears(), items_of(sequences(12)), engine=engine)
     with pytest.raises(PrivacyError, match="cannot be accounted together"):
         reference.run_epoch(*by_records, squares)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_steps_of_an_unknown_unit_are_named_in_the_report(first):
+    engine, state = dpgrad.PrivacyEngine(), {"mechanism": "rdp", "history": [(1.0, 0.01, 70)]}
+    if first:
+        engine.accountant.load_state_dict(state)
+    made = private(linears(), items_of(sequences(12)), engine=engine, noise_multiplier=1.0)
+    if not first:
+        engine.accountant.load_state_dict(state)
+    reference.run_epoch(*made, squares)
+    with pytest.warns(UserWarning, match="70 steps of which the unit is unknown"):
+        engine.get_epsilon(1e-5)
+    with pytest.warns(UserWarning, match="unit is unknown"):
+        report = engine.report(1e-5)
+    assert "unit is unknown" in report["warnings"][0] and not report["loss_checked"]
+
+
+def test_the_report_gives_the_largest_limit_that_any_step_had():
+    engine = dpgrad.PrivacyEngine()
+    for most in (4, 1):
+        made = private(linears(), items_of(sequences(12)), engine=engine, max_records_per_user=most)
+        reference.run_epoch(*made, squares)
+    assert engine.report(1e-5)["max_records_per_user"] == 4

@@ -127,7 +127,7 @@ def _collate(
     tokenizer: Any, length: int, fixed: bool, device: torch.device, texts: list[str]
 ) -> dict[str, Tensor]:
     """Padding goes on the right, where a causal model needs no mask for it."""
-    dpgrad.declare_rows(range(len(texts)))
+    dpgrad.declare_rows(texts)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     rows = [(ids + end)[:length] for ids in tokenizer(texts, split_special_tokens=True).input_ids]
     width = length if fixed else max(2, *map(len, rows))

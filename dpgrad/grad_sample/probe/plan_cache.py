@@ -37,6 +37,7 @@ class Occasion(NamedTuple):
     padded_inputs: bool = False  # Whether the arguments' traces show any of that padding.
     by_mask: bool = False  # The loop has made these rows, so their mask shows the padding best.
     mismatch: str | None = None  # Why the rows are not the loader's records.
+    call: int = 0  # Its number among the microbatch's forward passes, each of which may take other inputs.
 
 
 class _Sample(NamedTuple):
@@ -74,17 +75,18 @@ class PlanCache:
         must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
         proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
         due = proved is None or (now.step >= 2 * proved.checked_at and self._has_values())
-        if now.by_mask and (due or now.paddings):
+        untried = due or bool(proved and proved.checked_at == now.step and now.call not in proved.widest)
+        if now.by_mask and (untried or now.paddings):
             now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]) or now.paddings)
         sample = _Sample(arguments, rows, now.paddings, now.padded_inputs, self.topology.rank)
-        if due and lockstep:  # Every rank probes the same records, and so reaches the same plan.
+        if untried and lockstep:  # Every rank probes the same records, and so reaches the same plan.
             sample = self._of_fullest_rank(sample)
         if sample.rows == 0 or (sample.rows == 1 and not must_try_one):
             return plan or Plan(indices), []
         if due:
             plan = self._checked(kind, proved, sample, indices, now)
         assert plan is not None
-        trimmed = self._without_padding(plan, sample, now) if due or not lockstep else []
+        trimmed = self._without_padding(plan, sample, now) if untried or not lockstep else []
         return plan, trimmed if sample.rank == self.topology.rank else []
 
     def _checked(
@@ -104,12 +106,13 @@ class PlanCache:
     def _without_padding(self, plan: Plan, sample: _Sample, now: Occasion) -> list[Trimmed]:
         """Try the padding, if the batch is wider than any since the last check."""
         widths = {place: padding.width for place, padding in enumerate(sample.paddings)}
-        wider = {place: width for place, width in widths.items() if width > plan.widest.get(place, 0)}
+        widest = plan.widest.setdefault(now.call, {})
+        wider = {place: width for place, width in widths.items() if width > widest.get(place, 0)}
         if not wider:
             return []
         with self._trials(plan.indices, now) as trials, trials.every_module_tapped():
             trimmed = padding_trial.tried(trials, self.reader, *sample[:3], seen=sample.padded_inputs)
-        plan.widest |= wider
+        widest |= wider
         return trimmed
 
     @contextlib.contextmanager

@@ -31,7 +31,7 @@ class Averaging(NamedTuple):
     reduction: str
     memory: flow.Memory | None = None
     records: Sequence[int] | None = None  # Each row's record, if some have several rows.
-    made: list[Tensor] | None = None  # Takes the losses that were averaged by record.
+    made: list[tuple[Tensor, int]] | None = None  # Takes each loss averaged by record, and its version.
 
     @property
     def record_count(self) -> int:
@@ -39,7 +39,7 @@ class Averaging(NamedTuple):
 
     def noted(self, loss: Tensor) -> Tensor:
         if self.made is not None:
-            self.made.append(loss)
+            self.made.append((loss, torch_private.version(loss)))
         return loss
 
 

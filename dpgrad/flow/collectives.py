@@ -1,0 +1,34 @@
+"""Rules for the operators of `torch.distributed`, which bring in the records of other ranks."""
+
+import torch.distributed as dist
+
+from dpgrad.flow import owners as own
+from dpgrad.flow.operation import Operation
+from dpgrad.flow.owners import TOTAL
+from dpgrad.flow.trace import Cause, Trace
+from dpgrad.flow.weights import UNIT
+
+_IN_PLACE = ("allreduce", "allreduce_coalesced", "broadcast", "reduce")
+
+
+def received(op: Operation) -> list[Trace | None]:
+    """No gradient passes through it. So it may shift the loss, as a total may, and do nothing else."""
+    ranks, before = op.scope.ranks, [op.trace(out) if op.name in _IN_PLACE else None for out in op.outputs]
+    if ranks == 1 and op.name in _IN_PLACE:  # Any other rank has the same records.
+        return before
+    if not 1 < ranks == dist.get_world_size():  # Its group may be one of tensor parallelism.
+        return [op.lost(out.ndim) for out in op.outputs]
+    found: list[Trace | None] = []
+    for out, old in zip(op.outputs, before, strict=True):
+        if old is not None and old.worst < TOTAL and out.requires_grad:
+            found.append(old)
+        else:
+            codes, cause = own.everywhere(TOTAL, out.ndim), Cause(op.place(), kind="ranks")
+            found.append(Trace(op.scope, codes, old.terms if old else UNIT, cause))
+    return found
+
+
+def sent(op: Operation) -> list[Trace | None]:
+    """What comes back for it is a plain tensor."""
+    op.scope.spilled = op.scope.spilled or op.place()
+    return [op.trace(out) or op.lost(out.ndim) for out in op.outputs]
