@@ -203,3 +203,8 @@ def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
+
+
+def is_ddp_sink(node: Any) -> bool:
+    """With `find_unused_parameters` or `static_graph`, DDP passes the outputs through this identity."""
+    return bool(node.name() == "_DDPSinkBackward")

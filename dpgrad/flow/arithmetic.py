@@ -25,6 +25,7 @@ def constant(op: Operation) -> None:
 
 
 @rule_for("clone detach alias _to_copy _pin_memory lift_fresh lift_fresh_copy neg tril triu _conj")
+@rule_for("_to_dense _to_sparse _to_sparse_csr _to_sparse_csc _coalesce")
 def unchanged(op: Operation) -> Trace | None:
     return op.trace(op.first)
 
@@ -273,6 +274,12 @@ def along_the_last_few(op: Operation) -> list[Trace | None]:
     return [op.result(owners.reshape(leading + (1,) * (out.ndim - len(leading)))) for out in op.outputs]
 
 
+@rule_for(*(f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2, 3)))
+def padded_from_within(op: Operation) -> Trace:
+    dims = range(op.out.ndim - len(op["padding"]) // 2, op.out.ndim)
+    return op.result(own.folded(op.owners(op.first), dims, linear=False))
+
+
 @rule_for("linalg_solve_triangular _linalg_solve_ex cholesky_solve")
 def solution(op: Operation) -> list[Trace | None]:
     """Each column of the right-hand side is solved by itself."""
@@ -289,7 +296,7 @@ def solution(op: Operation) -> list[Trace | None]:
 
 # The operators that take each entry of the first dimension by itself, by a part of their names.
 BY_FIRST_DIMENSION = (
-    *("convolution", "pool", "upsample", "_pad1d", "_pad2d", "_pad3d", "grid_sampler", "im2col", "col2im"),
+    *("convolution", "pool", "upsample", "grid_sampler", "im2col", "col2im"),
     *("group_norm", "scaled_dot_product", "pixel_shuffle", "pixel_unshuffle", "affine_grid"),
 )
 

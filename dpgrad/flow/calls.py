@@ -66,7 +66,10 @@ def _note_leaving(name: str, trace: Trace, result: Any) -> None:
             scope.branch(place, result)
     elif type(result) in (int, float) and trace.worst != LOST:
         if not trace.is_clean and len(scope.escapes) < _MOST_ESCAPES:
-            scope.escapes.append(Escape(result, place))
+            from_ranks = trace.cause is not None and trace.cause.kind == "ranks"
+            scope.escapes.append(Escape(result, place, from_ranks=from_ranks))
+        elif scope.rows == 1 < scope.ranks and len(scope.own_figures) < _MOST_ESCAPES:
+            scope.own_figures.append(Escape(result, place))
     else:
         scope.spilled = scope.spilled or place
         if name == "tolist" and trace.owners.ndim == 1 and all(type(item) is int for item in result):

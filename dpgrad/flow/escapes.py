@@ -60,10 +60,20 @@ def _is_unlikely(value: float) -> bool:
     return not math.isclose(value, Fraction(value).limit_denominator(100), rel_tol=1e-6)
 
 
-def varies(scope: Scope, value: float, key: object) -> bool:
-    """Whether an argument that came after an escape differs from the last batch's, and not by the rows."""
-    if scope.memory is None or not any(not escape.kind for escape in scope.escapes):
-        return False
+def varies(scope: Scope, value: float, key: object) -> Place | None:
+    """Where a figure was read, if an argument since differs from the last batch's, and not by the rows.
+
+    A record's own figure may come back as it is. Otherwise it may have been added to those of other ranks.
+    """
+    read = [escape.place for escape in (*scope.escapes, *scope.own_figures) if not escape.kind]
+    own = [figure.value for figure in scope.own_figures]
+    if scope.memory is None or not read or any(_is_or_inverts(value, figure) for figure in own):
+        return None
     rows, earlier = scope.memory.recall(key) or (scope.rows, value)
     scope.memory.note(key, (scope.rows, value))
-    return not any(math.isclose(value, earlier * (scope.rows / rows) ** k, rel_tol=1e-5) for k in (0, 1, -1))
+    steady = any(math.isclose(value, earlier * (scope.rows / rows) ** k, rel_tol=1e-5) for k in (0, 1, -1))
+    return None if steady else read[0]
+
+
+def _is_or_inverts(value: float, figure: float) -> bool:
+    return math.isclose(value, figure, rel_tol=1e-5) or math.isclose(value * figure, 1, rel_tol=1e-5)

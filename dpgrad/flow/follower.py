@@ -20,6 +20,8 @@ from dpgrad.flow.trace import Cause, Past, Trace, set_trace, trace_of, write
 
 # A plain tensor with a longer history than this is taken to come from the model.
 _LONGEST_HISTORY = 32
+# How loops find lengths and positions in a mask, or in ids.
+_LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
 
 
 class _Operator(NamedTuple):
@@ -42,7 +44,10 @@ def _operator(func: Any) -> _Operator:
         rule = arithmetic.entry_by_entry
     if rule is None and any(part in name for part in arithmetic.BY_FIRST_DIMENSION):
         rule = arithmetic.by_first_dimension
-    computes = name == "unfold" or getattr(rule, "__module__", moves.__name__) != moves.__name__
+    computes = (
+        name in ("unfold", "sort", "as_strided")
+        or getattr(rule, "__module__", moves.__name__) != moves.__name__
+    )
     return _Operator(name, parameters, [] if torch.Tag.inplace_view in func.tags else written, rule, computes)
 
 
@@ -99,7 +104,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             elif trace is None and scope.memory and not self.inside and _may_come_from_model(tensor.grad_fn):
                 reason = "a tensor that the model did not return, or that compiled code made"
                 op.traces[id(tensor)] = _lost(scope, tensor, reason)
-        if scope.escapes:
+        if scope.escapes or scope.own_figures:
             self._add_escapes(op)
 
     def _add_escapes(self, op: Operation) -> None:
@@ -112,12 +117,13 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             factor = op.name in ("mul", "div") and not all(map(_is_one_row, op.traces.values()))
             found = escapes.behind(scope, number, place, factor=factor) if single else None
             if found is not None and found.proved:
-                cause = Cause(found.escape.place, kind=found.escape.kind)
+                cause = Cause(
+                    found.escape.place, kind="ranks" if found.escape.from_ranks else found.escape.kind
+                )
                 op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
             elif found is not None:
                 op.suspects[id(value)] = found.escape
-            elif escapes.varies(scope, number, (place, op.name, name)):
-                read = next(escape.place for escape in scope.escapes if not escape.kind)
+            elif read := escapes.varies(scope, number, (place, op.name, name)):
                 op.doubt = f"{place}, which takes a value that may come from {read}"
 
     def _number(self, value: Any, op: Operation) -> float | None:
@@ -197,8 +203,7 @@ def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
     for source in sources:
         past |= source.past
     if computes and any(source.has_padding for source in sources) and not trace.has_padding:
-        counts = op.name in ("sum", "cumsum", "any", "all") and not op.first.is_floating_point()  # Of a mask.
-        past |= Past.NOTHING if counts else Past.OVER_PADDING
+        past |= Past.NOTHING if op.name in _LENGTHS and op.first.ndim == 2 else Past.OVER_PADDING
     return trace if past is trace.past else dataclasses.replace(trace, past=past)
 
 

@@ -71,14 +71,17 @@ def _part(op: Operation, dim: int, index: slice | int) -> Trace:
     if source.sorted_by and isinstance(index, slice) and len(own.rows_in(part)) < len(own.rows_in(owners)):
         code = COUPLED if op.first.requires_grad else LOST  # The hardest examples, or an expert's tokens.
         return op.result(own.everywhere(code, part.ndim), cause=Cause(op.place(), source.sorted_by))
-    return op.moved(part, past=_past_of(part, owners))
+    return op.moved(part, past=_past_of(op, source, part))
 
 
-def _past_of(part: Owners, whole: Owners) -> Past:
+def _past_of(op: Operation, source: Trace | None, part: Owners) -> Past:
     """A part that no record's values chose is by place, unless it takes the same share of each."""
-    size = 1 + (int(whole.max(initial=0)) >> 1)
-    some, every = (np.bincount(codes[codes >= 0] >> 1, minlength=size) for codes in (part, whole))
-    return Past.NOTHING if (some * every.sum() == every * some.sum()).all() else Past.BY_PLACE
+    if source is None:
+        return Past.NOTHING
+    whole = own.shares(source.owners)
+    if Past.BY_PLACE not in source.past:
+        op.scope.own_shares.add(whole)
+    return Past.NOTHING if own.shares(part) in (whole, ()) else Past.BY_PLACE
 
 
 @rule_for("slice select")
@@ -103,17 +106,31 @@ def diagonal(op: Operation) -> Trace:
     return op.moved(own.compact(owners.diagonal(op["offset"], *dims)))
 
 
-@rule_for("flip roll repeat")
+@rule_for("flip roll rot90 repeat")
 def reordered(op: Operation) -> Trace:
     owners = op.owners(op.first, op.out.ndim)
     if op.name == "flip":
         return op.moved(np.flip(owners, op["dims"]))
+    if op.name == "rot90":
+        return op.moved(np.rot90(owners, op["k"], op["dims"]))
     if op.name == "repeat":
         counts = [1 if size == 1 else count for size, count in zip(owners.shape, op["repeats"], strict=True)]
         return op.moved(np.tile(owners, counts))
     if op["dims"]:
         return op.moved(np.roll(owners, op["shifts"], op["dims"]))
     return op.moved(np.roll(np.broadcast_to(owners, op.out.shape), op["shifts"]))
+
+
+@rule_for("as_strided")
+def framed(op: Operation) -> Trace:
+    """Only frames within each entry of the first dimension, as `stft` takes them."""
+    source, out = op.first, op.out
+    span = sum((size - 1) * stride for size, stride in zip(out.shape[1:], out.stride()[1:], strict=True))
+    alike = all(of(out) == of(source) for of in (len, Tensor.storage_offset, lambda t: t.stride(0)))
+    if not (alike and source.is_contiguous() and span < source.stride(0)):
+        return op.lost(out.ndim)
+    owners = own.folded(op.owners(source), range(1, source.ndim), linear=True)
+    return op.moved(owners.reshape(-1, *(1,) * (out.ndim - 1)))
 
 
 @rule_for("constant_pad_nd")
@@ -214,7 +231,7 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
         count = Escape(len(arrays[0]), op.place(), "count")
         op.scope.escapes += [count, count._replace(value=op.out.numel())][: 1 + (op.out.ndim > 1)]
         return _picked(op, source, own.widened(values, by.ndim), by, complete=False, ragged=True)
-    past = _past_of(values, owners) if by.max(initial=NOBODY) < 0 else Past.NOTHING
+    past = _past_of(op, op.trace(source), values) if by.max(initial=NOBODY) < 0 else Past.NOTHING
     return _picked(op, source, own.widened(values, by.ndim), by, complete=_covers(values, owners), past=past)
 
 

@@ -104,6 +104,12 @@ def rows_in(owners: Owners) -> NDArray[np.int32]:
     return np.unique(owners[owners >= 0] >> 1)
 
 
+def shares(owners: Owners) -> tuple[int, ...]:
+    """The rows' numbers of entries, in their lowest terms."""
+    counts = np.bincount(owners[owners >= 0] >> 1)
+    return tuple((counts // max(np.gcd.reduce(counts), 1)).tolist())
+
+
 def reshaped(owners: Owners, old: Sequence[int], new: Sequence[int]) -> Owners:
     """After a tensor's entries were regrouped in order, from the shape `old` to `new`."""
     if owners.size == 1:

@@ -50,6 +50,7 @@ class Escape(NamedTuple):
     value: float
     place: Place
     kind: str = ""  # As in a `Cause`. It is empty for a value that the user read.
+    from_ranks: bool = False  # Whether other ranks' records are in it.
 
 
 @dataclass(eq=False)
@@ -60,9 +61,11 @@ class Scope:
     ranks: int = 1  # Among which its draw is shared out.
     memory: Memory | None = None
     escapes: list[Escape] = field(default_factory=list)
+    own_figures: list[Escape] = field(default_factory=list)  # Read from its only row, with other ranks about.
     spilled: Place | None = None  # Where the records' values left torch. Any plain tensor may hold them now.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
+    own_shares: set[tuple[int, ...]] = field(default_factory=set)  # Of tensors that were then taken apart.
     picked_tokens: bool = False  # Whether a mask has picked among several entries for each row.
     doubt: str | None = None
     late: bool = False  # Whether a fault has shown only now, and so held for earlier steps too.

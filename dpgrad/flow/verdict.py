@@ -3,6 +3,7 @@
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from dpgrad import torch_private
 from dpgrad.flow import weights
 from dpgrad.flow.follower import history, is_output
 from dpgrad.flow.owners import COUPLED, LOST
@@ -33,7 +34,7 @@ def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
             return Verdict(refusal(Cause(suspect[0], suspect[1].place, suspect[1].kind)))
         found = weights.judged(trace.terms, scope, memory, start)
     own_backward = (n for n in history(loss.grad_fn, is_output) if isinstance(n, BackwardCFunction))
-    if (node := next(own_backward, None)) is not None:
+    if (node := next((n for n in own_backward if not torch_private.is_ddp_sink(n)), None)) is not None:
         return found._replace(doubt=f"`{node.name()}` has a backward of its own")
     return found._replace(doubt=found.doubt or scope.doubt)
 

@@ -102,9 +102,11 @@ def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
         shown = next((k for k in (0, 1, -1) if _equal(weight / earlier, (rows / before) ** k)), None)
         if shown is None and (needed or watched):
             doubt = f"a factor of it, in {term.factors[-1][0].place}, changes from batch to batch"
-        if before != rows and memory.rows_vary:
-            strikes = 0 if shown in (None, needed) else strikes + (1 if shown else 2)
-            if strikes > 1:  # A schedule may keep pace with the rows once, by chance.
+        if shown is None:
+            strikes = 0
+        elif before != rows and memory.rows_vary:
+            strikes = 0 if shown == needed else strikes + (4 if not shown else 2 if watched else 1)
+            if strikes > 3:  # A schedule may keep pace with the rows for a while, by chance.
                 return Verdict(_refusal(term, start, needed - (shown or 0), memory), EARLIER_STEPS)
         memory.note(key, (rows, weight, strikes))
     return Verdict(doubt=doubt)

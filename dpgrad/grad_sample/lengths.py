@@ -33,9 +33,11 @@ def without(padding: Padding, arguments: Any, rows_dim: int) -> Iterator[Any]:
         lambda values: len(values) == 1,  # The loop may have transformed it.
         lambda _: True,  # Position ids run on.
     ]
-    found = False
+    found, leaves = False, list(zip(trees.paths(arguments), trees.leaves(arguments), strict=True))
     for number, holds_padding in enumerate(tests):
-        shorter = trees.with_tensors(functools.partial(_cut, padding, rows_dim, holds_padding), arguments)
+        cut = functools.partial(_cut, padding, rows_dim, holds_padding)
+        parts = (leaf if path in padding.spared else trees.with_tensors(cut, leaf) for path, leaf in leaves)
+        shorter = trees.rebuilt(arguments, parts)
         if shorter is not arguments and (found or number == 0 or (number == 1 and padding.count > 1)):
             found = True
             yield shorter
@@ -51,6 +53,10 @@ def _cut(padding: Padding, rows_dim: int, holds_padding: Callable[[Tensor], bool
         found = [padding.dim] if padding.dim in found else found[:1]
     for dim in found if count else ():
         size = tensor.shape[dim] - count
+        if padding.spared and tensor.dtype == torch.bool and (span := padding.count + 1) <= tensor.shape[dim]:
+            further = tensor.narrow(dim, 0 if padding.left else -span, span)
+            if len(further.unique()) == 1:  # Another field's mask, which the loop made from its lengths.
+                continue
         if size > 0 and holds_padding(tensor.narrow(dim, 0 if padding.left else size, count).unique()):
             tensor = tensor.narrow(dim, count if padding.left else 0, size).contiguous()
     return tensor

@@ -42,7 +42,9 @@ def read_rows(call: Call, arguments: Any) -> None:
             continue
         # Integers with one dimension may be offsets, which say where each record's own entries are.
         if trace.cause and trace.worst != own.LOST and (tensor.ndim > 1 or tensor.is_floating_point()):
-            if call.rows > 1 or trace.cause.kind == "ranks":
+            if trace.cause.kind == "padding":
+                problem = f"depends on how far the others have it padded, through {trace.cause.place}"
+            elif call.rows > 1 or trace.cause.kind == "ranks":
                 problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
         elif trace.is_clean:
             rows = own.rows_in(trace.owners)
@@ -145,7 +147,9 @@ def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) 
     return trees.rebuilt(output, leaves)
 
 
-def _refuse_list(call: Call, path: Path, _: Tensor) -> None:
+def _refuse_list(call: Call, path: Path, gradient: Tensor | None) -> None:
+    if gradient is None:  # DDP sends that to the outputs that the loss leaves out.
+        return
     call.batch.refuse(
         f"The loss uses the {named(path)}, a list that grows with the number of records, whose independence "
         "cannot be checked. Return tensors with one row per record."
@@ -183,16 +187,15 @@ def _with_padding(
     if rows_dim is None:
         scope.doubt = "the padded positions of the model's outputs could not be found"
         return trace
-    codes = own.padded(
-        trace.owners, tensor.shape, rows_dim, padding.row, call.rows, dim, count, left=padding.left
-    )
+    where = tensor.shape, rows_dim, padding.row, call.rows, dim, count
+    flags = own.padded(np.zeros_like(trace.owners), *where, left=padding.left)
     scope.escapes += [Escape(padding.width - shift, place, "padding") for shift in (0, 1)]
 
-    spans = zip(codes.shape, (codes & 1 > trace.owners & 1).nonzero(), strict=True)
+    spans = zip(flags.shape, flags.nonzero(), strict=True)
     positions = tuple(slice(None) if size == 1 else slice(at.min(), at.max() + 1) for size, at in spans)
 
-    def refuse_gradient(gradient: Tensor) -> None:
-        if gradient[positions].nan_to_num().any():
+    def refuse_gradient(gradient: Tensor | None) -> None:
+        if gradient is not None and gradient[positions].nan_to_num().any():
             call.batch.refuse(
                 "The loss depends on how far a record was padded, which the batch's longest record decides: "
                 "the model's outputs at padded positions get a gradient. Mask them out of the loss, as "
@@ -202,4 +205,4 @@ def _with_padding(
 
     if tensor.requires_grad:
         tensor.register_hook(refuse_gradient)
-    return flow.Trace(scope, codes)
+    return flow.Trace(scope, trace.owners | flags)

@@ -12,7 +12,7 @@ from dpgrad.flow import owners
 from dpgrad.flow.places import Place
 from dpgrad.flow.scope import Escape
 from dpgrad.marks.following import Mark
-from dpgrad.marks.tensors import Marked, traced
+from dpgrad.marks.tensors import Marked, traced, unmarked
 from dpgrad.mechanism.sampling import Microbatch
 
 _MOST_PATHS = 1024
@@ -64,12 +64,12 @@ class Marker:
     def _tensor(
         self, tensor: Tensor, microbatch: Microbatch, path: tuple[Any, ...], *, in_place: bool
     ) -> Tensor:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return tensor
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return tensor if tensor.is_nested else self._sparse(tensor, microbatch, in_place=in_place)
         plain, order = tensor.as_subclass(Tensor), tuple(range(microbatch.rows))
         dim, declared = min(int(not self._batch_first), plain.ndim - 1), microbatch.declared
         if declared is not None and plain.ndim and plain.shape[dim] == len(declared):
-            codes = _with_padding(owners.along(declared, plain.shape, dim), plain, dim, microbatch)
+            codes = _with_padding(owners.along(declared, plain.shape, dim), plain, dim, microbatch, path)
             return traced(tensor if in_place else plain, flow.Trace(scope_of(microbatch), codes))
         dims = _fitting_dims(plain, microbatch)
         dims = [1] if path in microbatch.second and 1 in dims else dims
@@ -82,9 +82,17 @@ class Marker:
         dim, trace = min(always or dims), None
         # A wrong trace would get an honest loss refused. Without one, the outputs' traces still check it.
         if microbatch.rows == 1 or len(always) == 1 or (always and self._batch_first):
-            codes = _with_padding(owners.along(order, plain.shape, dim), plain, dim, microbatch)
+            codes = _with_padding(owners.along(order, plain.shape, dim), plain, dim, microbatch, path)
             trace = flow.Trace(scope_of(microbatch), codes)
         return traced(tensor if in_place else plain, trace, Mark(microbatch, order, dim))
+
+    def _sparse(self, tensor: Tensor, microbatch: Microbatch, *, in_place: bool) -> Tensor:
+        """It can have no alias, so a copy gets the trace."""
+        order, dim = microbatch.declared or range(microbatch.rows), int(not self._batch_first)
+        if tensor.shape[dim : dim + 1] != (len(order),):
+            return tensor
+        trace = flow.Trace(scope_of(microbatch), owners.along(order, tensor.shape, dim))
+        return traced(tensor if in_place else unmarked(tensor).clone(), trace)
 
 
 def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
@@ -101,13 +109,18 @@ def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
 
 
 def _with_padding(
-    codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch
+    codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch, path: tuple[Any, ...]
 ) -> owners.Owners:
-    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too."""
+    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too.
+
+    Another field's tensor gets a code for each position, which says that none is this padding.
+    """
     rows = len(microbatch.declared or range(microbatch.rows))
     for padding in (microbatch.paddings or ()) if tensor.shape[rows_dim] == rows else ():
         dim, count = padding.dim, padding.count
-        if dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,) and tensor.is_cpu:
+        if path in padding.spared:
+            codes = owners.spread(codes, tensor.shape, [dim]) if dim < tensor.ndim else codes
+        elif dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,):
             part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
             if any((part == value).all() for value in padding.values):
                 codes = owners.padded(

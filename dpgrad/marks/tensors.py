@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import flow, torch_private, trees
+from dpgrad.flow import places
 from dpgrad.flow.calls import VIEWS
 from dpgrad.flow.follower import tensors_in
 from dpgrad.marks import following
@@ -44,7 +45,9 @@ class Marked(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = _plain(self)
+        plain, trace = _plain(self), flow.trace_of(self)
+        if trace is not None and trace.scope.ranks > 1:
+            trace.scope.doubt = f"{places.here('pickle')} may have sent the batch's values to another rank"
         return plain.detach().requires_grad_(plain.requires_grad).__reduce_ex__(protocol)
 
     def __copy__(self) -> Tensor:

@@ -162,6 +162,7 @@ class Padding:
     dim: int
     left: bool
     values: tuple[float, ...] = ()  # What it padded with.
+    spared: frozenset[tuple[object, ...]] = frozenset()  # Paths of tensors that are about as wide by chance.
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,10 @@ class Declaration(NamedTuple):
 class _Call:
     items: list[Any]  # In the loader's order.
     declared: Declaration | None = None
+    about: tuple[Sequence[Any], tuple[int, ...]] = (
+        (),
+        (),
+    )  # Its items, and their identities then.
 
 
 _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", default=None)
@@ -43,6 +47,7 @@ def declare_rows(items: Sequence[Any], records: Iterable[int] | None = None) -> 
     checked, places = _checked(list(listed), len(items)), _places(items, call.items)
     # A wrapper has the last word.
     call.declared = Declaration([places[record] for record in checked] if places else checked, bool(places))
+    call.about = items, tuple(map(id, items))
 
 
 def with_copies(collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
@@ -66,6 +71,11 @@ class Listening:
             batch = self._collate(items)
         finally:
             _call.reset(token)
+        now, then = tuple(map(id, call.about[0])), call.about[1]
+        if now != then and sorted(now) == sorted(then):
+            raise PrivacyError(
+                "collate_fn reorders its items after declare_rows. Declare the rows afterwards."
+            )
         self.declared = call.declared
         return batch
 

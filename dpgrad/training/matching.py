@@ -203,6 +203,7 @@ def _by_traces(microbatch: Microbatch, arguments: Any, rows: int, dim: int) -> M
     counts = np.bincount(codes[codes >= 0] >> 1, minlength=microbatch.rows)
     if counts.sum() < rows or not counts.all():
         return Mismatch(_PICKED) if rows == microbatch.rows else other
+    by_place = by_place and owners.shares(codes) not in marks.scope_of(microbatch).own_shares  # Put together.
     if counts.min() < counts.max() and (by_place or not own_counts):
         return Mismatch(
             "Some records have more rows than others, by their places in the batch, so one record changes "

@@ -106,7 +106,10 @@ def _padded(batch: Any, layout: _Layout, index: list[int]) -> Any:
                 object.__setattr__(batch, key, part)
         return batch
     if isinstance(batch, Tensor):
-        return batch.index_select(layout, torch.tensor(index, device=batch.device))
+        rows = torch.tensor(index, device=batch.device)
+        if batch.layout in (torch.sparse_csr, torch.sparse_csc):
+            return batch.to_sparse_coo().index_select(layout, rows).to_sparse(layout=batch.layout)
+        return batch.index_select(layout, rows)
     return (
         batch.take(index, layout)
         if isinstance(batch, np.ndarray)

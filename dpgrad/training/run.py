@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad import flow, kernels, marks, torch_private, trees
+from dpgrad import kernels, marks, torch_private
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
@@ -35,7 +35,7 @@ from dpgrad.mechanism.noise import IndependentNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import Mechanism, release
 from dpgrad.mechanism.sampling import Draw, Microbatch
-from dpgrad.training import matching, spending, two_pass
+from dpgrad.training import matching, padded_inputs, spending, two_pass
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Match, Mismatch
 from dpgrad.training.privacy_state import Progress
@@ -115,13 +115,11 @@ class Run:
         if found is None:
             return now
         now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
-        paddings = found.paddings
-        traces = map(flow.trace_of, trees.tensors(arguments) if paddings else ())
-        return now._replace(
-            paddings=paddings,
-            padded_inputs=any(trace.has_padding for trace in traces if trace),
-            by_mask=rows > found.microbatch.rows if paddings else found.by_count,
-        )
+        shown = padded_inputs.shown(found.paddings, arguments, rows, self.tracker.inputs.dim)
+        if shown.doubt:
+            marks.scope_of(found.microbatch).doubt = shown.doubt
+        by_mask = rows > found.microbatch.rows if found.paddings else found.by_count
+        return now._replace(paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask)
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""

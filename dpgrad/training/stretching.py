@@ -18,6 +18,8 @@ from dpgrad import trees
 from dpgrad.mechanism.sampling import Padding
 from dpgrad.training import row_order
 
+Path = tuple[Any, ...]
+
 
 class Measuring:
     """Gives a batch, its rows, and the shortest record's padding. For that it collates that record alone.
@@ -44,7 +46,7 @@ class Measuring:
         trials = [_tensors(row_order.alone(self._collate, items[sizes.index(size)])) for size in tried]
         batch, rows, several = self._batches(items)
         tensors = _tensors(batch)
-        shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors]
+        shapes = [{*tensor.shape, rows} - {rows} for tensor in tensors.values()]
         changed = any(
             len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
         )
@@ -54,10 +56,10 @@ class Measuring:
         return batch, rows, None if None in found else next(iter(found), ())
 
 
-def _tensors(batch: Any) -> list[Tensor]:
-    return [
-        tensor for tensor in trees.tensors(batch) if tensor.layout == torch.strided and not tensor.is_nested
-    ]
+def _tensors(batch: Any) -> dict[Path, Tensor]:
+    pairs = zip(trees.paths(batch), trees.leaves(batch), strict=True)
+    found = ((path, tensor) for path, leaf in pairs for tensor in trees.tensors(leaf))
+    return {path: tensor for path, tensor in found if tensor.layout == torch.strided and not tensor.is_nested}
 
 
 def _size(item: Any) -> int:
@@ -72,11 +74,12 @@ def _size(item: Any) -> int:
 
 
 def _paddings(
-    alone: list[Tensor], together: list[Tensor], rows: int, several: bool
+    alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int, several: bool
 ) -> tuple[Padding, ...] | None:
     """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
     found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
-    for one, many in zip(alone, together, strict=False):
+    sizes: dict[Path, set[tuple[int, int]]] = {}  # Each dimension's, alone and together.
+    for one, (path, many) in zip(alone.values(), together.items(), strict=False):
         if one.ndim != many.ndim:
             continue
         dims = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
@@ -85,6 +88,7 @@ def _paddings(
             continue
         dims.remove(first)
         one = one.narrow(first, 0, 1)
+        sizes[path] = {(one.shape[dim], many.shape[dim]) for dim in range(one.ndim) if dim != first}
         for dim in dims:
             found.setdefault((one.shape[dim], many.shape[dim]), defaultdict(list))
         for padding, value in _candidates(one, many, first, dims):
@@ -92,7 +96,19 @@ def _paddings(
     if not all(found.values()):
         return None
     best = (max(values.items(), key=lambda pair: len(pair[1])) for values in found.values())
-    return tuple(dataclasses.replace(padding, values=tuple(values)) for padding, values in best)
+    return tuple(
+        dataclasses.replace(padding, values=tuple(values), spared=_other_fields(padding, sizes))
+        for padding, values in best
+    )
+
+
+def _other_fields(padding: Padding, sizes: dict[Path, set[tuple[int, int]]]) -> frozenset[Path]:
+    """The tensors that are as wide, or one less, but in which the record has another length."""
+    fitting = {
+        path: [full - own for own, full in pairs if padding.width - full in (0, 1)]
+        for path, pairs in sizes.items()
+    }
+    return frozenset(path for path, counts in fitting.items() if counts and padding.count not in counts)
 
 
 def _candidates(one: Tensor, many: Tensor, first: int, dims: list[int]) -> Iterator[tuple[Padding, float]]:

@@ -38,6 +38,7 @@ def against(gather):
 
 COUPLING = {
     "centred inputs": lambda m, b: m(b["x"] - reduced(b["x"].mean(0)) / 2).square().mean(),
+    "inputs over a number": lambda m, b: m(b["x"] / reduced(b["x"].abs().mean()).item()).square().mean(),
     "a reduced weight": lambda m, b: (losses(m, b) * b["w"] / reduced(b["w"].mean())).mean(),
     "a reduced count": lambda m, b: (losses(m, b) * b["w"]).sum() / reduced(b["w"].sum()),
     "a gathered weight": lambda m, b: (losses(m, b) / gathered(b["w"].mean()[None]).mean()).mean(),
@@ -45,6 +46,19 @@ COUPLING = {
     "negatives": against(gathered),
     "negatives in one tensor": against(gathered_at_once),
 }
+
+
+def as_objects(model, batch):
+    dist.all_gather_object(both := [None, None], batch["w"].mean())
+    return losses(model, batch).mean() / sum(both)
+
+
+def as_numbers(model, batch):
+    return (losses(model, batch) * batch["w"]).mean() / reduced(torch.tensor(batch["w"].sum().item()))
+
+
+def by_own_number(model, batch):
+    return losses(model, batch).mean() / batch["w"].sum().item()
 
 
 def logged(model, batch):
@@ -67,6 +81,11 @@ def check_data_parallel():
             made = reference.made_private(layouts.ddp(model), batch, max_physical_batch_size=limit)
             with pytest.raises(PrivacyError, match="couples the records|depends on other records"):
                 reference.run_epoch(*made, loss)
+    for loss, checked in ((as_objects, False), (as_numbers, False), (by_own_number, True)):
+        (model, batch), engine = records(), dpgrad.PrivacyEngine()
+        made = reference.made_private(layouts.ddp(model), batch, max_physical_batch_size=1, engine=engine)
+        reference.run_epoch(*made, loss)
+        assert engine.report(1e-5)["loss_checked"] is checked
     (model, batch), engine = records(), dpgrad.PrivacyEngine()
     reference.assert_exact(model, logged, batch, parallelise=layouts.ddp, engine=engine)
     assert engine.report(1e-5)["loss_checked"]

@@ -160,8 +160,8 @@ def test_two_passes_that_would_differ_are_refused():
     assert_refused(linears(forward), squares, sequences(), "preserve_rng_state", strategy="two_pass")
 
 
-def test_records_flattened_before_the_model_are_refused():
-    assert_refused(linears(), lambda m, b: m(b["x"].flatten(0, 1)).mean(), sequences(), "30 rows.*5 records")
+def test_records_flattened_before_the_model_are_clipped_whole():
+    reference.assert_exact(linears(), lambda m, b: m(b["x"].flatten(0, 1)).square().mean(), sequences())
 
 
 def test_time_first_input_with_as_many_positions_as_records_is_refused():

@@ -16,6 +16,7 @@ from dpgrad import PrivacyError
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
 from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks
+from tests.training.test_lengths import padder, texts
 
 RECORDS = 12
 BATCH = models.tokens(RECORDS)
@@ -151,7 +152,11 @@ def test_batches_copied_to_a_device_are_recognised(tmp_path, monkeypatch):
 def on_ranks(folder):
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     trainer, _ = assert_exact(folder, models.llama(), ddp_backend="gloo")
-    assert trainer.args.world_size == 2
+    assert trainer.args.world_size == 2 and trainer.privacy_engine.report(1e-5)["loss_checked"]
+    padded = {"train_dataset": texts(0, range(2, 14)), "data_collator": padder()}
+    trainer = trainer_for(folder, given=padded, ddp_backend="gloo", remove_unused_columns=False)
+    trainer.train()
+    assert trainer.privacy_engine.report(1e-5)["loss_checked"]
     options = {"save_strategy": "steps", "save_steps": 2, "ddp_backend": "gloo", "learning_rate": 0.1}
     trainer_for(folder, lora(), max_steps=2, **options).train()
     dist.barrier()

@@ -223,20 +223,26 @@ def test_padding_that_could_not_be_tried_is_not_reported_as_checked(reason):
     assert engine.report(1e-5)["loss_checked"] is False
 
 
+BOTH_WAYS = nn.GRU(40, 20, batch_first=True, bidirectional=True).requires_grad_(False)
 JOINING = {
     "pooling": lambda x: F.adaptive_avg_pool1d(x.mT, 4).mT,
     "resizing": lambda x: F.interpolate(x.mT, size=16).mT,
     "a spectrum": lambda x: torch.fft.rfft(x, dim=1).abs(),
     "windows": lambda x: x.unfold(1, 2, 2)[..., 0],
     "a maximum beside the positions": lambda x: (x - x.amax(1, keepdim=True))[:, :2],
+    "a bag of words": lambda x: (x == 0).sum(1, keepdim=True).float(),
+    "sorting": lambda x: x.sort(1).values,
+    "reversing": lambda x: x.flip(1),
+    "a frozen encoder": lambda x: BOTH_WAYS(x)[0],
 }
 
 
 @pytest.mark.parametrize("name", JOINING)
 def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name):
     items, engine = [torch.randn(length, 40) for length in (9, 4, 6)], dpgrad.PrivacyEngine()
-    made = made_private(pooled(lambda s, x: x), items, lambda items: pad_sequence(items, True), engine=engine)
-    with pytest.warns(UserWarning, match="from padded positions and real ones"):
+    model = Net(lambda s, x: s.last(x[:, 0]), last=nn.Linear(40, 2))
+    made = made_private(model, items, lambda items: pad_sequence(items, True), engine=engine)
+    with pytest.warns(UserWarning, match="could not be checked.*how far it was padded"):
         reference.run_epoch(*made, lambda m, b: m(JOINING[name](b)).square().mean())
     assert engine.report(1e-5)["loss_checked"] is False
 
@@ -244,7 +250,7 @@ def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name
 @pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_lengths_and_positions_that_the_loop_takes_from_a_mask_are_checked():
     def loss(model, batch):
-        positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+        positions = (batch["attention_mask"].float().cumsum(1) - 1).clamp(min=0).long()
         return models.own_loss(model, batch | {"position_ids": positions})
 
     assert_as_alone(models.llama(), loss, texts(), padder())
@@ -310,6 +316,14 @@ def check_sharded():
     reference.run_epoch(*made_private(model, texts(), padder()), models.own_loss)
     assert_refused(dpgrad.shard(models.llama()), models.own_loss, texts(), padder("left"))
     check_second_call(fully_shard)
+    for strategy in ("one_pass", "two_pass"):  # The logits then get a gradient of None.
+        model, engine = (
+            nn.parallel.DistributedDataParallel(models.llama(), find_unused_parameters=True),
+            dpgrad.PrivacyEngine(),
+        )
+        made = made_private(model, texts(), padder(), engine=engine, strategy=strategy)
+        reference.run_epoch(*made, models.own_loss)
+        assert engine.report(1e-5)["loss_checked"]
 
 
 def test_sharded_ranks_test_the_padding_together():

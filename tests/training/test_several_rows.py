@@ -53,6 +53,10 @@ MAKERS = {
     "views first": lambda x: torch.stack([x, -x]).flatten(0, 1),
     "chunks": lambda x: x.reshape(-1, 2, 4),
     "shuffled": lambda x: torch.cat([x, -x])[torch.randperm(2 * len(x))],
+    "rotations": lambda x: torch.cat([x, x.rot90(2, (1, 2))]),
+    "spectrograms": lambda x: (
+        torch.cat([x, -x]).flatten(1).stft(6, window=x.new_ones(6), return_complex=True).abs().mT
+    ),
     "row by row": lambda x: torch.stack([view for one in x for view in (one, one.cos())]),
 }
 LOSSES = {
@@ -134,10 +138,10 @@ def test_rows_that_are_not_one_records_own_are_refused(name):
     assert_refused(linears(), lambda m, b: m(maker(b["x"])).square().mean(), sequences(), message)
 
 
-def test_rows_that_records_chose_may_be_shuffled_and_cropped():
+def test_rows_that_records_chose_may_be_shuffled_cropped_and_taken_in_chunks():
     def loss(model, batch):
         x, count = (batch[key].repeat_interleave(batch["count"], 0) for key in ("x", "count"))
-        order = torch.randperm(len(x))
+        order, x = torch.randperm(len(x)), torch.cat([chunk.sin() for chunk in x.split(3)])
         return F.cross_entropy(model(x[order][:, :3]).mean(1), count[order] % 2)
 
     reference.assert_exact(linears(), loss, sequences(4) | {"count": torch.tensor([1, 3, 2, 2])})
@@ -234,6 +238,16 @@ def test_a_wrong_declaration_is_refused(records, message):
 
     assert len(next(iter(DataLoader(list(torch.ones(5, 4)), 5, collate_fn=collate)))) == 5
     with pytest.raises(PrivacyError, match=message):
+        next(iter(made_private(nn.Linear(4, 2), list(torch.ones(5, 4)), collate)[2]))
+
+
+def test_a_declaration_before_the_items_are_sorted_is_refused():
+    def collate(items):
+        dpgrad.declare_rows(items)
+        items.reverse()
+        return torch.stack(items)
+
+    with pytest.raises(PrivacyError, match="reorders its items after"):
         next(iter(made_private(nn.Linear(4, 2), list(torch.ones(5, 4)), collate)[2]))
 
 

@@ -33,7 +33,7 @@ def tried(
     pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
     found = [trimmed for padding in paddings if (trimmed := _tried(trials, inputs, pick, padding))]
     others = [other for other in lengths.by_mask(arguments) if other.row != paddings[0].row]
-    for other in others[-_MOST_OTHERS:] if inputs.dim == 0 else ():
+    for other in others[-_MOST_OTHERS:] if inputs.dim == 0 and not any(p.spared for p in paddings) else ():
         _tried(trials, inputs, pick, other)
     if seen and not found:
         return [Trimmed(paddings[0], {}, f"the padding could not be taken off the model's inputs, {_UNSEEN}")]
