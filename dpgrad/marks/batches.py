@@ -111,21 +111,16 @@ def _fitting_dims(tensor: Tensor, microbatch: Microbatch) -> list[int]:
 def _with_padding(
     codes: owners.Owners, tensor: Tensor, rows_dim: int, microbatch: Microbatch, path: tuple[Any, ...]
 ) -> owners.Owners:
-    """A tensor may be as wide as the padded ones by chance, so it must hold their padding too.
-
-    Another field's tensor gets a code for each position, which says that none is this padding.
-    """
+    """Another field's tensor gets a code for each position, which says that none is this padding."""
     rows = len(microbatch.declared or range(microbatch.rows))
     for padding in (microbatch.paddings or ()) if tensor.shape[rows_dim] == rows else ():
         dim, count = padding.dim, padding.count
         if path in padding.spared:
-            codes = owners.spread(codes, tensor.shape, [dim]) if dim < tensor.ndim else codes
-        elif dim != rows_dim and tensor.shape[dim : dim + 1] == (padding.width,):
-            part = tensor.narrow(rows_dim, padding.row, 1).narrow(dim, 0 if padding.left else -count, count)
-            if any((part == value).all() for value in padding.values):
-                codes = owners.padded(
-                    codes, tensor.shape, rows_dim, padding.row, rows, dim, count, left=padding.left
-                )
+            codes = owners.spread(codes, tensor.shape, [dim])
+        elif path in padding.holders and dim != rows_dim:
+            codes = owners.padded(
+                codes, tensor.shape, rows_dim, padding.row, rows, dim, count, left=padding.left
+            )
     return codes
 
 

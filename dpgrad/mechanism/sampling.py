@@ -162,7 +162,8 @@ class Padding:
     dim: int
     left: bool
     values: tuple[float, ...] = ()  # What it padded with.
-    spared: frozenset[tuple[object, ...]] = frozenset()  # Paths of tensors that are about as wide by chance.
+    holders: frozenset[tuple[object, ...]] = frozenset()  # Paths of the batch's tensors that have it.
+    spared: frozenset[tuple[object, ...]] = frozenset()  # Those of tensors that are about as wide by chance.
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from dpgrad.mechanism.sampling import Padding
 from dpgrad.training import row_order
 
 Path = tuple[Any, ...]
+_Sizes = dict[Path, dict[int, tuple[int, int]]]  # Each dimension's, alone and among the others.
 
 
 class Measuring:
@@ -78,7 +79,7 @@ def _paddings(
 ) -> tuple[Padding, ...] | None:
     """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
     found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
-    sizes: dict[Path, set[tuple[int, int]]] = {}  # Each dimension's, alone and together.
+    sizes: _Sizes = {}
     for one, (path, many) in zip(alone.values(), together.items(), strict=False):
         if one.ndim != many.ndim:
             continue
@@ -88,7 +89,7 @@ def _paddings(
             continue
         dims.remove(first)
         one = one.narrow(first, 0, 1)
-        sizes[path] = {(one.shape[dim], many.shape[dim]) for dim in range(one.ndim) if dim != first}
+        sizes[path] = {dim: (one.shape[dim], many.shape[dim]) for dim in range(one.ndim) if dim != first}
         for dim in dims:
             found.setdefault((one.shape[dim], many.shape[dim]), defaultdict(list))
         for padding, value in _candidates(one, many, first, dims):
@@ -96,19 +97,19 @@ def _paddings(
     if not all(found.values()):
         return None
     best = (max(values.items(), key=lambda pair: len(pair[1])) for values in found.values())
-    return tuple(
-        dataclasses.replace(padding, values=tuple(values), spared=_other_fields(padding, sizes))
-        for padding, values in best
-    )
+    return tuple(_placed(dataclasses.replace(one, values=tuple(values)), sizes) for one, values in best)
 
 
-def _other_fields(padding: Padding, sizes: dict[Path, set[tuple[int, int]]]) -> frozenset[Path]:
-    """The tensors that are as wide, or one less, but in which the record has another length."""
-    fitting = {
-        path: [full - own for own, full in pairs if padding.width - full in (0, 1)]
-        for path, pairs in sizes.items()
-    }
-    return frozenset(path for path, counts in fitting.items() if counts and padding.count not in counts)
+def _placed(padding: Padding, sizes: _Sizes) -> Padding:
+    """Another field may be as wide, or one less, while the record has another length in it."""
+    holders, spared = set(), set()
+    for path, pairs in sizes.items():
+        counts = [full - own for own, full in pairs.values() if padding.width - full in (0, 1)]
+        if pairs.get(padding.dim) == (padding.width - padding.count, padding.width):
+            holders.add(path)
+        elif counts and padding.count not in counts:
+            spared.add(path)
+    return dataclasses.replace(padding, holders=frozenset(holders), spared=frozenset(spared))
 
 
 def _candidates(one: Tensor, many: Tensor, first: int, dims: list[int]) -> Iterator[tuple[Padding, float]]:

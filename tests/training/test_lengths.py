@@ -148,6 +148,18 @@ def test_a_translation_whose_labels_are_as_wide_as_its_inputs_is_exact():
     )
 
 
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+@pytest.mark.parametrize("lengths", [(5, 6, 6), (6, 1, 3), (6, 4, 6)])
+def test_a_translation_with_shifted_labels_as_the_decoders_inputs_is_exact(lengths):
+    def collate(items):
+        labels = pad_sequence([target for _, target in items], True, -100)
+        shifted = F.pad(labels[:, :-1], (1, 0)).clamp(min=0)
+        return padder()([source for source, _ in items]) | {"labels": labels, "decoder_input_ids": shifted}
+
+    items = list(zip(texts(0, (6, 2, 5)), texts(1, lengths), strict=True))
+    assert_as_alone(models.t5(), models.own_loss, items, collate)
+
+
 def test_a_translations_labels_that_are_padded_with_a_real_token_are_refused():
     def collate(items):
         return padder()([source for source, _ in items]) | {
