@@ -137,6 +137,10 @@ def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) 
         if trace is not None and id(leaf) not in made:
             alias = tensor.as_subclass(Tensor)
             note_output(tensor)
+            if not call.is_even and tensor.ndim > 1 and tensor.requires_grad:
+                call.batch.scope.escapes.append(
+                    Escape(tensor.numel(), Place("the outputs' size", "", 0), "count")
+                )
             if alias.requires_grad and (lists := [p for p in call.plan.unsplit if path[: len(p)] == p]):
                 alias.register_hook(functools.partial(_refuse_list, call, lists[0]))
             for trimmed in (trimmed for trimmed in trials if path in trimmed.dims):

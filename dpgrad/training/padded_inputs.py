@@ -69,7 +69,8 @@ def _holding(codes: Owners, paddings: tuple[Padding, ...], rows_dim: int) -> _Ho
                     unexplained &= ~np.expand_dims(padded, others)
         own |= {padding for padding, misfit in misfits.items() if misfit == min(misfits.values())}
     moved = any(unexplained.take(padding.row, rows_dim).any() for padding in near)
-    return _Holding(own, near - own, moved)
+    spread = any(unexplained.take(padding.row, rows_dim).all() for padding in paddings)
+    return _Holding(own, near - own, moved or spread)
 
 
 def _misfit(padding: Padding, padded: np.ndarray) -> int | None:

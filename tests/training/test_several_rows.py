@@ -103,6 +103,10 @@ def with_penalty(self, x):
 OVER_THE_ROWS = {
     "a mean": (linears, lambda m, b: repeated(m, b).square().mean()),
     "by hand": (linears, lambda m, b: (lambda out: out.square().sum() / len(out))(repeated(m, b))),
+    "by their entries": (
+        linears,
+        lambda m, b: (lambda out: out.square().sum() / out.numel())(repeated(m, b)),
+    ),
     "in the model": (lambda: linears(lambda s, x: s.first(x).square().mean()), repeated),
     "added in place to a loss over classes": (lambda: linears(with_penalty), repeated),
     "a returned parameter": (
