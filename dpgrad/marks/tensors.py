@@ -28,21 +28,7 @@ class Marked(Tensor):
         if not ours:
             with torch_private.without_subclass_dispatch():
                 return func(*args, **kwargs)
-        sources = [(tensor, tensor.mark) for tensor in ours if tensor.mark is not None]
-        # They are plain meanwhile, and not copies, so that a change in place and a gradient still reach them.
-        try:
-            for tensor in ours:
-                tensor.__class__ = Tensor  # type: ignore[assignment]
-            result = flow.followed(func, args, kwargs)
-            name = getattr(func, "__name__", "")
-            changed = [t for t in _made_by(func, name, args, result, given) if type(t) is Tensor]
-            marks = [_mark_after(name, args, kwargs, sources, tensor) for tensor in changed]
-        finally:
-            for tensor in ours:
-                tensor.__class__ = Marked
-        for target, mark in zip(changed, marks, strict=True):
-            _set(target, mark)
-        return result
+        return _followed(func, args, kwargs, given, ours)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain, trace = _plain(self), flow.trace_of(self)
@@ -79,6 +65,25 @@ def marks_in(tree: Any) -> list[Mark]:
     return [leaf.mark for leaf in trees.leaves(tree) if type(leaf) is Marked and leaf.mark is not None]
 
 
+@torch.compiler.disable  # Between the graphs of a compiled loop, torch would compile this too.
+def _followed(func: Any, args: Any, kwargs: Any, given: list[Tensor], ours: list[Marked]) -> Any:
+    sources = [(tensor, tensor.mark) for tensor in ours if tensor.mark is not None]
+    # They are plain meanwhile, and not copies, so that a change in place and a gradient still reach them.
+    try:
+        for tensor in ours:
+            tensor.__class__ = Tensor  # type: ignore[assignment]
+        result = flow.followed(func, args, kwargs)
+        name = getattr(func, "__name__", "")
+        changed = [t for t in _made_by(func, name, args, result, given) if type(t) is Tensor]
+        marks = [_mark_after(name, args, kwargs, sources, tensor) for tensor in changed]
+    finally:
+        for tensor in ours:
+            tensor.__class__ = Marked
+    for target, mark in zip(changed, marks, strict=True):
+        _set(target, mark)
+    return result
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """An alias, or a copy of a sparse tensor, which can have none."""
     with torch_private.without_subclass_dispatch():
@@ -112,5 +117,4 @@ def _made_by(func: Any, name: str, args: Any, result: Any, given: list[Tensor]) 
         return [args[0]]
     made = [made for made in tensors_in([result]) if not any(made is tensor for tensor in given)]
     # As `out`, or a collective's buffers.
-    filled = (tensor for tensor in given if "mark" not in vars(tensor) and not made)
-    return made or [tensor for tensor in filled if tensor is result or flow.trace_of(tensor)]
+    return made or [t for t in given if (t is result or flow.trace_of(t)) and "mark" not in vars(t)]
