@@ -249,13 +249,17 @@ JOINING = {
 }
 
 
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", JOINING)
-def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name):
+def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name, masked):
+    def loss(model, batch):
+        return model(JOINING[name](batch), *([(batch != 0).any(2)] if masked else [])).square().mean()
+
     items, engine = [torch.randn(length, 40) for length in (9, 4, 6)], dpgrad.PrivacyEngine()
-    model = Net(lambda s, x, mask: s.last(x[:, 0]), last=nn.Linear(40, 2))
+    model = Net(lambda s, x, *mask: s.last(x[:, 0]), last=nn.Linear(40, 2))
     made = made_private(model, items, lambda items: pad_sequence(items, True), engine=engine)
     with pytest.warns(UserWarning, match="could not be checked.*how far it was padded"):
-        reference.run_epoch(*made, lambda m, b: m(JOINING[name](b), (b != 0).any(2)).square().mean())
+        reference.run_epoch(*made, loss)
     assert engine.report(1e-5)["loss_checked"] is False
 
 
