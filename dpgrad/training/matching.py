@@ -257,7 +257,9 @@ def doubt_in(found: Match, memory: flow.Memory) -> str | None:
     """Why a record's rows may depend on the other records, where no trace would show it."""
     microbatch, rows = found.microbatch, len(found.order)
     if microbatch.paddings is None:
-        return "collate_fn gives a record another shape among others, and not by padding it"
+        return (
+            "collate_fn gives a record another shape among others, and not by padding, or fails on one alone"
+        )
     scope = marks.scope_of(microbatch)
     if scope.memory is not None:  # The model has run on it before.
         return None

@@ -4,6 +4,7 @@ Records that were padded beforehand, or to a fixed length, have their padding wh
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -52,7 +53,9 @@ class Measuring:
             len(a) == len(b) and a != b for a, b in zip(shapes, self._shapes or shapes, strict=False)
         )
         self._shapes, self._stretches = shapes, self._stretches or changed
-        found = [_paddings(alone, tensors, rows, several) for alone in trials]
+        if self._stretches and not all(trials):  # It fails on a record alone, so nothing shows why.
+            return batch, rows, None
+        found = [_paddings(_lined_up(alone, tensors, rows), tensors, rows, several) for alone in trials]
         self._padded |= any(found)
         return batch, rows, None if None in found else next(iter(found), ())
 
@@ -74,15 +77,36 @@ def _size(item: Any) -> int:
     return 0 if parts is None else sum(map(_size, parts.values()))
 
 
+def _lined_up(alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int) -> dict[Path, Tensor]:
+    """A record's own tensors, under the batch's paths and with the batch's dimensions."""
+    if len(alone) == len(together) and alone.keys() != together.keys():  # The keys may name the records.
+        alone = dict(zip(together, alone.values(), strict=True))
+    return {
+        path: _unsqueezed(alone[path], many.shape, rows)
+        for path, many in together.items()
+        if path in alone and alone[path].ndim <= many.ndim
+    }
+
+
+def _unsqueezed(one: Tensor, shape: torch.Size, rows: int) -> Tensor:
+    """Puts back the dimensions that `squeeze` takes from a batch of one, where they fit best."""
+
+    def misfit(view: Tensor) -> tuple[bool, int]:
+        pairs = list(zip(view.shape, shape, strict=True))
+        return (1, rows) not in pairs, sum(own != full for own, full in pairs)
+
+    lost = itertools.combinations(range(len(shape)), len(shape) - one.ndim)
+    return min((functools.reduce(torch.unsqueeze, dims, one) for dims in lost), key=misfit)
+
+
 def _paddings(
     alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int, several: bool
 ) -> tuple[Padding, ...] | None:
     """For each width, the row and side at which most tensors hold the record, beside one repeated value."""
     found: dict[tuple[int, int], dict[Padding, list[float]]] = {}
     sizes: _Sizes = {}
-    for one, (path, many) in zip(alone.values(), together.items(), strict=False):
-        if one.ndim != many.ndim:
-            continue
+    for path, one in alone.items():
+        many = together[path]
         dims = [dim for dim in range(one.ndim) if one.shape[dim] != many.shape[dim]]
         first = next((d for d in dims if many.shape[d] == rows and (several or one.shape[d] == 1)), None)
         if first is None:
@@ -97,12 +121,19 @@ def _paddings(
     if not all(found.values()):
         return None
     best = (max(values.items(), key=lambda pair: len(pair[1])) for values in found.values())
-    return tuple(_placed(dataclasses.replace(one, values=tuple(values)), sizes) for one, values in best)
+    added = {path: many.shape for path, many in together.items() if path not in alone}
+    return tuple(
+        _placed(dataclasses.replace(one, values=tuple(values)), sizes, added) for one, values in best
+    )
 
 
-def _placed(padding: Padding, sizes: _Sizes) -> Padding:
-    """Another field may be as wide, or one less, while the record has another length in it."""
-    holders, spared = set(), set()
+def _placed(padding: Padding, sizes: _Sizes, added: dict[Path, torch.Size]) -> Padding:
+    """Another field may be as wide, or one less, while the record has another length in it.
+
+    `added` are the tensors that a record alone has not, such as a mask that is only made for padding.
+    """
+    holders = {path for path, shape in added.items() if shape[padding.dim :][:1] == (padding.width,)}
+    spared = set()
     for path, pairs in sizes.items():
         counts = [full - own for own, full in pairs.values() if padding.width - full in (0, 1)]
         if pairs.get(padding.dim) == (padding.width - padding.count, padding.width):

@@ -49,8 +49,8 @@ def made_private(model, items, collate, bound=1.0, batch_size=None, engine=None,
     )
 
 
-def assert_as_alone(model, loss, items, collate):
-    alone = [reference.record_gradients(model, loss, collate([item])) for item in items]
+def assert_as_alone(model, loss, items, collate, for_reference=None):
+    alone = [reference.record_gradients(model, loss, (for_reference or collate)([item])) for item in items]
     gradients = {name: torch.cat([one[name] for one in alone]) for name in alone[0]}
     bound = reference.norms_of(gradients).median().item()
     made = made_private(model, items, collate, bound)
@@ -204,6 +204,55 @@ def test_a_mean_over_padded_targets_is_refused_though_the_model_sees_none():
         return ((scores - batch["labels"]).square() * batch["attention_mask"]).mean()
 
     assert_refused(nn.Embedding(40, 9), loss, texts(), padder())
+
+
+UNLIKE_ALONE = {
+    "squeezed": lambda ids, y: {"y": y.squeeze()},
+    "squeezed, beside others": lambda ids, y: {"ids": ids, "y": y.squeeze()},
+    "after a mask that only padding brings": lambda ids, y: (
+        ({} if ids.all() else {"mask": ids != 0}) | {"y": y}
+    ),
+    "only beside padding": lambda ids, y: {"ids": ids} | ({} if ids.all() else {"y": y}),
+    "in another order": lambda ids, y: {"y": y, "n": ids[:, 0]} if ids.all() else {"n": ids[:, 0], "y": y},
+}
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+@pytest.mark.parametrize("lengths", [(9, 4, 6), (3, 2, 3), (5, 1, 2)])
+@pytest.mark.parametrize("name", UNLIKE_ALONE)
+def test_padding_is_found_though_a_record_alone_is_laid_out_otherwise(name, lengths):
+    def collate(items):
+        ids = pad_sequence(items, True)
+        return {"first": ids[:, 0]} | UNLIKE_ALONE[name](ids, ids.double())
+
+    def plainly(items):
+        return {"first": items[0][:1], "y": items[0][None].double()}
+
+    def errors(model, batch):
+        y = batch["y" if "y" in batch else "ids"].reshape(len(batch["first"]), -1)
+        return (model(batch["first"])[:, : y.shape[1]] - y).square() * (y != 0)
+
+    model, items = nn.Embedding(40, 9).double(), texts(0, lengths)
+    assert_refused(copy.deepcopy(model), lambda m, b: errors(m, b).mean(), items, collate)
+    assert_as_alone(model, lambda m, b: errors(m, b).sum(1).mean(), items, collate, plainly)
+
+
+def test_pooling_over_the_padding_of_squeezed_inputs_is_refused():
+    model = pooled(lambda s, x: s.table(x))
+    assert_refused(
+        model, lambda m, b: m(b).square().mean(), texts(), lambda i: pad_sequence(i, True).squeeze()
+    )
+
+
+def test_padding_by_a_collate_function_that_fails_on_one_record_is_not_reported_as_checked():
+    def collate(items):
+        return pad_sequence(items, True).squeeze()[:, :64]
+
+    engine = dpgrad.PrivacyEngine()
+    made = made_private(nn.Embedding(40, 2), texts(0, range(2, 62)), collate, batch_size=12, engine=engine)
+    with pytest.warns(UserWarning, match="fails on one alone"):
+        reference.run_epoch(*made, lambda m, b: m(b).mean())
+    assert engine.report(1e-5)["loss_checked"] is False
 
 
 def test_cropping_to_the_shortest_record_is_not_reported_as_checked():
