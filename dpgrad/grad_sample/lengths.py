@@ -62,12 +62,21 @@ def _cut(padding: Padding, rows_dim: int, holds_padding: Callable[[Tensor], bool
     return tensor
 
 
+def _named(batch: Any) -> dict[str, Tensor]:
+    pairs = zip(trees.paths(batch), trees.leaves(batch), strict=True)
+    return {str(path[-1]): leaf for path, leaf in pairs if path and isinstance(leaf, Tensor)}
+
+
+def mask_in(batch: Any) -> Tensor | None:
+    named = _named(batch)
+    mask = named.get("attention_mask", named.get("mask"))
+    return mask if mask is not None and mask.ndim == 2 else None
+
+
 def by_mask(batch: Any) -> list[Padding]:
     """Each row's padding, the most first, if the batch has a mask of attention that one row fills."""
-    pairs = zip(trees.paths(batch), trees.leaves(batch), strict=True)
-    named = {str(path[-1]): leaf for path, leaf in pairs if path and isinstance(leaf, Tensor)}
-    mask = named.get("attention_mask", named.get("mask"))
-    if mask is None or mask.ndim != 2:
+    named, mask = _named(batch), mask_in(batch)
+    if mask is None:
         return []
     kept_BT, width = mask != 0, mask.shape[1]
     # Labels may be another text's, and as wide by chance.

@@ -114,10 +114,11 @@ def _with_padding(
     """Another field's tensor gets a code for each position, which says that none is this padding."""
     rows = len(microbatch.declared or range(microbatch.rows))
     for padding in (microbatch.paddings or ()) if tensor.shape[rows_dim] == rows else ():
-        dim, count = padding.dim, padding.count
+        dim, count = dict(padding.holders).get(path), padding.count
         if path in padding.spared:
-            codes = owners.spread(codes, tensor.shape, [dim])
-        elif path in padding.holders and dim != rows_dim:
+            wide = [each for each, size in enumerate(tensor.shape) if padding.width - size in (0, 1)]
+            codes = owners.spread(codes, tensor.shape, [each for each in wide if each != rows_dim][:1])
+        elif dim is not None and dim != rows_dim:
             codes = owners.padded(
                 codes, tensor.shape, rows_dim, padding.row, rows, dim, count, left=padding.left
             )

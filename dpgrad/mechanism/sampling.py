@@ -162,7 +162,8 @@ class Padding:
     dim: int
     left: bool
     values: tuple[float, ...] = ()  # What it padded with.
-    holders: frozenset[tuple[object, ...]] = frozenset()  # Paths of the batch's tensors that have it.
+    # The paths of the batch's tensors that have it, each with its own dimension.
+    holders: frozenset[tuple[tuple[object, ...], int]] = frozenset()
     spared: frozenset[tuple[object, ...]] = frozenset()  # Those of tensors that are about as wide by chance.
 
 

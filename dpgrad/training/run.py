@@ -91,6 +91,7 @@ class Run:
         self._calls = 0  # The forward passes since the last `step`.
         self.memory = None if as_written else Memory(tracker.loss_reduction)
         self._found: Match | Mismatch | None = None  # What the running forward pass is on.
+        self._widths = padded_inputs.Widths()
         self._habits = Habits() if supply is None else supply.habits
         self.skips: deque[bool] = deque()  # Without a supply: whether each coming step only adds to the sum.
         self._position = 0  # The updates made in this epoch.
@@ -115,10 +116,12 @@ class Run:
         if found is None:
             return now
         now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
-        shown = padded_inputs.shown(found.paddings, arguments, rows, self.tracker.inputs.dim)
-        if shown.doubt:
-            marks.scope_of(found.microbatch).doubt = shown.doubt
-        by_mask = rows > found.microbatch.rows if found.paddings else found.by_count
+        given = found.paddings, arguments, rows, self.tracker.inputs.dim
+        shown = padded_inputs.shown(*given)
+        if doubt := self._widths.doubt(*given, now.call) or shown.doubt:
+            marks.scope_of(found.microbatch).doubt = doubt
+        in_loop = found.by_count or padded_inputs.has_own_mask(arguments)
+        by_mask = rows > found.microbatch.rows if found.paddings else in_loop
         return now._replace(paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask)
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:

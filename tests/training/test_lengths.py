@@ -237,6 +237,169 @@ def test_padding_is_found_though_a_record_alone_is_laid_out_otherwise(name, leng
     assert_as_alone(model, lambda m, b: errors(m, b).sum(1).mean(), items, collate, plainly)
 
 
+def frames(lengths, features=3):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(length, features, generator=generator).double() for length in lengths]
+
+
+def assert_unchecked(model, loss, items, collate, reason, batch_size=None):
+    engine = dpgrad.PrivacyEngine()
+    made = made_private(model, items, collate, batch_size=batch_size, engine=engine)
+    with pytest.warns(UserWarning, match=f"could not be checked.*{reason}"):
+        reference.run_epoch(*made, loss)
+    assert engine.report(1e-5)["loss_checked"] is False
+
+
+# How the targets are collated, and how the loop gets them back to [records, positions, features].
+LAYOUTS = {
+    "features first": (lambda y: y.mT, lambda y: y.mT),
+    "time first": (lambda y: y.transpose(0, 1), lambda y: y.transpose(0, 1)),
+    "padded on the left": (lambda y: y.flip(1), lambda y: y.flip(1)),
+}
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+@pytest.mark.parametrize("keys", [("mask", "y"), ("y", "mask"), ("y", "mask", "stop")])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_tensor_has_its_padding_in_its_own_place(name, keys):
+    there, back = LAYOUTS[name]
+
+    def collate(items):
+        y = pad_sequence(items, True)
+        parts = {"y": there(y), "mask": y[..., 0] != 0, "stop": (y[..., 0] == 0).double()}
+        return {"first": y[:, 0]} | {key: parts[key] for key in keys}
+
+    def errors(model, batch):
+        y = back(batch["y"]) if "y" in batch else batch["plain"]
+        return (model(batch["first"])[:, None] - y).abs()
+
+    def masked(model, batch):
+        return (errors(model, batch) * batch["mask"][..., None]).sum((1, 2)).mean()
+
+    def plainly(items):
+        return {"first": items[0][:1], "plain": items[0][None], "mask": torch.ones(1, len(items[0]))}
+
+    model, items = nn.Linear(3, 3).double(), frames((9, 4, 6, 7, 5))
+    assert_refused(copy.deepcopy(model), lambda m, b: errors(m, b).mean(), items, collate)
+    assert_as_alone(model, masked, items, collate, plainly)
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_two_fields_of_one_length_may_be_padded_on_opposite_sides():
+    def collate(items):
+        return {side: pad_sequence(items, True, padding_side=side) for side in ("left", "right")}
+
+    def forward(self, ids):
+        return (self.table(ids) * (ids != 0)[..., None]).sum(1)
+
+    def loss(model, batch):
+        return (model(batch["left"]) * model(batch["right"])).mean()
+
+    assert_as_alone(Net(forward, table=nn.Embedding(40, 4)).double(), loss, texts(), collate)
+
+
+def masked_sum(model, batch):
+    return (model(batch["x"]).square().sum(2) * batch["mask"]).sum(1).mean()
+
+
+def normalising(*, masked):
+    def collate(items):
+        x = pad_sequence(items, True)
+        mask = x[..., 0] != 0
+        mean = x.sum(1, keepdim=True) / (mask.sum(1)[:, None, None] if masked else x.shape[1])
+        return {"x": (x - mean) * mask[..., None], "mask": mask}
+
+    return collate
+
+
+def test_a_mask_does_not_hide_a_collate_function_that_computes_across_the_padding():
+    model, items = nn.Linear(3, 2).double(), frames((9, 4, 6))
+    assert_unchecked(model, masked_sum, items, normalising(masked=False), "other values")
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_a_collate_function_that_normalises_each_record_without_its_padding_is_checked():
+    assert_as_alone(nn.Linear(3, 2).double(), masked_sum, frames((90, 41, 6)), normalising(masked=True))
+
+
+@pytest.mark.parametrize("length", [7, 9])
+def test_a_padded_field_that_the_shortest_record_lacks_is_not_reported_as_checked(length):
+    def collate(items):
+        batch = {"ids": pad_sequence([ids for ids, _ in items], True)}
+        return batch | ({"y": y} if (y := pad_sequence([y for _, y in items], True)).numel() else {})
+
+    def loss(model, batch):
+        return (model(batch["ids"][:, 0])[:, None] - batch["y"]).square().mean()
+
+    items = list(zip(texts(0, (9, 4, 6)), frames((length, 0, 3)), strict=True))
+    assert_unchecked(nn.Embedding(40, 3).double(), loss, items, collate, "another shape")
+
+
+def test_a_tuple_that_grows_at_its_front_is_not_reported_as_checked():
+    def collate(items):
+        ids = pad_sequence(items, True)
+        return (ids,) if ids.all() else ((ids != 0).sum(1), ids)
+
+    model = pooled(lambda s, x: s.table(x))
+    assert_unchecked(model, lambda m, b: m(b[-1]).square().mean(), texts(), collate, "another shape")
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_a_list_with_a_tensor_for_each_record_is_no_padding():
+    def collate(items):
+        return {"x": torch.stack([one[0] for one in items]), "boxes": items}
+
+    def plainly(items):
+        return {"x": items[0][:1]}
+
+    model = nn.Linear(3, 2).double()
+    assert_as_alone(model, lambda m, b: m(b["x"]).square().mean(), frames((2, 3, 3)), collate, plainly)
+
+
+PADDED_UNSEEN = {
+    "as an array": (lambda items: pad_sequence(items, True).numpy(), torch.as_tensor),
+    "as lists": (lambda items: pad_sequence(items, True).tolist(), torch.tensor),
+    "in the loop": (list, lambda items: pad_sequence(items, True)),
+}
+
+
+@pytest.mark.parametrize("name", PADDED_UNSEEN)
+def test_padding_that_neither_the_batchs_tensors_nor_a_mask_show_is_not_reported_as_checked(name):
+    (collate, prepare), model = PADDED_UNSEEN[name], pooled(lambda s, x: s.table(x))
+    items = texts(0, range(30, 90))
+    assert_unchecked(model, lambda m, b: m(prepare(b)).square().mean(), items, collate, "change in size", 12)
+
+
+def test_padding_in_the_loop_is_found_by_its_mask_beside_the_loaders_own_tensors():
+    def collate(items):
+        return [ids.tolist() for ids in items], torch.rand(len(items), 1)
+
+    def loss(model, batch):
+        ids = pad_sequence([torch.tensor(ids) for ids in batch[0]], True)
+        return model(ids, batch[1], mask=ids != 0).square().mean()
+
+    model = Net(lambda s, ids, scale, mask: s.table(ids).mean(1) * scale, table=nn.Embedding(40, 4))
+    assert_refused(model, loss, texts(), collate)
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_inputs_that_change_in_size_with_a_mask_or_with_the_batch_are_checked(in_loop):
+    def loss(model, batch):
+        batch = padder()([torch.tensor(ids) for ids in batch]) if in_loop else batch
+        rows, width = batch["input_ids"].shape
+        return models.own_loss(model, batch | {"position_ids": torch.arange(width).expand(rows, -1)})
+
+    def collate(items):
+        return [ids.tolist() for ids in items] if in_loop else padder()(items)
+
+    items = texts(0, [9] * 12 + [8] * 12)
+    made = made_private(models.llama(), items, collate, batch_size=8)
+    reference.run_epoch(*made, loss)
+    items[:] = texts(0, [7] * 24)
+    reference.run_epoch(*made, loss)
+
+
 def test_pooling_over_the_padding_of_squeezed_inputs_is_refused():
     model = pooled(lambda s, x: s.table(x))
     assert_refused(
@@ -248,11 +411,8 @@ def test_padding_by_a_collate_function_that_fails_on_one_record_is_not_reported_
     def collate(items):
         return pad_sequence(items, True).squeeze()[:, :64]
 
-    engine = dpgrad.PrivacyEngine()
-    made = made_private(nn.Embedding(40, 2), texts(0, range(2, 62)), collate, batch_size=12, engine=engine)
-    with pytest.warns(UserWarning, match="fails on one alone"):
-        reference.run_epoch(*made, lambda m, b: m(b).mean())
-    assert engine.report(1e-5)["loss_checked"] is False
+    items = texts(0, range(2, 62))
+    assert_unchecked(nn.Embedding(40, 2), lambda m, b: m(b).mean(), items, collate, "fails on one alone", 12)
 
 
 def test_cropping_to_the_shortest_record_is_not_reported_as_checked():
