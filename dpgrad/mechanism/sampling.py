@@ -165,6 +165,7 @@ class Padding:
     # The paths of the batch's tensors that have it, each with its own dimension.
     holders: frozenset[tuple[tuple[object, ...], int]] = frozenset()
     spared: frozenset[tuple[object, ...]] = frozenset()  # Those of tensors that are about as wide by chance.
+    altered: bool = False  # Whether the record has other values beside it than alone.
 
 
 @dataclass(frozen=True, eq=False)

@@ -258,8 +258,12 @@ def doubt_in(found: Match, memory: flow.Memory) -> str | None:
     microbatch, rows = found.microbatch, len(found.order)
     if microbatch.paddings is None:
         return (
-            "collate_fn gives a record another shape among others, or other values, and not by padding; or "
-            "it fails on one alone"
+            "collate_fn gives a record another shape among others, and not by padding, or fails on one alone"
+        )
+    if any(padding.altered for padding in microbatch.paddings):
+        return (
+            "collate_fn gives a padded record other values than it has alone. Normalise and augment each "
+            "record in the data set"
         )
     scope = marks.scope_of(microbatch)
     if scope.memory is not None:  # The model has run on it before.

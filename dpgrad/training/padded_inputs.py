@@ -7,22 +7,15 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dpgrad import flow, trees
 from dpgrad.flow.owners import Owners
-from dpgrad.grad_sample import lengths
-from dpgrad.marks import Marked
 from dpgrad.mechanism.sampling import Padding
 
 _MOVED = (
     "the loop has moved a record's padding, or let it spread to real positions, so that record's gradient "
     "may depend on how far it was padded"
-)
-_UNSEEN = (
-    "the model's inputs change in size from batch to batch, and neither the batch's tensors nor an "
-    "`attention_mask` show any padding, so a record's gradient may depend on how far it was padded"
 )
 
 
@@ -58,40 +51,6 @@ def shown(paddings: tuple[Padding, ...], arguments: Any, rows: int, rows_dim: in
         if padding in held or not spared:
             taken.append(dataclasses.replace(padding, spared=frozenset(spared)))
     return Shown(tuple(taken), seen, _MOVED if any(holding.moved for holding in holdings.values()) else None)
-
-
-def has_own_mask(arguments: Any) -> bool:
-    """Whether the loop made a mask from something else than the batch's tensors."""
-    return type(lengths.mask_in(arguments)) is Tensor
-
-
-class Widths:
-    """Notices padding that was made outside the batch's tensors, as in NumPy or in the loop, with no mask."""
-
-    def __init__(self) -> None:
-        self._shapes: dict[int, dict[tuple[Any, ...], torch.Size]] = {}  # The last ones, by call and path.
-        self._collated = False  # Whether the collate function was ever seen to pad, which explains them.
-
-    def doubt(
-        self, paddings: tuple[Padding, ...], arguments: Any, rows: int, dim: int, call: int
-    ) -> str | None:
-        self._collated |= bool(paddings)
-        if self._collated or rows < 2:
-            return None
-        mask, shapes = lengths.mask_in(arguments), {}
-        known = {rows, *(() if mask is None else mask.shape)}
-        for path, leaf in zip(trees.paths(arguments), trees.leaves(arguments), strict=True):
-            if isinstance(leaf, Tensor) and not leaf.is_nested:
-                if type(leaf) is Marked:
-                    known.update(leaf.shape)
-                elif leaf.shape[dim : dim + 1] == (rows,):
-                    shapes[path] = leaf.shape
-        earlier, self._shapes[call] = self._shapes.get(call, {}), shapes
-        sizes = (
-            pair for path, now in shapes.items() for pair in zip(now, earlier.get(path, ()), strict=False)
-        )
-        changed = any(now != then and known.isdisjoint((now - 1, now, now + 1)) for now, then in sizes)
-        return _UNSEEN if changed else None
 
 
 def _holding(codes: Owners, paddings: tuple[Padding, ...], rows_dim: int) -> _Holding:

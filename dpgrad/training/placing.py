@@ -24,12 +24,17 @@ class _Field(NamedTuple):
     fillers: dict[_Spot, float]  # Where they are beside one repeated value.
     is_float: bool
 
-    def dim_of(self, span: _Span) -> int | None:
-        return next((dim for dim, own in self.spans.items() if own == span), None)
+    def dims_of(self, span: _Span) -> list[int]:
+        return [dim for dim, own in self.spans.items() if own == span]
+
+    def is_beside(self, span: _Span) -> bool:
+        """Whether it is as wide, or one less, while the record has another length or side in it."""
+        counts = [full - own for own, full in self.spans.values() if span[1] - full in (0, 1)]
+        return bool(self.dims_of(span) or (counts and span[1] - span[0] not in counts))
 
 
 def paddings(
-    alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int, several: bool
+    alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int, records: int, several: bool
 ) -> tuple[Padding, ...] | None:
     """None if the others change the record in another way. `several` says that it may have several rows."""
     if len(alone) == len(together) and alone.keys() != together.keys():  # The keys may name the records.
@@ -46,7 +51,7 @@ def paddings(
     for path, many in together.items() if alone else ():
         if path in alone or rows not in many.shape or many.numel() <= rows:
             continue
-        if not _joins(found, path, many, rows) and not _is_one_records(path, alone, together, rows):
+        if not _joins(found, path, many, rows) and not _is_one_records(path, alone, together, rows, records):
             return None
     return tuple(found)
 
@@ -60,11 +65,12 @@ def _field(one: Tensor, many: Tensor, rows: int, several: bool) -> _Field | None
     dims.remove(first)
     spans = {dim: (one.shape[dim], many.shape[dim]) for dim in range(one.ndim) if dim != first}
     field = _Field(spans, set(), {}, many.is_floating_point() or many.is_complex())
-    if dims and all(0 < one.shape[dim] < many.shape[dim] for dim in dims):
+    if dims and one.numel() and all(0 < one.shape[dim] < many.shape[dim] for dim in dims):
         one = one.narrow(first, 0, 1).to(many.dtype)
         found = list(_spots(one, many, first, dims, torch.eq))
         if field.is_float and not found:  # Sums over a record round in another way beside its padding.
-            close = functools.partial(torch.isclose, rtol=1e-4, atol=1e-6, equal_nan=True)
+            scale = one.abs().nan_to_num(0, 0).max().item()
+            close = functools.partial(torch.isclose, rtol=0, atol=1e-5 * scale, equal_nan=True)
             found = list(_spots(one, many, first, dims, close))
         field.holding.update(spot for spot, _ in found)
         field.fillers.update((spot, filler) for spot, filler in found if filler is not None)
@@ -101,11 +107,8 @@ def _spots(
 
 
 def _of_span(span: _Span, fields: dict[Path, _Field]) -> list[Padding]:
-    """One for each side on which a field has it. Empty if none does, or if a field has other values.
-
-    Integers may differ, as randomly masked tokens do.
-    """
-    grown = {path: field for path, field in fields.items() if field.dim_of(span) is not None}
+    """Those on each side on which a field has it. Empty if none does."""
+    grown = {path: field for path, field in fields.items() if field.dims_of(span)}
 
     def votes(spot: _Spot) -> tuple[int, int]:
         return sum(spot in f.fillers for f in grown.values()), sum(spot in f.holding for f in grown.values())
@@ -114,39 +117,42 @@ def _of_span(span: _Span, fields: dict[Path, _Field]) -> list[Padding]:
     if best is None:
         return []
     other = best[0], not best[1]
-    spots = {path: other if other in field.fillers else best for path, field in grown.items()}
-    if any(field.is_float and spots[path] not in field.holding for path, field in grown.items()):
-        return []
-    return [
-        _padding(span, spot, {path: grown[path] for path in grown if spots[path] == spot}, fields)
-        for spot in (best, other)
-        if spot in spots.values()
-    ]
+    sides: dict[_Spot, dict[Path, _Field]] = {best: {}, other: {}}
+    for path, field in grown.items():
+        sides[other if other in field.fillers else best][path] = field
+    return [one for spot, holders in sides.items() if holders for one in _at(span, spot, holders, fields)]
 
 
-def _padding(span: _Span, spot: _Spot, holders: dict[Path, _Field], fields: dict[Path, _Field]) -> Padding:
-    """Another field may be as wide, or one less, while the record has another length or side in it."""
+def _at(
+    span: _Span, spot: _Spot, holders: dict[Path, _Field], fields: dict[Path, _Field]
+) -> Iterator[Padding]:
+    """A square image has two. A square mask beside its tokens has one."""
     count, width = span[1] - span[0], span[1]
-    dims = {path: dim for path, field in holders.items() if (dim := field.dim_of(span)) is not None}
-    spared = set()
-    for path in fields.keys() - holders.keys():
-        counts = [full - own for own, full in fields[path].spans.values() if width - full in (0, 1)]
-        if fields[path].dim_of(span) is not None or (counts and count not in counts):
-            spared.add(path)
-    # Features may be as many as the positions, so a tensor that has both says which is which.
-    featured = (dims[p] for p, f in holders.items() if f.is_float and [*f.spans.values()].count(span) == 1)
+    spared = frozenset(path for path in fields if path not in holders and fields[path].is_beside(span))
     values = tuple(field.fillers[spot] for field in holders.values() if spot in field.fillers)
-    dim = next(featured, min(dims.values()))
-    return Padding(spot[0], count, width, dim, spot[1], values, frozenset(dims.items()), frozenset(spared))
+    # Integers may differ, as randomly masked tokens do.
+    altered = any(field.is_float and spot not in field.holding for field in holders.values())
+    all_dims = {path: field.dims_of(span) for path, field in holders.items()}
+    fewest = min(map(len, all_dims.values()))
+    for turn in range(fewest):
+        dims = {path: own[turn] for path, own in all_dims.items()}
+        # Features may be as many as the positions, so a tensor that has both says which is which.
+        featured = (dims[path] for path in dims if holders[path].is_float and len(all_dims[path]) == fewest)
+        dim = next(featured, min(dims.values()))
+        yield Padding(spot[0], count, width, dim, spot[1], values, frozenset(dims.items()), spared, altered)
 
 
-def _is_one_records(path: Path, alone: dict[Path, Tensor], together: dict[Path, Tensor], rows: int) -> bool:
-    """Whether it lies in a container with an entry for each record."""
+def _is_one_records(
+    path: Path, alone: dict[Path, Tensor], together: dict[Path, Tensor], *counts: int
+) -> bool:
+    """Whether it lies in a container with an entry for each record, or for each row."""
 
     def entries(tensors: dict[Path, Tensor], depth: int) -> int:
         return len({other[: depth + 1] for other in tensors if other[:depth] == path[:depth]})
 
-    return any((entries(alone, depth), entries(together, depth)) == (1, rows) for depth in range(len(path)))
+    return any(
+        entries(alone, depth) == 1 and entries(together, depth) in counts for depth in range(len(path))
+    )
 
 
 def _joins(found: list[Padding], path: Path, many: Tensor, rows: int) -> bool:

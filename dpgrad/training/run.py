@@ -41,6 +41,7 @@ from dpgrad.training.matching import Match, Mismatch
 from dpgrad.training.privacy_state import Progress
 from dpgrad.training.settings import Settings
 from dpgrad.training.supply import Supply
+from dpgrad.training.widths import Widths
 
 _SEVERAL_DRAWS = (
     "backward() ran on several batches since the last step. A record may be in more than one of them, so its "
@@ -91,7 +92,7 @@ class Run:
         self._calls = 0  # The forward passes since the last `step`.
         self.memory = None if as_written else Memory(tracker.loss_reduction)
         self._found: Match | Mismatch | None = None  # What the running forward pass is on.
-        self._widths = padded_inputs.Widths()
+        self._widths = Widths()
         self._habits = Habits() if supply is None else supply.habits
         self.skips: deque[bool] = deque()  # Without a supply: whether each coming step only adds to the sum.
         self._position = 0  # The updates made in this epoch.
@@ -120,8 +121,7 @@ class Run:
         shown = padded_inputs.shown(*given)
         if doubt := self._widths.doubt(*given, now.call) or shown.doubt:
             marks.scope_of(found.microbatch).doubt = doubt
-        in_loop = found.by_count or padded_inputs.has_own_mask(arguments)
-        by_mask = rows > found.microbatch.rows if found.paddings else in_loop
+        by_mask = rows > found.microbatch.rows if found.paddings else found.by_count or self._widths.vary
         return now._replace(paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask)
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:

@@ -36,9 +36,9 @@ class Measuring:
     def __call__(self, items: list[Any]) -> tuple[Any, int, tuple[Padding, ...] | None]:
         if not self._may_pad or not isinstance(items, list):
             return *self._batches(items)[:2], ()
-        sizes = [_size(item) for item in items]
+        sizes, count = [_size(item) for item in items], len(items)
         # The trials come first, because the real batch may be a buffer. Records of one size may be paths.
-        tried = [min(sizes)] if min(sizes) < max(sizes) or (self._stretches and len(items) > 1) else []
+        tried = [min(sizes)] if min(sizes) < max(sizes) or (self._stretches and count > 1) else []
         tried += [max(sizes)] if self._stretches and not self._padded and min(sizes) < max(sizes) else []
         trials = [_tensors(row_order.alone(self._collate, items[sizes.index(size)])) for size in tried]
         batch, rows, several = self._batches(items)
@@ -50,7 +50,7 @@ class Measuring:
         self._shapes, self._stretches = shapes, self._stretches or changed
         if self._stretches and not all(trials):  # It fails on a record alone, so nothing shows why.
             return batch, rows, None
-        found = [placing.paddings(alone, tensors, rows, several) for alone in trials]
+        found = [placing.paddings(alone, tensors, rows, count, several) for alone in trials]
         self._padded |= any(found)
         return batch, rows, None if None in found else next(iter(found), ())
 

@@ -312,9 +312,11 @@ def normalising(*, masked):
     return collate
 
 
-def test_a_mask_does_not_hide_a_collate_function_that_computes_across_the_padding():
-    model, items = nn.Linear(3, 2).double(), frames((9, 4, 6))
-    assert_unchecked(model, masked_sum, items, normalising(masked=False), "other values")
+@pytest.mark.parametrize("scale", [1, 1e-8])
+def test_a_mask_does_not_hide_a_collate_function_that_computes_across_the_padding(scale):
+    model, items = nn.Linear(3, 2).double(), [scale * one for one in frames((9, 4, 6))]
+    assert_unchecked(copy.deepcopy(model), masked_sum, items, normalising(masked=False), "other values")
+    assert_refused(model, lambda m, b: m(b["x"]).mean(), items, normalising(masked=False))
 
 
 @pytest.mark.filterwarnings("error:The loss could not be checked")
@@ -379,7 +381,60 @@ def test_padding_in_the_loop_is_found_by_its_mask_beside_the_loaders_own_tensors
         return model(ids, batch[1], mask=ids != 0).square().mean()
 
     model = Net(lambda s, ids, scale, mask: s.table(ids).mean(1) * scale, table=nn.Embedding(40, 4))
-    assert_refused(model, loss, texts(), collate)
+    with pytest.raises(PrivacyError, match="depends on how far .* padded"):
+        reference.run_epoch(*made_private(model, texts(0, range(30, 150)), collate, batch_size=12), loss)
+
+
+@pytest.mark.filterwarnings("error:The loss could not be checked")
+def test_a_mask_that_the_loop_makes_for_records_of_one_size_is_no_padding():
+    def loss(model, batch):
+        mask = torch.ones(batch.shape[:2], dtype=torch.bool)
+        mask[1:, -1] = False
+        return model(batch, mask=mask).square().mean()
+
+    model = Net(lambda s, x, mask: s.last((x * mask[..., None]).mean(1)), last=nn.Linear(3, 2)).double()
+    reference.run_epoch(*made_private(model, frames([4] * 5), None), loss)
+
+
+UNHELPFUL_MASKS = {
+    "that no record fills": lambda ids: (F.pad(ids, (0, 2)), F.pad(ids, (0, 2)) != 0),
+    "of the padding": lambda ids: (ids, ids == 0),
+    "that is added": lambda ids: (ids, -1e9 * (ids == 0)),
+}
+
+
+@pytest.mark.parametrize("name", UNHELPFUL_MASKS)
+def test_padding_in_the_loop_beside_a_mask_that_does_not_show_it_is_not_reported_as_checked(name):
+    def loss(model, batch):
+        ids, mask = UNHELPFUL_MASKS[name](pad_sequence([torch.tensor(ids) for ids in batch], True))
+        return model(ids, mask=mask).square().mean()
+
+    model = Net(lambda s, ids, mask: s.table(ids).mean(1), table=nn.Embedding(40, 4))
+    items = [ids.tolist() for ids in texts(0, range(30, 90))]
+    assert_unchecked(model, loss, items, list, "change in size", 12)
+
+
+def test_padded_targets_do_not_hide_inputs_that_are_padded_as_an_array():
+    def collate(items):
+        return pad_sequence(items, True).numpy(), pad_sequence([ids[: len(ids) // 4] for ids in items], True)
+
+    def loss(model, batch):
+        return model(torch.as_tensor(batch[0])).square().mean()
+
+    model = pooled(lambda s, x: s.table(x))
+    assert_unchecked(model, loss, texts(0, range(30, 90)), collate, "change in size", 12)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_both_paddings_of_a_square_image_are_tried(dim):
+    def collate(items):
+        size = max(one.shape[1] for one in items)
+        return torch.stack([F.pad(one, (0, size - one.shape[1]) * 2) for one in items])
+
+    model = Net(lambda s, x: s.last(x.mean(dim).sum(2)), last=nn.Linear(1, 2))
+    assert_refused(
+        model, lambda m, b: m(b).square().mean(), [torch.randn(1, n, n) for n in (4, 5, 6)], collate
+    )
 
 
 @pytest.mark.filterwarnings("error:The loss could not be checked")
