@@ -1,8 +1,12 @@
 import os
+import secrets
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.support.keys import seeded_keys
 
 settings.register_profile(
     "quick",
@@ -20,8 +24,11 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported.
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded(request):
     torch.manual_seed(0)
+    keys = seeded_keys(request.node.nodeid, os.environ.get("DPGRAD_TEST_KEYS"))
+    with mock.patch.object(secrets, "token_bytes", keys):
+        yield
 
 
 def pytest_runtest_setup(item):

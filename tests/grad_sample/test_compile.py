@@ -56,9 +56,27 @@ def test_poisson_batches_cause_no_recompilation():
     model = models.llama(use_cache=False)
     counter = compile_blocks(model)
     options = {"batch_size": 3, "max_physical_batch_size": 4, "pad_batches": True}
-    private, optimizer, loader = reference.made_private(model, models.tokens(60), **options)
+    # Each record has padding, because transformers drops a mask that hides nothing: see the next test.
+    records = models.tokens(61)
+    padded = {key: values[records["attention_mask"][:, -1] == 0] for key, values in records.items()}
+    private, optimizer, loader = reference.made_private(model, padded, **options)
     reference.run_epoch(private, optimizer, loader, models.own_loss)
     assert (optimizer.steps, counter.frame_count) == (20, 1)
+
+
+def test_a_microbatch_without_padded_tokens_is_exact_in_a_graph_of_its_own():
+    counters, records = [], models.tokens()
+
+    def compiled(model):
+        counters.append(compile_blocks(model))
+        return model
+
+    whole = {key: values[records["attention_mask"].all(1)] for key, values in records.items()}
+    # Four records with padding cannot reach all five microbatches.
+    records = {key: torch.cat([values, *[whole[key]] * 5]) for key, values in records.items()}
+    options = {"max_physical_batch_size": 2, "pad_batches": True, "parallelise": compiled}
+    reference.assert_exact(models.llama(use_cache=False), models.own_loss, records, **options)
+    assert counters[0].frame_count == 2
 
 
 @pytest.mark.parametrize("order", ["before", "after", "in place"])

@@ -6,12 +6,15 @@ import importlib
 import multiprocessing
 import os
 import re
+import secrets
 import signal
 import sys
 import tempfile
 import traceback
 import warnings
 from pathlib import Path
+
+from tests.support.keys import KEY_BYTES, seeded_keys
 
 ROOT = Path(__file__).parents[2]
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -45,7 +48,8 @@ def _run(function, ranks, arguments, timeout):
         processes = []
         for rank in range(ranks):
             own = {"RANK": str(rank), "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": _LOOPBACK}
-            job = module, function.__name__, folder, {**os.environ, **own}, arguments
+            seed = secrets.token_bytes(KEY_BYTES)  # Each rank has keys of its own, as in a real job.
+            job = module, function.__name__, folder, {**os.environ, **own}, seed, arguments
             processes.append(_processes.Process(target=_as_rank, args=job))
             processes[-1].start()
         try:
@@ -68,7 +72,7 @@ def _end_of(log):
     )
 
 
-def _as_rank(module, name, folder, environment, arguments):
+def _as_rank(module, name, folder, environment, seed, arguments):
     import torch
     import torch.distributed as dist
 
@@ -81,6 +85,7 @@ def _as_rank(module, name, folder, environment, arguments):
     faulthandler.enable(log)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    secrets.token_bytes = seeded_keys(seed)
     code = 1
     try:
         dist.init_process_group(
