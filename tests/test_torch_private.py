@@ -167,6 +167,7 @@ def gloo_has_the_groups_timeout():
     group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=123))
     link = torch_private.gloo_beside(group, torch.device("cpu"), "test")
     assert (link.rank(), link.size(), link.options._timeout.seconds) == (group.rank(), 2, 123)
+    torch.distributed.barrier()  # Returning closes the link, on which the other rank may still be connecting.
 
 
 def test_gloo_beside_a_group():
