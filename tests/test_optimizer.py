@@ -111,6 +111,7 @@ class NoSignal(Run):
     ],
 )
 def test_the_noise_is_gaussian_and_has_its_scale(options, std, secure, monkeypatch):
+    # A key of its own: the bound below is 3.5 standard errors, which one key in 2,000 misses by chance.
     monkeypatch.setattr(secrets, "token_bytes", lambda count: bytes(range(count)))
     engine, options = dpgrad.PrivacyEngine(secure_mode=secure), {"max_grad_norm": 0.5, **options}
     run = NoSignal(engine=engine, model=network(10_000), noise_multiplier=3, **options).train(1)

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import random
-import secrets
 import shutil
 import signal
 import socket
@@ -122,8 +121,7 @@ def test_evaluating_between_steps(command, inputs, output, capfd):
     assert losses[-1] == loss_of(output) and all(assert_finished(output, inputs).values())
 
 
-def test_one_rank(command, inputs, output, capsys, monkeypatch):
-    monkeypatch.setattr(secrets, "token_bytes", bytes)
+def test_one_rank(command, inputs, output, capsys):
     assert main(command("--eval-data", inputs / "notes.txt")) == 0
     printed = capsys.readouterr()
     before, after = losses_in(printed.out)

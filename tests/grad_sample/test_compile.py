@@ -10,16 +10,22 @@ from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.tiny import Net, sequences, squares
 
 
-def assert_exact_compiled(model, backend="aot_eager", **options):
+def graphs_of_an_exact_step(
+    model, records, backend="aot_eager", assert_exact=reference.assert_exact, **options
+):
     counters = []
 
     def compiled(model):
         counters.append(compile_blocks(model, backend))
         return model
 
-    options = {"max_physical_batch_size": 3, "pad_batches": True, **options}
-    reference.assert_exact(model, models.own_loss, models.tokens(), parallelise=compiled, **options)
-    assert counters[0].frame_count == 1  # Equal blocks share one graph.
+    assert_exact(model, models.own_loss, records, parallelise=compiled, pad_batches=True, **options)
+    return counters[0].frame_count
+
+
+def assert_exact_compiled(model, backend="aot_eager", **options):
+    graphs = graphs_of_an_exact_step(model, models.tokens(), backend, max_physical_batch_size=3, **options)
+    assert graphs == 1  # Equal blocks share one graph.
 
 
 @pytest.mark.parametrize(("fused", "strategy"), [(False, "two_pass"), (True, "one_pass")])
@@ -37,15 +43,8 @@ def test_with_activation_checkpointing():
 
 
 def test_users_share_one_graph_however_their_records_are_grouped():
-    counters = []
-
-    def compiled(model):
-        counters.append(compile_blocks(model, "aot_eager"))
-        return model
-
-    options = {"max_physical_batch_size": 5, "pad_batches": True, "parallelise": compiled}
-    units.assert_exact(models.llama(use_cache=False), models.own_loss, models.tokens(12), **options)
-    assert counters[0].frame_count == 1
+    options = {"max_physical_batch_size": 5, "assert_exact": units.assert_exact}
+    assert graphs_of_an_exact_step(models.llama(use_cache=False), models.tokens(12), **options) == 1
 
 
 def test_the_default_backend():
@@ -65,18 +64,11 @@ def test_poisson_batches_cause_no_recompilation():
 
 
 def test_a_microbatch_without_padded_tokens_is_exact_in_a_graph_of_its_own():
-    counters, records = [], models.tokens()
-
-    def compiled(model):
-        counters.append(compile_blocks(model))
-        return model
-
+    records = models.tokens()
     whole = {key: values[records["attention_mask"].all(1)] for key, values in records.items()}
     # Four records with padding cannot reach all five microbatches.
     records = {key: torch.cat([values, *[whole[key]] * 5]) for key, values in records.items()}
-    options = {"max_physical_batch_size": 2, "pad_batches": True, "parallelise": compiled}
-    reference.assert_exact(models.llama(use_cache=False), models.own_loss, records, **options)
-    assert counters[0].frame_count == 2
+    assert graphs_of_an_exact_step(models.llama(use_cache=False), records, max_physical_batch_size=2) == 2
 
 
 @pytest.mark.parametrize("order", ["before", "after", "in place"])
