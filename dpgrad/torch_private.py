@@ -155,6 +155,11 @@ def gloo_beside(group: Any, device: torch.device, name: str) -> Any:
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 
+def gloo_barrier(group: Any) -> Any:
+    """A barrier, under way, on the group's gloo backend. The public call prefers a GPU's backend."""
+    return group._get_backend(torch.device("cpu")).barrier()
+
+
 @contextlib.contextmanager
 def quiet_vmap() -> Iterator[None]:
     """`torch.vmap` does not warn of an operation that it has to loop over."""

@@ -194,4 +194,6 @@ epsilon = trainer.privacy_engine.get_epsilon(DELTA)
 say(f"Held-out loss with LoRA: {held_out_loss(model):.3f}, at epsilon {epsilon:.2f}")
 
 if dist.is_initialized():
+    last = dist.barrier(async_op=True)  # Kept, so that gloo's threads have nothing to free as Python exits.
+    last.wait()
     dist.destroy_process_group()

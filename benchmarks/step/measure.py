@@ -16,6 +16,7 @@ from benchmarks.first_step import runs_checks
 from benchmarks.flops import Flops
 from benchmarks.step.contenders import OURS, PEERS, stepper
 from benchmarks.step.workloads import WORKLOADS, Workload
+from dpgrad.distributed.leaving import leave_job
 
 
 def seconds(
@@ -89,7 +90,7 @@ def main(request: dict[str, Any], path: Path) -> None:
     if rank == 0:
         path.write_text(json.dumps(result))
     if dist.is_initialized():
-        dist.destroy_process_group()
+        leave_job()
 
 
 if __name__ == "__main__":

@@ -96,7 +96,8 @@ def _as_rank(module, name, folder, environment, seed, arguments):
             timeout=datetime.timedelta(seconds=180),
         )
         getattr(importlib.import_module(module), name)(*arguments)
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         code = 0
     except BaseException:
         traceback.print_exc()

@@ -19,6 +19,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from dpgrad import PrivacyError
 from dpgrad.cli.problems import Problem
+from dpgrad.distributed.leaving import leave_job
 
 Work = Callable[[Any, torch.device], None]
 _T = TypeVar("_T")
@@ -139,8 +140,7 @@ def _as_rank(work: Work, prepare: Callable[[], Any], meeting_point: str) -> None
     dist.init_process_group(backend, init_method=meeting_point, rank=rank, world_size=ranks)
     if (job := prepare()) is not None:
         _run(work, job, device)
-    dist.barrier()
-    dist.destroy_process_group()
+    leave_job()
 
 
 def _run(work: Work, job: Any, device: torch.device) -> None:
