@@ -358,9 +358,12 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """One below those that the system hands out, which another test's ranks could get in the meantime."""
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", port))
+            return port
+    pytest.fail("No port is free.")
 
 
 @forks
