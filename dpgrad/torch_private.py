@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces. tests/test_torch_private.py pins each one's behaviour."""
+"""Every use of others' private interfaces. tests/test_torch_private.py pins each one's behaviour."""
 
 import contextlib
 import functools
@@ -52,6 +52,15 @@ def in_backward() -> bool:
 def accumulates() -> bool:
     """Whether the current backward pass fills `.grad` everywhere, unlike `autograd.grad` or `inputs=`."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def running_node() -> Any:
+    """The autograd node that backward is at, also within its hooks."""
+    return torch._C._current_autograd_node()
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return bool(node.name() == "CheckpointFunctionBackward")
 
 
 def keeps_graph() -> bool:
@@ -208,6 +217,11 @@ def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
+
+
+def experts_gate(module: Any) -> Callable[[Tensor], Tensor] | None:
+    """What all of transformers' implementations of experts call between the two projections."""
+    return getattr(module, "_apply_gate", None)
 
 
 def is_ddp_sink(node: Any) -> bool:

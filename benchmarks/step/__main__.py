@@ -71,7 +71,7 @@ def main() -> None:
             continue
         if options.only != "memory":
             rounds = options.rounds or (3 if workload.large else 9)
-            comparable = workload.target and workload.ranks == 1 and not workload.records_by_user
+            comparable = workload.ranks == 1 and not workload.records_by_user
             with_peers = comparable and not options.no_opacus
             contenders = [PLAIN, OURS, *(PEERS if with_peers else ())]
             turns = [rounds, max(rounds // 3, 1)]

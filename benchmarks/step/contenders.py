@@ -41,7 +41,7 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
         shared["user_ids"] = [user for user, count in enumerate(counts) for _ in range(count)]
         shared["max_records_per_user"] = max(counts)
     if contender == OURS:
-        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, strategy=workload.strategy)
+        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **workload.options)
     elif contender in PEERS:
         import opacus
 

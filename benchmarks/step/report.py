@@ -31,21 +31,12 @@ def line(name: str, row: dict[str, Any]) -> str:
         f"{statistics.median(row['seconds'][PLAIN]):.2f} s" if "seconds" in row else "",
         *(_time(row, contender) for contender in (OURS, *PEERS)),
         *(f"{sizes[OURS][key] / sizes[PLAIN][key]:.2f}" if sizes else "" for key in ("bytes", "flops")),
-        "{:.2f}, {:.2f}".format(*workload.target) if workload.target else "",
     ]
     return f"| {' | '.join(cells)} |"
 
 
 def table(results: dict[str, Any]) -> str:
-    heads = [
-        "Workload",
-        "Non-private step",
-        "dpgrad time",
-        *PEERS,
-        "dpgrad memory",
-        "dpgrad FLOPs",
-        "Goal: time, memory",
-    ]
+    heads = ["Workload", "Non-private step", "dpgrad time", *PEERS, "dpgrad memory", "dpgrad FLOPs"]
     rows = [line(name, results["workloads"][name]) for name in WORKLOADS if results["workloads"].get(name)]
     return "\n".join([f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", *rows, ""])
 
@@ -53,11 +44,7 @@ def table(results: dict[str, Any]) -> str:
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = {
-        n: row
-        for n, w in WORKLOADS.items()
-        if w.target and "seconds" in (row := results["workloads"].get(n, {}))
-    }
+    rows = {name: row for name in WORKLOADS if "seconds" in (row := results["workloads"].get(name, {}))}
     figure = Figure(figsize=(9, 1.2 + 0.55 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for offset, (contender, colour) in enumerate(

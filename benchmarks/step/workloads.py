@@ -1,7 +1,7 @@
 """The models and batches. Weights and data are random: neither changes what a step costs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,8 @@ class Workload:
     title: str
     model: Callable[[], nn.Module]
     data: Callable[[], tuple[Tensor, Tensor]]  # Inputs and targets, one row per record.
-    target: tuple[float, float] | None = None  # Time and peak memory, over the non-private step's.
     ranks: int = 1
-    strategy: str = "auto"
+    options: dict[str, Any] = field(default_factory=dict)  # For `make_private`.
     large: bool = False  # Timed for fewer rounds.
     records_by_user: tuple[int, ...] = ()  # If the units are users: how many records each has.
 
@@ -68,14 +67,25 @@ billion = partial(
 )
 
 
-def smol_with_lora() -> Logits:
+def narrow(kind: str, layers: int = 4, vocabulary: int = 8192, **config: Any) -> Logits:
+    sizes = {
+        "hidden_size": 384,
+        "intermediate_size": 1024,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+    }
+    shape = {"num_hidden_layers": layers, "vocab_size": vocabulary, "head_dim": 64}
+    return Logits(_transformer("AutoModelForCausalLM", kind, use_cache=False, **sizes | shape | config))
+
+
+def with_lora(build: Callable[[], Logits]) -> Logits:
     import peft
 
-    return Logits(peft.get_peft_model(smol().model, peft.LoraConfig(r=16, target_modules="all-linear")))
+    return Logits(peft.get_peft_model(build().model, peft.LoraConfig(r=16, target_modules="all-linear")))
 
 
-def checkpointed_llama() -> Logits:
-    model = llama(6)
+def checkpointed(build: Callable[[], Logits]) -> Logits:
+    model = build()
     checkpoint_activations(model.model)
     return model
 
@@ -142,51 +152,48 @@ def images(records: int, channels: int, side: int) -> tuple[Tensor, Tensor]:
     return torch.randn(records, channels, side, side), torch.randint(10, (records,))
 
 
-_smol_text = partial(text, 16, 128, 49152)
+_text, _smol_text = partial(text, 16, 128), partial(text, 16, 128, 49152)
+_checkpointed = partial(checkpointed, partial(narrow, "llama", 8)), partial(text, 4, 512)
+_experts = {"num_experts": 16, "moe_intermediate_size": 384, "num_experts_per_tok": 2}
 TABLE = {
-    "llama-16x128": Workload("3-layer Llama, 16×128", llama, partial(text, 16, 128), (1.10, 1.10)),
-    "llama-4x512": Workload("3-layer Llama, 4×512", llama, partial(text, 4, 512), (1.10, 1.10)),
-    "llama-1x2048": Workload("3-layer Llama, 1×2048", llama, partial(text, 1, 2048), (1.10, 1.10)),
-    "users": Workload(
-        "3-layer Llama, 4 users of 4×128",
-        llama,
-        partial(text, 16, 128),
-        (1.15, 1.10),
-        records_by_user=(4,) * 4,
-    ),
+    "llama-16x128": Workload("3-layer Llama, 16×128", llama, _text),
+    "llama-4x512": Workload("3-layer Llama, 4×512", llama, partial(text, 4, 512)),
+    "llama-1x2048": Workload("3-layer Llama, 1×2048", llama, partial(text, 1, 2048)),
+    "users": Workload("3-layer Llama, 4 users of 4×128", llama, _text, records_by_user=(4,) * 4),
     "users-unequal": Workload(
-        "3-layer Llama, 7 users of 1 to 4×128",
-        llama,
-        partial(text, 16, 128),
-        records_by_user=(4, 3, 3, 2, 2, 1, 1),
+        "3-layer Llama, 7 users of 1 to 4×128", llama, _text, records_by_user=(4, 3, 3, 2, 2, 1, 1)
     ),
-    "smol": Workload("SmolLM2-135M, 16×128", smol, _smol_text, (1.15, 1.15), large=True),
-    "smol-fsdp": Workload(
-        "SmolLM2-135M, 16×128, two FSDP2 ranks", smol, _smol_text, (1.15, 1.15), 2, large=True
+    "checkpointed-auto": Workload("Narrow 8-layer Llama, checkpointed, 4×512", *_checkpointed),
+    "checkpointed-per-layer": Workload(
+        "The same, with per-layer bounds", *_checkpointed, options={"clipping": "per_layer"}
     ),
-    "smol-lora": Workload(
-        "SmolLM2-135M with LoRA, 16×128", smol_with_lora, _smol_text, (1.05, 1.05), large=True
+    "experts": Workload(
+        "Narrow Qwen3-MoE, 2 of 16 experts, 16×128", partial(narrow, "qwen3_moe", **_experts), _text
     ),
-    "gpt2": Workload("GPT-2, 16×128", gpt2, partial(text, 16, 128, 50257), (1.15, 1.15), large=True),
-    "bert": Workload("BERT-base, 16×128", bert, partial(text, 16, 128, 30522, 2), (1.15, 1.15), large=True),
-    "vit": Workload(
-        "ViT-base, 11 images of 197 tokens", vit, partial(images, 11, 3, 224), (1.15, 1.15), large=True
+    "gemma": Workload(
+        "Narrow Gemma3, vocabulary 32,768, 16×128",
+        partial(narrow, "gemma3_text", vocabulary=32768),
+        partial(text, 16, 128, 32768),
     ),
-    "cnn": Workload("Small CNN, 2048 images of 28×28", small_cnn, partial(images, 2048, 1, 28), (1.30, 1.50)),
-    "resnet": Workload(
-        "ResNet-18 (GroupNorm), 16 images of 224×224", resnet18, partial(images, 16, 3, 224), (1.30, 1.50)
-    ),
+    "lora": Workload("Narrow Llama with LoRA, 16×128", partial(with_lora, partial(narrow, "llama")), _text),
+    "smol": Workload("SmolLM2-135M, 16×128", smol, _smol_text, large=True),
+    "smol-fsdp": Workload("SmolLM2-135M, 16×128, two FSDP2 ranks", smol, _smol_text, ranks=2, large=True),
+    "smol-lora": Workload("SmolLM2-135M with LoRA, 16×128", partial(with_lora, smol), _smol_text, large=True),
+    "gpt2": Workload("GPT-2, 16×128", gpt2, partial(text, 16, 128, 50257), large=True),
+    "bert": Workload("BERT-base, 16×128", bert, partial(text, 16, 128, 30522, 2), large=True),
+    "vit": Workload("ViT-base, 11 images of 197 tokens", vit, partial(images, 11, 3, 224), large=True),
+    "cnn": Workload("Small CNN, 2048 images of 28×28", small_cnn, partial(images, 2048, 1, 28)),
+    "resnet": Workload("ResNet-18 (GroupNorm), 16 images of 224×224", resnet18, partial(images, 16, 3, 224)),
     "checkpointed": Workload(
         "6-layer Llama, checkpointed, 1×2048, two passes",
-        checkpointed_llama,
+        partial(checkpointed, partial(llama, 6)),
         partial(text, 1, 2048),
-        (1.70, 1.15),
-        strategy="two_pass",
+        options={"strategy": "two_pass"},
         large=True,
     ),
     "small": Workload("3-layer Llama, 4×128", llama, partial(text, 4, 128)),
     "batch-x10": Workload("3-layer Llama, 40×128", llama, partial(text, 40, 128), large=True),
     "length-x10": Workload("3-layer Llama, 4×1280", llama, partial(text, 4, 1280), large=True),
 }
-ON_REQUEST = {"llama-1b": Workload("Llama 1B, 8×1024", billion, partial(text, 8, 1024, 128256), (1.10, 1.10))}
+ON_REQUEST = {"llama-1b": Workload("Llama 1B, 8×1024", billion, partial(text, 8, 1024, 128256))}
 WORKLOADS = TABLE | ON_REQUEST

@@ -35,7 +35,11 @@ class Hosts:
     def alone(self) -> bool:
         return not self._links
 
-    def extremes(self, values: Sequence[float]) -> list[tuple[float, float]]:
+    def highest(self, value: float) -> float:
+        """Its messages have tags of their own, and so are never taken for those of `extremes`."""
+        return value if self.alone else self.extremes([value], first_tag=64)[0][1]
+
+    def extremes(self, values: Sequence[float], first_tag: int = 0) -> list[tuple[float, float]]:
         """Each value's lowest and highest over all ranks, in log2(ranks) exchanges."""
         highest = np.array([values, [-value for value in values]], dtype=np.float64)
         theirs = np.empty_like(highest)
@@ -43,8 +47,9 @@ class Hosts:
             for link in self._links:
                 rank, ranks = link.rank(), link.size()
                 for turn in range((ranks - 1).bit_length()):
-                    receiving = link.recv([torch.from_numpy(theirs)], (rank - 2**turn) % ranks, turn)
-                    sending = link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, turn)
+                    tag = first_tag + turn
+                    receiving = link.recv([torch.from_numpy(theirs)], (rank - 2**turn) % ranks, tag)
+                    sending = link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, tag)
                     sending.wait()
                     receiving.wait()
                     self._recent.append((sending, receiving))

@@ -17,7 +17,7 @@ from dpgrad.forms.base import (
     sketch_of,
     tensors_of,
 )
-from dpgrad.forms.ghost import shared_grams
+from dpgrad.forms.grams import shared_grams
 from dpgrad.forms.outer import OuterForm
 from dpgrad.forms.pieces import Alike, by_units, merge_by_piece
 from dpgrad.forms.products import wide

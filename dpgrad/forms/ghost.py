@@ -16,44 +16,26 @@ The torch path cannot shorten its inner products, and takes the second bound wit
 starts its tensor cores afresh every few columns, and takes the smaller of the two as they come.
 """
 
-import contextlib
-import contextvars
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dpgrad.forms.grams import TILE, Block, gram_blocks, remembered_blocks, shared_cache
 from dpgrad.forms.products import (
     ROUNDING,
     lengths,
     loss_per_term,
-    on_tensor_cores,
-    product,
     underflow_losses,
-    widen,
 )
 from dpgrad.forms.sums import Tensors, suits_kernels
 from dpgrad.kernels import Kernel, Random
 
-_Block = tuple[Tensor, int, int]  # Of Gram matrices, with its first row and the end of its columns.
-
-# No Gram temporary is larger than [B, _TILE, _TILE], or than _TOGETHER values.
-_TILE, _TOGETHER = 512, 1 << 24
+# No Gram temporary is larger than [B, TILE, TILE], or than this many values.
+_TOGETHER = 1 << 24
 # A wider factor is measured in parts. Each gives some rows of the gradient, so their squares add up.
 _WIDEST = 4096
-
-_last_gram: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("last_gram", default=None)
-
-
-@contextlib.contextmanager
-def shared_grams(cache: list[Any]) -> Iterator[None]:
-    """Let consecutive forms with one right factor (q, k and v; gate and up) share its Gram matrix."""
-    token = _last_gram.set(cache)
-    try:
-        yield
-    finally:
-        _last_gram.reset(token)
 
 
 def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
@@ -83,24 +65,23 @@ def _sums(lefts: Tensors, rights: Tensors) -> Tensor:
     widest = max(part, rights[0].shape[2])
     pairs = [(own, right) for left, right in zip(lefts, rights, strict=True) for own in left.split(part, 2)]
     # An accelerator takes many parts side by side, to save launches. A CPU keeps one in its cache.
-    size = 1 if lefts[0].is_cpu else max(_TOGETHER // max(records * min(count, _TILE) ** 2, 1), 1)
-    cache = _last_gram.get()
-    cache = [] if cache is None else cache
+    size = 1 if lefts[0].is_cpu else max(_TOGETHER // max(records * min(count, TILE) ** 2, 1), 1)
+    cache = shared_cache()
     results = []
     for start in range(0, len(pairs), size):
-        left_blocks = [_gram_blocks(left) for left, _ in pairs[start : start + size]]
-        right_blocks = [_remembered_blocks(right, cache) for _, right in pairs[start : start + size]]
+        left_blocks = [gram_blocks(left) for left, _ in pairs[start : start + size]]
+        right_blocks = [remembered_blocks(right, cache) for _, right in pairs[start : start + size]]
         results.append(_part_sums(_side_by_side(left_blocks), _side_by_side(right_blocks), loss, widest))
     return torch.cat(results, 1).view(3, len(lefts), len(pairs) // len(lefts), records).sum(2)
 
 
-def _side_by_side(sources: Iterable[Iterable[_Block]]) -> Iterator[_Block]:
+def _side_by_side(sources: Iterable[Iterable[Block]]) -> Iterator[Block]:
     for first, *others in zip(*sources, strict=True):
         block, start, end = first
         yield torch.cat([block, *(other[0] for other in others)]) if others else block, start, end
 
 
-def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float, widest: int) -> Tensor:
+def _part_sums(lefts: Iterable[Block], rights: Iterable[Block], loss: float, widest: int) -> Tensor:
     """`_sums` for one part. Its `shares` would make each position equally long in both factors."""
     terms, sizes, diagonals, shares = [], [], [], []
     for (left_BTS, start, end), (right_BTS, _, _) in zip(lefts, rights, strict=True):
@@ -127,32 +108,6 @@ def _part_sums(lefts: Iterable[_Block], rights: Iterable[_Block], loss: float, w
     losses_B = underflow_losses(lengths_2BT.sum((0, 2)), widest, plain_B.dtype)
     losses_B.add_(torch.fmin(plain_B, frobenius_B), alpha=loss)
     return torch.stack([torch.stack(terms).sum(0), plain_B, losses_B])
-
-
-def _remembered_blocks(factor_BTD: Tensor, cache: list[Any]) -> Iterable[_Block]:
-    if factor_BTD.shape[1] > _TILE:
-        return _gram_blocks(factor_BTD)
-    if not (cache and _same(cache[0], factor_BTD)):
-        cache[:] = factor_BTD, list(_gram_blocks(factor_BTD))
-    return cache[1]
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    places = [(t.storage_offset(), t.shape, t.stride(), t.dtype) for t in (first, second)]
-    return first.untyped_storage() is second.untyped_storage() and places[0] == places[1]
-
-
-def _gram_blocks(factor_BTD: Tensor) -> Iterator[_Block]:
-    """Blocks that cover the lower half of the Gram matrices. Each strip starts from the diagonal."""
-    factor = factor_BTD if on_tensor_cores(factor_BTD, factor_BTD) else widen(factor_BTD)
-    count = factor.shape[1]
-    # Narrow strips skip more of the upper half, but keep neither an accelerator nor the cache busy.
-    strips = min(count // 32, 4) if factor.is_cpu else 1
-    height = min(-(-count // (8 * max(strips, 1))) * 8, _TILE)
-    for start in range(0, count, height):
-        stop = min(start + height, count)
-        for end in range(stop, 0, -_TILE):
-            yield product(factor[:, start:stop], factor[:, max(end - _TILE, 0) : end].mT), start, end
 
 
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:

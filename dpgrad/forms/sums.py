@@ -90,18 +90,29 @@ def _add_each_outer(
     outs: Tensors, lefts: Tensors, rights: Tensors, weights: Sequence[Weights], overwrite: bool
 ) -> Tensors:
     for out, left, right, own in zip(outs, lefts, rights, weights, strict=True):
-        _add_outer(out.view(left.shape[2], right.shape[2]), left, right, own, overwrite)
+        add_in_runs([out.view(left.shape[2], right.shape[2])], left, right, own, overwrite, [len(left)])
     return outs
 
 
-def _add_outer(out_PD: Tensor, left: Tensor, right: Tensor, weights: Weights, overwrite: bool) -> None:
-    beta = 0 if overwrite else 1
+def add_in_runs(
+    outs: Tensors, left: Tensor, right: Tensor, weights: Weights, overwrite: bool, counts: list[int]
+) -> None:
+    """The weighted sum of outer products by torch. Each output `[P, D]` takes the next so many records."""
+    beta, dtype = 0 if overwrite else 1, outs[0].dtype
     pair, place = [left, right], int(left.shape[2] > right.shape[2])  # Scale the smaller factor.
     small, pair[1 - place] = pair[place], weights.cleaned(pair[1 - place])
-    if not (on_tensor_cores(left, right) and out_PD.dtype == torch.float32):
+
+    def runs(factors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        rows = [count * left.shape[1] for count in counts]
+        lefts, rights = (
+            [f.flatten(0, 1)] if len(rows) == 1 else f.flatten(0, 1).split(rows) for f in factors
+        )
+        return zip(outs, lefts, rights, strict=True)
+
+    if not (on_tensor_cores(left, right) and dtype == torch.float32):
         pair[place] = weights.times(small)
-        left_NP, right_ND = (factor.flatten(0, 1).to(out_PD.dtype) for factor in pair)
-        out_PD.addmm_(left_NP.T, right_ND, beta=beta)
+        for out_PD, left_NP, right_ND in runs([factor.to(dtype) for factor in pair]):
+            out_PD.addmm_(left_NP.T, right_ND, beta=beta)
         return
     # Rounding the scaled factor to bfloat16 would release another gradient than was measured. So a second
     # product takes away what the rounding added.
@@ -109,8 +120,8 @@ def _add_outer(out_PD: Tensor, left: Tensor, right: Tensor, weights: Weights, ov
     rounded = torch.mul(small, weights_B11, out=torch.empty_like(small))
     excess = torch.addcmul(rounded, small, weights_B11, value=-1, out=torch.empty_like(small))
     for pair[place], sign in ((rounded, 1), (excess, -1)):
-        left_NP, right_ND = (factor.flatten(0, 1) for factor in pair)
-        torch.addmm(out_PD, left_NP.T, right_ND, torch.float32, beta=beta, alpha=sign, out=out_PD)
+        for out_PD, left_NP, right_ND in runs(pair):
+            torch.addmm(out_PD, left_NP.T, right_ND, torch.float32, beta=beta, alpha=sign, out=out_PD)
         beta = 1
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,7 +34,7 @@ from dpgrad.grad_sample.grouping import Grouping
 class Phase(enum.Enum):
     OPEN = enum.auto()  # No gradient has come yet.
     REACHED = enum.auto()  # It holds forms, and more may come.
-    SUMMED = enum.auto()  # Two passes have used its forms up, ahead of the step.
+    SUMMED = enum.auto()  # Backward itself adds its forms to the sum, ahead of the step.
     TAKEN = enum.auto()  # A step has it.
 
 
@@ -58,13 +59,13 @@ class Batch:
         if grouping is not None:
             self.units, self.real = len(grouping.records_each), grouping.real
             scales = [scale / count for count in grouping.records_each]
-            self.scale = torch.tensor(scales, dtype=self._dtype(), device="cpu").to(
+            self.scale = torch.tensor(scales, dtype=self._dtype, device="cpu").to(
                 topology.device, non_blocking=True
             )
         self.calls = 0
+        self.timed = False  # Whether the clock may choose between ways that round differently.
         self.scope = Scope(rows)  # Its microbatch's, if that is known.
         self.backlog = Backlog(topology.parameters[0])
-        self._receiver: Callable[[int, Form], None] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -72,12 +73,14 @@ class Batch:
         self.phase = Phase.OPEN
         self.held: dict[int, list[Form]] = {}
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
+        self.settled: dict[int, Tensor] = {}  # The final measures `[2, B]` of single parameters.
+        self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.
         self.refusal: str | None = None
         self.doubt: str | None = "no gradient came through the model's outputs"  # Why the loss is unchecked.
         self.judged = False
         self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
-        self._versions: list[tuple[int, weakref.ref[Tensor], int]] = []
+        self._versions: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}
 
     @property
     def real_records(self) -> int:
@@ -90,59 +93,62 @@ class Batch:
         """Whether it is too late for another gradient."""
         return self.phase is Phase.SUMMED or self.phase is Phase.TAKEN
 
-    @property
-    def is_diverted(self) -> bool:
-        return self._receiver is not None
-
     @contextlib.contextmanager
     def diverted(self, receiver: Callable[[int, Form], None]) -> Iterator[None]:
-        """Meanwhile each form goes to `receiver`, and is not held."""
-        self._receiver = receiver
+        self.receiver = receiver
         try:
             yield
         finally:
-            self._receiver = None
+            self.receiver = None
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
+    def refuse_late(self, index: int) -> None:
+        self.refuse(
+            f"A gradient reached `{self.topology.names[index]}` after its batch was clipped: from a second "
+            "backward(), from a loss on activations that the model does not return, or from a use that the "
+            "first batch did not show. Add the losses up and call backward() once before step(), with "
+            'strategy="one_pass".'
+        )
+
     def add(self, index: int, form: Form, *, only_use: bool) -> None:
         if self.grouping is not None:
             form = self.grouping.applied(form, self.topology.device)
-        if self._receiver is not None:
-            self._receiver(index, cheapest(form))
+        if self.receiver is not None:
+            self.receiver(index, cheapest(form))
         elif self.summed:
-            self.refuse(
-                f"A gradient reached `{self.topology.names[index]}` after its batch was clipped: from a "
-                "second backward(), or from a loss on activations that the model does not return. Add the "
-                'losses up and call backward() once before step(), with strategy="one_pass".'
-            )
+            self.refuse_late(index)
         else:
-            form = cheapest(form)
-            self.hold(index, form)
-            # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU
-            # takes all equal layers at once instead.
-            if only_use and not has_group(form):
-                self.measure_now(form)
+            self.hold(index, cheapest(form), only_use=only_use)
 
-    def hold(self, index: int, form: Form) -> None:
+    def hold(self, index: int, form: Form, *, only_use: bool = False) -> None:
         self.held.setdefault(index, []).append(form)
         self._measures_2LB = None
-        self._versions += [
-            (index, weakref.ref(tensor), torch_private.version(tensor)) for tensor in tensors_of(form)
-        ]
+        self._versions.setdefault(index, []).extend(
+            [(weakref.ref(tensor), torch_private.version(tensor)) for tensor in tensors_of(form)]
+        )
+        # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU takes all equal
+        # layers at once instead.
+        if only_use and not has_group(form):
+            self.measure_now(form)
+
+    def let_go(self, index: int) -> list[Form]:
+        self._versions.pop(index, None)
+        return self.held.pop(index, [])
 
     def refuse_changed_factors(self) -> None:
         """A form may hold the user's own input, and must release the gradient that was measured."""
-        for index, reference, version in self._versions:
-            if (tensor := reference()) is not None and torch_private.version(tensor) != version:
-                raise PrivacyError(
-                    f"An input or a gradient of the layer of `{self.topology.names[index]}` was changed in "
-                    "place between backward() and step(). Change a copy, or wait until after step()."
-                )
+        for index, versions in self._versions.items():
+            for reference, version in versions:
+                if (tensor := reference()) is not None and torch_private.version(tensor) != version:
+                    raise PrivacyError(
+                        f"An input or a gradient of the layer of `{self.topology.names[index]}` was changed "
+                        "in place between backward() and step(). Change a copy, or wait until after step()."
+                    )
 
     def measure_now(self, form: Form) -> tuple[Tensor, Tensor]:
-        with shared_grams(self.grams):
+        with shared_grams(self.grams, timed=self.timed):
             return measures_of(form)
 
     def measure_groups(self) -> None:
@@ -153,19 +159,35 @@ class Batch:
     def measures(self) -> Tensor:
         """`[2, L, B]`: the squared norms and squared magnitudes of the units' own gradients."""
         if self._measures_2LB is None:
-            self.grams.clear()
-            device, dtype = self.topology.device, self._dtype()
-            zeros_B = torch.zeros(self.units, dtype=dtype, device=device)
             self.measure_groups()
-            with full_precision(device):
-                pairs = [self._measure(index) or (zeros_B, zeros_B) for index in self.indices]
-                if any(pair[0].device != device for pair in pairs):  # The model spans several devices.
-                    pairs = [(squares.to(device), magnitudes.to(device)) for squares, magnitudes in pairs]
-                squares_LB, magnitudes_LB = (torch.stack(side).to(dtype) for side in zip(*pairs, strict=True))
-                own_2LB = torch.stack([squares_LB, magnitudes_LB.square()])
-                self._measures_2LB = tensor_parallel.complete(self.topology, self.indices, own_2LB, self.held)
+            rest = [index for index in self.indices if index not in self.settled]
+            if len(rest) == len(self.indices):
+                self._measures_2LB = self._measures_of(rest)
+            else:
+                others = dict(zip(rest, self._measures_of(rest).unbind(1), strict=True)) if rest else {}
+                others |= self.settled
+                self._measures_2LB = torch.stack([others[index] for index in self.indices], 1)
+            self.grams.clear()
         return self._measures_2LB * self.scale**2
 
+    def settle(self, indices: list[int]) -> Tensor:
+        """`measures` for some parameters, which must get no further form."""
+        measures_2LB = self._measures_of(indices)
+        self.settled.update(zip(indices, measures_2LB.unbind(1), strict=True))
+        return measures_2LB * self.scale**2
+
+    def _measures_of(self, indices: list[int]) -> Tensor:
+        device, dtype = self.topology.device, self._dtype
+        zeros_B = torch.zeros(self.units, dtype=dtype, device=device)
+        with full_precision(device), shared_grams(self.grams, timed=self.timed):
+            pairs = [self._measure(index) or (zeros_B, zeros_B) for index in indices]
+            if any(pair[0].device != device for pair in pairs):  # The model spans several devices.
+                pairs = [(squares.to(device), magnitudes.to(device)) for squares, magnitudes in pairs]
+            squares_LB, magnitudes_LB = (torch.stack(side).to(dtype) for side in zip(*pairs, strict=True))
+            own_2LB = torch.stack([squares_LB, magnitudes_LB.square()])
+            return tensor_parallel.complete(self.topology, indices, own_2LB, self.held)
+
+    @functools.cached_property
     def _dtype(self) -> torch.dtype:
         dtypes = {self.topology.parameters[index].dtype for index in self.indices}
         return torch.float64 if dtypes == {torch.float64} else torch.float32

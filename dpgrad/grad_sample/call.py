@@ -1,8 +1,9 @@
 """One private forward pass, and the autograd nodes through which its backward pass hands over forms."""
 
+import contextlib
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,10 +48,12 @@ class Call:
         self.failures: dict[int, nn.Module | None] = {}
         # The calls through which each parameter was used: their module, and their key in the plan.
         self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
+        self.written_out: set[int] = set()  # The parameters whose `copies` got a gradient.
         self.verifying = on_backward is None  # Only then is `touched` filled.
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
+        self._repeating = False
         self._watched: deque[tuple[Tensor, list[float]]] = deque()
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
@@ -82,7 +85,20 @@ class Call:
                 "of gradients are not supported. Remove the gradient penalty from the loss."
             )
             return False
-        return backprop is not None and torch_private.accumulates()
+        return backprop is not None and self.accumulates()
+
+    def accumulates(self) -> bool:
+        """Whether the running backward pass is for the parameters."""
+        return self._repeating or torch_private.accumulates()
+
+    @contextlib.contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Meanwhile a backward pass is for the parameters even if it goes to chosen nodes only."""
+        self._repeating = True
+        try:
+            yield
+        finally:
+            self._repeating = False
 
     def deliver(self, receiver: Receiver, inputs: list[Tensor], backprop: Tensor) -> None:
         self.on_backward(self)
@@ -96,7 +112,7 @@ class Call:
             self._watch(backprop)
         elif self.plan.overwrites_gradients:
             backprop = backprop.clone()
-        if self.verifying or not (on_gpu and not self.batch.is_diverted and backlog.takes(backprop)):
+        if self.verifying or not (on_gpu and self.batch.receiver is None and backlog.takes(backprop)):
             self.deliver(receiver, [inputs], backprop)
             return
         self.on_backward(self)
@@ -125,10 +141,21 @@ class Call:
             backprop, before = self._watched.popleft()
             self.plan.overwrites_gradients |= _fingerprint(backprop) != before
 
-    def copies(self, index: int, parameter: Tensor) -> Tensor:
-        """`[B, *shape]`: one view of the parameter per record, whose gradient becomes a dense form."""
-        views = parameter.detach().expand(max(self.rows, 1), *parameter.shape)
-        return self.tapped(lambda: views, [], lambda call, _, sums: call.add(index, DenseForm(sums)))
+    def copies(self, index: int, values: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`[B, *shape]`: one view of a parameter per record, whose gradient becomes a dense form.
+
+        The `values` may be the parameter's in another shape, whose dimensions have to be put in this `order`.
+        """
+
+        def receive(call: Call, _: list[Tensor], sums: Tensor) -> None:
+            if order is not None:
+                shape = call.structure.topology.places[index].shape
+                sums = sums.permute(0, *(dim + 1 for dim in order)).reshape(len(sums), *shape)
+            call.written_out.add(index)
+            call.add(index, DenseForm(sums))
+
+        views = values.detach().expand(max(self.rows, 1), *values.shape)
+        return self.tapped(lambda: views, [], receive)
 
 
 def _fingerprint(tensor: Tensor) -> list[float]:

@@ -115,6 +115,11 @@ def _picked(leaf: Any, dim: int | None, records: list[int]) -> Any:
     return leaf
 
 
+def sizes_per_row(arguments: Any, rows: int) -> list[int]:
+    """How many values each tensor has for one row."""
+    return [t.numel() // (rows if rows and rows in t.shape else 1) for t in trees.tensors(arguments)]
+
+
 def signature(arguments: Any) -> tuple[Any, ...]:
     """What a model might branch on in its arguments. Sizes and numbers are left out."""
     leaves = trees.leaves(arguments, _is_column)

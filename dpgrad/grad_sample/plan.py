@@ -1,5 +1,6 @@
 """How each parameter of a model gets its per-record gradient, for one kind of input."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from dpgrad.flow.mean_losses import RECORDS_FIRST
 from dpgrad.flow.trace import Cause
 from dpgrad.grad_sample.axes import Layout, Role
 from dpgrad.layers import Rule
+from dpgrad.layers.registry import Setting
 
 # A parameter's place in a module's table, and its index in the topology.
 Slot = tuple[nn.Module, str, int]
@@ -123,6 +125,7 @@ class Plan:
     sites: dict[nn.Module, Site] = field(default_factory=dict)
     operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
+    written_out: set[int] = field(default_factory=set)  # Whose `RecordCopies` got a gradient themselves.
     outputs: dict[Path, Output] = field(default_factory=dict)  # Except constant ones.
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
@@ -131,11 +134,14 @@ class Plan:
     widest: dict[int, dict[int, int]] = field(default_factory=dict)
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
-    # Per record: the bytes of the forms that one pass holds, and those that autograd saves.
+    input_sizes: list[int] = field(default_factory=list)  # Per row of that batch.
+    arrivals: list[int] = field(default_factory=list)  # The parameter of each form, in backward's order.
+    # Per row: the bytes of the forms that one pass holds, of the largest one, and those that autograd saves.
     held_bytes: float = 0
+    largest_bytes: float = 0
     saved_bytes: float = 0
     half_precision: bool = False  # Whether any of its arithmetic is in 16 bits.
-    two_passes: bool | None = None  # What strategy="auto" chose, once it has.
+    outgrows_activations: bool | None = None  # What the ranks make of those figures, once they have.
     overwrites_gradients: bool = False  # Whether backward changes a layer's backprop, which is then copied.
 
     def with_branches_of(self, earlier: "Plan") -> "Plan":
@@ -151,9 +157,23 @@ class Plan:
             sites=sites,
             operations=earlier.operations | self.operations,
             uses=self.uses + unused,
+            written_out=earlier.written_out | self.written_out,
             outputs=earlier.outputs | self.outputs,
             reached=earlier.reached | self.reached,
         )
+
+    def with_other_settings(self) -> set[nn.Module]:
+        """The layers whose rule was confirmed for attributes that they no longer have."""
+        return {layer for layer, setting in self._settings if not setting.holds}
+
+    @functools.cached_property
+    def _settings(self) -> list[tuple[nn.Module, Setting]]:
+        return [(m, own) for m, site in self.sites.items() if site.rule for own in site.rule.settings]
+
+    def without_rule(self, rules: dict[nn.Module, Rule]) -> set[nn.Module]:
+        """The layers for which the plan has a rule that is not among these."""
+        ruled = ((module, site.rule, rules.get(module)) for module, site in self.sites.items() if site.rule)
+        return {module for module, then, now in ruled if now is None or now.name != then.name}
 
     def mean_losses(self) -> dict[nn.Module, list[str | None]]:
         """Those whose targets do not lie in the usual way."""
@@ -165,9 +185,13 @@ class Plan:
         """The name, class and method of each layer with trainable parameters."""
         methods: dict[nn.Module, dict[str, None]] = {module: {} for module in structure.names}
         for site in self.sites.values():
+            factored = [
+                slot for slot in site.copied if self.uses[slot[2]] and slot[2] not in self.written_out
+            ]
             for slots, method in [
                 (site.covered, site.rule.name if site.rule else ""),
-                (site.copied, "fallback: a copy per record"),
+                (factored, "product"),
+                ([slot for slot in site.copied if slot not in factored], "fallback: a copy per record"),
                 (site.per_record or [], "fallback: a call per record"),
             ]:
                 for module, _, _ in slots:

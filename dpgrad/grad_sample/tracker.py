@@ -227,7 +227,7 @@ class Tracker:
         return batch
 
     def _at_output(self, call: Call) -> None:
-        call.wanted = torch_private.accumulates()
+        call.wanted = call.accumulates()
         self.restore_taps()  # A checkpoint will call the modules again.
         self.taps.activate(call)
         self._finish_later()
@@ -251,9 +251,9 @@ class Tracker:
     def _finish_later(self) -> None:
         if not self._finishing:
             self._finishing = True
-            torch_private.after_backward(self._finish)
+            torch_private.after_backward(self.finish_backward)
 
-    def _finish(self) -> None:
+    def finish_backward(self) -> None:
         self._finishing = False
         self.taps.activate(None)
         batch = self.latest

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dpgrad.errors import require_choice, require_count, require_number
+from dpgrad.training.strategy import require_strategy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class PrivacyArguments:
     strategy: str = "auto"
     user_ids: str | None = None
     max_records_per_user: int | None = None
+    max_held_bytes: float | None = None
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
@@ -38,6 +40,7 @@ class PrivacyArguments:
             raise ValueError(f"target_delta must be below 1, but is {self.target_delta!r}.")
         require_number("max_grad_norm", self.max_grad_norm)
         require_choice("secure_mode", self.secure_mode, (True, False))
+        require_strategy(self.strategy, self.max_held_bytes)
         if not isinstance(self.user_ids, str | None):
             raise TypeError(
                 f"user_ids must be the name of a column, but is a {type(self.user_ids).__name__}."

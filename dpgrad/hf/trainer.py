@@ -198,6 +198,7 @@ class PrivateTrainer(Trainer):
             "max_physical_batch_size": self.args.per_device_train_batch_size,
             "clipping": privacy.clipping,
             "strategy": privacy.strategy,
+            "max_held_bytes": privacy.max_held_bytes,
             "user_ids": self._user_ids,
             "max_records_per_user": privacy.max_records_per_user,
         }

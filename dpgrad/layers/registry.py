@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,6 +11,19 @@ from dpgrad.forms import Form
 
 FormSampler = Callable[[Any, list[Any], Tensor], dict[Any, Form]]
 _F = TypeVar("_F", bound=FormSampler)
+
+
+class Setting(NamedTuple):
+    """An attribute of a module, and the value with which a rule was confirmed."""
+
+    module: nn.Module
+    name: str
+    value: Any
+
+    @property
+    def holds(self) -> bool:
+        now = vars(self.module).get(self.name)
+        return now is self.value or (type(now) is type(self.value) and now == self.value)
 
 
 @dataclass(frozen=True)
@@ -28,13 +41,20 @@ class Rule:
     any_axis: bool = False  # Whether the layer treats all leading dimensions alike.
     compilable: bool = False  # Whether it can be used inside a compiled graph.
     autocasts: bool = False  # Whether autocast rounds the input before the layer does anything with it.
+    settings: tuple[Setting, ...] = ()  # If one changes, the layer has to be recognised again.
 
 
 # Keyed by class, or by qualified name for a class whose package is optional.
 BUILT_IN: dict[type | str, Rule] = {}
 BY_USERS: dict[type, Rule] = {}
 # Each is asked about a layer whose class has no rule.
-RECOGNISERS: list[Callable[[nn.Module], Rule | None]] = []
+_Recogniser = Callable[[nn.Module], Rule | None]
+RECOGNISERS: list[_Recogniser] = []
+
+
+def recogniser(recognise: _Recogniser) -> _Recogniser:
+    RECOGNISERS.append(recognise)
+    return recognise
 
 
 def built_in(
@@ -48,7 +68,7 @@ def built_in(
     """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
 
     def accepts(layer: Any, activations: Sequence[Any]) -> bool:
-        return one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
+        return _one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
     def register(forms: _F) -> _F:
         rule = Rule(name, forms, accepts, any_axis=any_axis, compilable=True, autocasts=autocasts)
@@ -58,7 +78,7 @@ def built_in(
     return register
 
 
-def one_tensor(activations: Sequence[Any], dims: int) -> bool:
+def _one_tensor(activations: Sequence[Any], dims: int) -> bool:
     first, *rest = activations or [None]
     alone = not rest or all(other is None for other in rest)
     return alone and isinstance(first, Tensor) and first.ndim >= dims

@@ -1,6 +1,6 @@
 """The sum of the clipped gradients of one logical batch. L parameters, B units.
 
-For each microbatch: `admit`, `weigh`, and then either `add_all`, or `add` for its parameters and `end`.
+For each microbatch: `admit` and `begin`; `weigh` and `add` for its parameters; and `end`.
 """
 
 from collections.abc import Iterator
@@ -33,6 +33,7 @@ class ClippedSum:
         self.draw: Draw | None = None if first is None else first.draw
         self.parts = 0 if first is None else first.parts
         self.added = 0  # Microbatches.
+        self.confirmed = False  # Whether the ranks have compared their notes on it yet.
         self.unchecked = False  # Whether the records could not be followed to the loss of one of them.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
         self._sums = sums_for(topology, indices, defer=defer_reduction)
@@ -62,14 +63,29 @@ class ClippedSum:
                 "right after an update."
             )
 
+    def begin(self, *, last: bool) -> None:
+        """Without `last`, what need be reduced only once is not reduced yet."""
+        self._weights, self._last = {}, last
+        self.added += 1
+        self._sums.begin(last=last)
+
     def weigh(
-        self, measures_2LB: Tensor, scale: int | Tensor, real: slice | list[int], *, last: bool
+        self,
+        measures_2LB: Tensor,
+        scale: int | Tensor,
+        real: slice | list[int],
+        some: list[int] | None = None,
     ) -> Tensor:
         """Give each unit its weight `[L, B]`: the clip factor over the divisor, or 0 if it is not `real`.
 
-        A unit's forms, times its `scale`, are the gradient that was measured.
+        A unit's forms, times its `scale`, are the gradient that was measured. Under per-layer bounds the
+        parameters may come `some` at a time, but each only once.
         """
-        factors_LB, norms_B = self.clipping.factors(self.topology, self.indices, measures_2LB)
+        indices = self.indices if some is None else some
+        assert self._weights.keys().isdisjoint(indices) and (
+            some is None or self.clipping.style == "per_layer"
+        )
+        factors_LB, norms_B = self.clipping.factors(self.topology, indices, len(self.indices), measures_2LB)
         weights_LB = factors_LB.new_zeros(factors_LB.shape)
         weights_LB[:, real] = (factors_LB * (scale / self.divisor))[:, real]
         if self.clipping.adaptive is not None:
@@ -77,20 +93,19 @@ class ClippedSum:
             self.votes = votes if self.votes is None else self.votes + votes
         # Asking would stall an accelerator, so there every form is cleaned of NaN.
         finite = type(norms_B) is Tensor and norms_B.is_cpu and bool(norms_B.isfinite().all())
-        rows = zip(self.indices, weights_LB.unbind(), strict=True)
-        self._weights, self._last = {index: Weights(row, finite) for index, row in rows}, last
-        self.added += 1
-        self._sums.begin(last=last)
+        rows = zip(indices, weights_LB.unbind(), strict=True)
+        self._weights |= {index: Weights(row, finite) for index, row in rows}
         return weights_LB
 
     def add_all(self, held: dict[int, list[Form]]) -> None:
-        """Add all forms of the microbatch. They are taken out of `held` as they are used up."""
+        """Add the microbatch's remaining forms, and `end`. They leave `held` as they are used up."""
         with full_precision(self.topology.device):
             for stage in self._sums.stages():
                 forms = {index: held.pop(index, []) for index in stage}
                 if self._last and isinstance(self._sums, LocalSums):
                     self._leave_for_noise(self._sums, forms)
                 self.add(forms)
+                self.done(stage)
             self.end()
 
     def add(self, forms: dict[int, list[Form]]) -> None:
@@ -101,11 +116,20 @@ class ClippedSum:
                 if own:
                     out, fresh = self._sums.target(index)
                     terms.append(Term(own.pop(), out, self._weights[index].like(out), fresh))
-            add_together(terms)
-        for index in forms:
+            with full_precision(self.topology.device):
+                add_together(terms)
+
+    def done(self, indices: list[int]) -> None:
+        """These parameters' sums may go to the other ranks."""
+        for index in indices:
             self._sums.done(index)
 
     def end(self) -> None:
+        self._sums.end()
+
+    def reduce(self) -> None:
+        """Under DDP, after a last microbatch that was not begun as the last."""
+        self._sums.begin(last=True)
         self._sums.end()
 
     def results(self) -> Iterator[tuple[int, Total]]:

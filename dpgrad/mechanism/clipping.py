@@ -35,7 +35,7 @@ def clip_factors(
 ) -> tuple[Tensor, Tensor]:
     """The factors `[L, B]` and the total norms `[B]`. A record that holds NaN or inf gets zeros.
 
-    `shares_L` has a norm of 1, and splits the bound between the parameters for "per_layer".
+    `shares_L` has a norm of at most 1, and splits the bound between the parameters for "per_layer".
     """
     norms_B = safe_norms(squares_LB.sum(0), squared_magnitudes_LB.sum(0))
     if shares_L is not None:
@@ -119,14 +119,16 @@ class Clipping:
             )
         return replace(self, bound=total, shares={i: b / total for i, b in zip(indices, bounds, strict=True)})
 
-    def factors(self, topology: Topology, indices: list[int], measures_2LB: Tensor) -> tuple[Tensor, Tensor]:
-        """`clip_factors`, from the squared norms and squared magnitudes of the parameters in `indices`."""
-        shares_L = self._shares(topology, indices, measures_2LB) if self.style == "per_layer" else None
+    def factors(
+        self, topology: Topology, indices: list[int], among: int, measures_2LB: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`clip_factors`, from the squared norms and magnitudes of `indices`, `among` so many parameters."""
+        shares_L = self._shares(topology, indices, among, measures_2LB) if self.style == "per_layer" else None
         return clip_factors(self.style, self.bound, shares_L, *measures_2LB)
 
-    def _shares(self, topology: Topology, indices: list[int], like: Tensor) -> Tensor:
+    def _shares(self, topology: Topology, indices: list[int], among: int, like: Tensor) -> Tensor:
         if self.shares is None:
-            return like.new_full((len(indices),), len(indices) ** -0.5)
+            return like.new_full((len(indices),), among**-0.5)
         if missing := set(indices) - self.shares.keys():
             raise PrivacyError(
                 f"`{topology.names[min(missing)]}` is trainable, but max_grad_norm has no bound for it. Set "

@@ -36,9 +36,9 @@ def _new_name() -> str:
 class Randomness:
     """The key stays in this process: it cannot be pickled, and a forked child gets another."""
 
-    def __init__(self, key: bytes, name: str | None = None, *, secure: bool) -> None:
+    def __init__(self, key: bytes, name: str | None = None, *, secure: bool, seeded: bool = False) -> None:
         self._key, self._name, self._process = key, name or _new_name(), os.getpid()
-        self.secure = secure
+        self.secure, self.seeded = secure, seeded
 
     @property
     def name(self) -> str:

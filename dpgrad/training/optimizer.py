@@ -54,6 +54,7 @@ class DPOptimizer(Optimizer):
         secure_mode: bool = False,
         clipping: str = "flat",
         strategy: str = "auto",
+        max_held_bytes: float | None = None,
         defer_reduction: bool = False,
         _engine: FromEngine | None = None,
         **adaptive: float,
@@ -68,7 +69,8 @@ class DPOptimizer(Optimizer):
         group = self.original_optimizer.param_groups[0]
         # A state that was loaded before the optimizer became private. The settings given here stay.
         loaded = privacy_state.decoded(text) if (text := group.get(privacy_state.KEY)) else (None, None)
-        randomness = Randomness(*tracker.topology.from_first(new_secret(generator)), secure=secure_mode)
+        secret, seeded = tracker.topology.from_first((new_secret(generator), generator is not None))
+        randomness = Randomness(*secret, secure=secure_mode, seeded=seeded)
         ledger, supply, largest_batch = _books_for(tracker, _engine, randomness)
         self._run = Run(
             tracker,
@@ -77,6 +79,7 @@ class DPOptimizer(Optimizer):
             ledger,
             supply,
             strategy=strategy,
+            max_held_bytes=max_held_bytes,
             defer_reduction=defer_reduction,
             largest_batch=largest_batch,
         )
@@ -149,7 +152,7 @@ class DPOptimizer(Optimizer):
         """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept."""
         self._run.tracker.discard()
         self.original_optimizer.zero_grad(set_to_none=True)
-        self._run.clear_gradients()
+        self._run.gradients.clear()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -162,7 +165,7 @@ class DPOptimizer(Optimizer):
             try:
                 self.original_optimizer.step()
             finally:
-                self._run.note_gradients()
+                self._run.gradients.note()
         return loss
 
     @torch.compiler.disable
@@ -177,7 +180,7 @@ class DPOptimizer(Optimizer):
             for hook in self._hooks:
                 hook(self)
         finally:
-            self._run.note_gradients()
+            self._run.gradients.note()
         return True
 
     def _only_creates_state(self) -> bool:

@@ -26,6 +26,7 @@ from dpgrad.flow.places import Place
 from dpgrad.forms import DenseForm
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe.plan_cache import Occasion
 from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.mechanism import agreement
@@ -36,10 +37,13 @@ from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import Mechanism, release
 from dpgrad.mechanism.sampling import Draw, Microbatch
 from dpgrad.training import matching, padded_inputs, spending, two_pass
+from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Match, Mismatch
 from dpgrad.training.privacy_state import Progress
+from dpgrad.training.released import ReleasedGradients
 from dpgrad.training.settings import Settings
+from dpgrad.training.strategy import Strategy
 from dpgrad.training.supply import Supply
 from dpgrad.training.widths import Widths
 
@@ -74,6 +78,7 @@ class Run:
         supply: Supply | None,
         *,
         strategy: str,
+        max_held_bytes: float | None = None,
         defer_reduction: bool = False,
         largest_batch: int | None = None,
         same_records: bool = False,
@@ -82,8 +87,9 @@ class Run:
         self.tracker, self.settings, self.ledger, self.supply = tracker, settings, ledger, supply
         self.largest_batch = largest_batch
         self._defer_reduction, self._same_records = defer_reduction, same_records
-        self._strategy, topology = two_pass.Strategy(strategy, tracker), tracker.topology
+        topology = tracker.topology
         self._mechanism = Mechanism(IndependentNoise(), randomness, ledger, Hosts(topology, randomness.name))
+        self.strategy = Strategy(strategy, max_held_bytes, tracker, self._mechanism.hosts)
         if topology.groups and topology.parameters[0].is_cuda:
             kernels.settle(topology.device, topology.on_all_ranks)
         self.stage = Stage.IDLE
@@ -101,10 +107,11 @@ class Run:
         self._open: Batch | None = None  # That of the last forward pass.
         self._pending: list[Batch] = []  # Reached by backward, and not yet taken.
         self._matches: weakref.WeakKeyDictionary[Batch, Match | Mismatch] = weakref.WeakKeyDictionary()
-        self._gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # The released, with versions.
+        self._by_layer: weakref.WeakKeyDictionary[Batch, Plan] = weakref.WeakKeyDictionary()
+        self.gradients = ReleasedGradients(topology.parameters)
         tracker.serve(self)
         self._tie(tracker.trainable())
-        self.clear_gradients()
+        self.gradients.clear()
 
     # Forward and backward, as the tracker reports them
 
@@ -126,7 +133,9 @@ class Run:
 
     def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
         """A second forward pass on the same records adds to the first one's gradients."""
-        self._drop_released()
+        if self.stage is Stage.RELEASED:
+            self.gradients.drop()
+            self.stage = Stage.IDLE
         found, batch = self._found, self.open_batch
         if batch is not None and batch.indices == indices:
             if batch.rows == rows and self._continues(batch, found):
@@ -138,6 +147,7 @@ class Run:
                 )
         known = (found.real, found.grouping) if isinstance(found, Match) else ()
         batch = self.tracker.new_batch(rows, indices, *known)
+        batch.timed = self.settings.noise_multiplier > 0 and not self._mechanism.randomness.seeded
         if isinstance(found, Mismatch):
             self._matches[batch] = found
         else:
@@ -190,12 +200,20 @@ class Run:
             self._pending.remove(batch)  # One is enough for the refusal.
 
     def output_for(self, call: Call, arguments: Any, output: Any) -> Any:
-        if self._strategy.two_passes(call, arguments, self.largest_batch):
-            return two_pass.gated(self, call, output)
-        return output
+        per_layer = self.settings.clipping.style == "per_layer"
+        allowance = self.strategy.allowance(call, arguments, self.largest_batch, per_layer=per_layer)
+        if allowance is not None and per_layer:
+            self._by_layer[call.batch] = call.plan
+        return output if allowance is None or per_layer else two_pass.gated(self, call, output, allowance)
 
     def reached(self, batch: Batch) -> None:
+        plan = self._by_layer.pop(batch, None)
+        # Where more gradient may follow for these records, the forms are held.
+        now = plan and batch.calls == 1 and not torch_private.keeps_graph() and self.can_sum_now(batch)
         self._pending.append(batch)
+        if plan and now:
+            with self.summing_now(batch) as total:
+                batch.receiver = ByLayer(batch, plan, total)
 
     def can_sum_now(self, batch: Batch) -> bool:
         """False where the step will be refused, or other batches come first."""
@@ -204,11 +222,13 @@ class Run:
         return not isinstance(self._matches.get(batch), Mismatch)
 
     @contextlib.contextmanager
-    def summing_now(self, batch: Batch) -> Iterator[tuple[ClippedSum, Tensor]]:
-        """For two passes: the sum to which the measured batch is to be added, and its weights."""
-        microbatch = self._microbatch_of(batch)
+    def summing_now(self, batch: Batch) -> Iterator[ClippedSum]:
+        """The sum to which backward itself is to add the batch."""
+        microbatch, alone = self._microbatch_of(batch), self.strategy.alone
         with self.dropping_on_failure():
-            yield self._weighed(batch, last=microbatch is not None and microbatch.last)
+            yield self._begun(
+                batch, last=microbatch is not None and microbatch.last and not alone, alone=alone
+            )
             batch.phase = Phase.SUMMED
 
     # The step
@@ -261,10 +281,11 @@ class Run:
         }
 
     def _take(self, batch: Batch, *, last: bool) -> None:
-        """Clip the batch's records and add them to the sum, unless two passes have done that."""
+        """Clip the batch's records and add them to the sum, as far as backward has not done that."""
         self._pending.remove(batch)
         batch.backlog.catch_up()
         summed, batch.phase = batch.summed, Phase.TAKEN
+        by_layer, batch.receiver = batch.receiver, None
         if isinstance(found := self._matches.get(batch), Mismatch):
             batch.refusal = found.reason
         if batch.refusal and batch.doubt is weights.EARLIER_STEPS:
@@ -273,9 +294,27 @@ class Run:
         if not summed:
             if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
                 _read_grad_samples(batch)
-            self._weighed(batch, last=last)[0].add_all(batch.held)
+            total = self._begun(batch, last=last)
+            total.weigh(batch.measures(), batch.scale, batch.real)
+            total.add_all(batch.held)
+        else:
+            assert self._total is not None
+            total = self._confirmed(self._total)
+            if isinstance(by_layer, ByLayer):
+                by_layer.finish()
+            if last and self.strategy.alone:
+                total.reduce()
+        if batch.doubt and batch.rows and self.memory is not None:
+            total.unchecked = True
+            self.memory.warn_once(
+                "doubt",
+                f"The loss could not be checked: {batch.doubt}. The guarantee holds only if it is a "
+                f"{self.tracker.loss_reduction} of per-record terms, and the report will say so. Test it "
+                "with dpgrad.check.",
+            )
 
-    def _weighed(self, batch: Batch, *, last: bool) -> tuple[ClippedSum, Tensor]:
+    def _begun(self, batch: Batch, *, last: bool, alone: bool = False) -> ClippedSum:
+        """`alone` says that the other ranks may not be here yet."""
         batch.refuse_changed_factors()
         microbatch, settings, total = self._microbatch_of(batch), self.settings, self._total
         if total is None or total.draw is not (microbatch and microbatch.draw):
@@ -285,19 +324,17 @@ class Run:
                 topology, batch.indices, microbatch, settings.clipping, settings.divisor, **options
             )
             self._total, self.stage = total, Stage.SUMMING
-            agreement.confirm(
-                self._mechanism.hosts, total, settings.noise_multiplier, self.ledger.next_stream
-            )
+        if not alone:
+            self._confirmed(total)
         total.admit(microbatch, batch.indices)
-        if batch.doubt and batch.rows and self.memory is not None:
-            total.unchecked = True
-            self.memory.warn_once(
-                "doubt",
-                f"The loss could not be checked: {batch.doubt}. The guarantee holds only if it is a "
-                f"{self.tracker.loss_reduction} of per-record terms, and the report will say so. Test it "
-                "with dpgrad.check.",
-            )
-        return total, total.weigh(batch.measures(), batch.scale, batch.real, last=last)
+        total.begin(last=last)
+        return total
+
+    def _confirmed(self, total: ClippedSum) -> ClippedSum:
+        if not total.confirmed:
+            noise_multiplier, stream = self.settings.noise_multiplier, self.ledger.next_stream
+            agreement.confirm(self._mechanism.hosts, total, noise_multiplier, stream)
+        return total
 
     def _release(self) -> None:
         total, settings = self._total, self.settings
@@ -312,38 +349,11 @@ class Run:
         if total.draw is not None and self.supply is not None:
             self._position = total.draw.turn.position + 1
             self.supply.resume_at(0)
-        self.note_gradients()
+        self.gradients.note()
 
     def _tie(self, indices: list[int]) -> None:
         spending.tie(self.tracker.root, self.ledger)
         self._tied = indices  # The parameters that were trainable then.
-
-    # The released gradients
-
-    @torch.compiler.disable
-    def note_gradients(self) -> None:
-        """Whatever the parameters hold now is still what was released, though hooks may have changed it."""
-        self._gradients = {
-            index: (weakref.ref(parameter.grad), torch_private.version(parameter.grad))
-            for index, parameter in enumerate(self.tracker.topology.parameters)
-            if parameter.grad is not None
-        }
-
-    def _drop_released(self) -> None:
-        """Clear the last step's gradients, so that any gradient from now on is one that no rule saw."""
-        if self.stage is not Stage.RELEASED:
-            return
-        for index, (reference, version) in self._gradients.items():
-            parameter = self.tracker.topology.parameters[index]
-            if (gradient := reference()) is not None and parameter.grad is gradient:
-                untouched = torch_private.version(gradient) == version
-                if untouched or not local_part(gradient).any():
-                    parameter.grad = None
-        self._gradients, self.stage = {}, Stage.IDLE
-
-    def clear_gradients(self) -> None:
-        for parameter in self.tracker.topology.parameters:
-            parameter.grad = None
 
     # Dropping
 

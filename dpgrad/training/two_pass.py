@@ -1,31 +1,29 @@
-"""Two backward passes inside the user's one: the first takes the norms, and the second the weighted sums.
+"""Up to two backward passes inside the user's one, for forms that may not all fit in memory.
 
-No form outlives its layer's backward, so the memory that activation checkpointing saves stays saved.
+The first takes the norms, and holds the newest forms that fit. So those that it drops lie nearest to the
+output, and the second pass, which makes them again for the weighted sums, ends where the held ones begin.
 """
 
 import contextlib
-from collections.abc import Callable
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dpgrad import torch_private, trees
 from dpgrad.distributed.tensor_parallel import Summand
-from dpgrad.distributed.topology import local_part
-from dpgrad.errors import require_choice
-from dpgrad.forms import Form, full_precision, sketch_of
+from dpgrad.forms import Form, full_precision, sketch_of, tensors_of
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
 from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.mechanism.clipped_sum import ClippedSum
-
-STRATEGIES = ("auto", "one_pass", "two_pass")
-# Forms smaller than this are always held.
-_NEGLIGIBLE_BYTES = 128 << 20
-
+from dpgrad.training.strategy import Strategy
 
 # How far a record's clipped gradient may differ between the passes, in bounds. An accelerator's attention and
 # 16-bit arithmetic do not repeat exactly, but such differences point nowhere, and hardly lengthen it.
@@ -33,45 +31,22 @@ _EXACT_DRIFT, _ROUNDED_DRIFT, _GROWTH = 0.005, 0.1, 0.03
 
 
 class Summer(Protocol):
+    tracker: Tracker
+    strategy: Strategy
+
     def can_sum_now(self, batch: Batch) -> bool: ...
 
-    def summing_now(self, batch: Batch) -> contextlib.AbstractContextManager[tuple[ClippedSum, Tensor]]: ...
+    def summing_now(self, batch: Batch) -> contextlib.AbstractContextManager[ClippedSum]: ...
 
 
-class Strategy:
-    def __init__(self, strategy: str, tracker: Tracker) -> None:
-        require_choice("strategy", strategy, STRATEGIES)
-        self.strategy, self.tracker = strategy, tracker
-        self._first_choice: bool | None = None
-
-    def two_passes(self, call: Call, arguments: Any, largest_batch: int | None) -> bool:
-        if self.tracker.dense or any(tensor.requires_grad for tensor in trees.tensors(arguments)):
-            return False  # The first pass would send its gradient on to whatever made those inputs.
-        if self.strategy != "auto":
-            return self.strategy == "two_pass"
-        topology = self.tracker.topology
-        if self._first_choice is not None and topology.size > 1 and not topology.in_lockstep:
-            return self._first_choice  # Under DDP, the ranks need not come to a new plan together.
-        if call.plan.two_passes is None:
-            call.plan.two_passes = bool(topology.highest(self._is_costly(call, largest_batch), None)[0])
-        self._first_choice = call.plan.two_passes
-        return call.plan.two_passes
-
-    def _is_costly(self, call: Call, largest_batch: int | None) -> bool:
-        """Whether the forms would outweigh what the plain step holds: its activations and gradients."""
-        plan, parameters = call.plan, self.tracker.topology.parameters
-        rows = largest_batch or plan.rows
-        gradients = sum(local_part(parameters[index].detach()).nbytes for index in plan.indices)
-        return rows * plan.held_bytes > max(1.25 * rows * plan.saved_bytes + gradients, _NEGLIGIBLE_BYTES)
-
-
-def gated(summer: Summer, call: Call, output: Any) -> Any:
+def gated(summer: Summer, call: Call, output: Any, allowance: float) -> Any:
     """The output, cut from the model's graph by a node that runs the passes itself."""
     found = {id(t): live for t in trees.tensors(output) if (live := carrier(t)).grad_fn is not None}
     if not found:
         return output
     edges = [get_gradient_edge(tensor) for tensor in found.values()]
-    cut = _Gate.apply(call.anchor, (summer, call, edges), *(tensor.detach() for tensor in found.values()))
+    state = summer, call, edges, allowance
+    cut = _Gate.apply(call.anchor, state, *(tensor.detach() for tensor in found.values()))
     by_id = dict(zip(found, cut, strict=True))
 
     def replaced(tensor: Tensor) -> Tensor:
@@ -93,7 +68,7 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         if ctx.state is None:
             raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True.")
-        summer, call, edges = ctx.state
+        summer, call, edges, allowance = ctx.state
         pairs = [
             (edge, gradient) for edge, gradient in zip(edges, gradients, strict=True) if gradient is not None
         ]
@@ -103,51 +78,135 @@ class _Gate(torch.autograd.Function):
         if keep or batch.calls > 1 or batch.phase is not Phase.OPEN or not summer.can_sum_now(batch):
             torch.autograd.backward(edges, seeds, retain_graph=keep)
         else:
-            _run_twice(summer, call, lambda: torch.autograd.backward(edges, seeds, retain_graph=True))
+            _run_twice(summer, call, edges, seeds, allowance)
         ctx.state = ctx.state if keep else None
         return (None,) * (len(gradients) + 2)
 
 
-def _run_twice(summer: Summer, call: Call, backward: Callable[[], None]) -> None:
-    batch, topology = call.batch, call.structure.topology
-    emitted: set[int] = set()
-    first: dict[int, Tensor] = {}  # Sketches of the forms that were measured and dropped.
-    second: dict[int, Tensor] = {}
+class _FirstPass:
+    """Receives the forms, and drops the oldest while they take more than `allowance` bytes."""
 
-    def measure(index: int, form: Form) -> None:
-        if index in batch.measured:
+    def __init__(self, call: Call, allowance: float) -> None:
+        self._batch, self._uses, self._allowance = call.batch, call.plan.uses, allowance
+        self.sketches: dict[int, Tensor] = {}  # Of the forms that were measured and dropped.
+        self.nodes: dict[int, Any] = {}  # The autograd node that gave each parameter its first form.
+        self._droppable: dict[int, None] = {}  # Oldest first.
+        self._holders, self._bytes = Counter[torch.UntypedStorage](), 0
+
+    def __call__(self, index: int, form: Form) -> None:
+        batch = self._batch
+        if index in self.sketches:
             batch.refuse(
-                f"`{topology.names[index]}` is used more often than in the first batch, and its first use "
-                'was dropped already. Pass strategy="one_pass".'
+                f"`{batch.topology.names[index]}` is used more often than in the first batch, and its first "
+                'use was dropped already. Pass strategy="one_pass".'
             )
-        elif call.plan.uses[index] != 1 or isinstance(form, Summand):  # The cross terms need all its forms.
-            batch.hold(index, form)
-        else:
-            batch.measured[index], first[index] = batch.measure_now(form), sketch_of(form)
+            return
+        # The cross terms of a parameter's forms need them all.
+        only = self._uses[index] == 1 and index not in self.nodes and not isinstance(form, Summand)
+        self.nodes.setdefault(index, torch_private.running_node())
+        self._droppable.pop(index, None)
+        if only:
+            self._droppable[index] = None
+        batch.hold(index, form, only_use=only)
+        self._count(form, 1)
+        while self._droppable and self._bytes > self._allowance:
+            self._drop(next(iter(self._droppable)))
+
+    def _drop(self, index: int) -> None:
+        del self._droppable[index]
+        (form,) = self._batch.let_go(index)
+        self._batch.measured[index], self.sketches[index] = self._batch.measure_now(form), sketch_of(form)
+        self._count(form, -1)
+
+    def _count(self, form: Form, change: int) -> None:
+        """Layers with one input hold it once."""
+        for storage in {tensor.untyped_storage() for tensor in tensors_of(form)}:
+            self._bytes += 0 if self._holders[storage] else storage.nbytes()
+            self._holders[storage] += change
+            if not self._holders[storage]:
+                self._bytes -= storage.nbytes()
+                del self._holders[storage]
+
+    def end(self) -> None:
+        self._holders.clear()
+
+
+class _FarEnough(Exception):
+    """Ends a backward pass that cannot be told beforehand where to end."""
+
+
+def _run_twice(
+    summer: Summer, call: Call, edges: list[GradientEdge], seeds: list[Tensor], allowance: float
+) -> None:
+    batch, topology, first = call.batch, call.structure.topology, _FirstPass(call, allowance)
+    second: dict[int, Tensor] = {}
+    state = _random_state(topology.device)
+    with batch.diverted(first):
+        torch.autograd.backward(edges, seeds, retain_graph=True)
+    first.end()
+    wanted = _to_repeat(summer.strategy, call, first)
+    if wanted is None:
+        return
+    # A reentrant checkpoint refuses a pass to chosen nodes, and FSDP2 would not recover from an exception.
+    reentrant = any(map(torch_private.is_reentrant_checkpoint, _nodes_behind(edges)))
+    ends = None if reentrant else [GradientEdge(first.nodes[index], 0) for index in wanted] or None
+    waiting = set(first.nodes)
 
     def emit(index: int, form: Form) -> None:
-        if index not in emitted:
-            emitted.add(index)
-            if index in first:
+        if index in waiting:
+            waiting.remove(index)
+            if index in first.sketches:
                 second[index] = sketch_of(form)
-            total.add({index: batch.held.pop(index, []) or [form]})
+            total.add({index: batch.let_go(index) or [form]})
+            total.done([index])
+        if reentrant and not topology.in_lockstep and len(second) == len(first.sketches):
+            raise _FarEnough
 
-    state = _random_state(topology.device)
-    with batch.diverted(measure):
-        backward()
-    with summer.summing_now(batch) as (total, weights_LB):
-        emitted.update(set(batch.indices) - batch.held.keys() - batch.measured.keys())
-        total.add({index: [] for index in batch.indices if index in emitted})
-        with batch.diverted(emit):
-            backward()
-        total.end()
-        if state != _random_state(topology.device) or _differ(call, first, second, weights_LB, total):
+    with summer.summing_now(batch) as total:
+        weights_LB = total.weigh(batch.measures(), batch.scale, batch.real)
+        total.done([index for index in batch.indices if index not in waiting])
+        try:
+            with batch.diverted(emit), call.repeated():
+                torch.autograd.backward(edges, seeds, retain_graph=True, inputs=ends)
+        except _FarEnough:
+            summer.tracker.finish_backward()
+        total.add_all(batch.held)
+        missing = len(second) < len(first.sketches)
+        changed = missing or state != _random_state(topology.device)
+        if changed or _differ(call, first.sketches, second, weights_LB, total):
             batch.refuse(
                 "The two runs of the backward pass differ, so the norms of the first do not bound the sum of "
                 "the second. Something in it draws random numbers or keeps a state, such as a checkpointed "
                 "block with its own torch.Generator. Use torch's default generator, and checkpoint with "
                 'preserve_rng_state=True; or pass strategy="one_pass".'
             )
+
+
+def _to_repeat(strategy: Strategy, call: Call, first: _FirstPass) -> list[int] | None:
+    """The parameters that a second pass must reach, if there is one.
+
+    Ranks in lockstep run the same FSDP2 units, so all go to the end of the last that any of them needs.
+    """
+    if not call.structure.topology.in_lockstep:
+        return list(first.sketches) or None
+    places, depths = call.structure.topology.places, dict[int, float]()
+    # Parameters outside every unit are each a stop of their own.
+    runs = itertools.groupby(call.plan.arrivals, lambda i: (i,) if places[i].unit is None else places[i].unit)
+    for depth, (_, run) in enumerate(runs):
+        for index in run:
+            depths.setdefault(index, depth)
+    deepest = strategy.highest(max((depths.get(index, math.inf) for index in first.sketches), default=-1))
+    return None if deepest < 0 else [i for i in first.nodes if depths.get(i, math.inf) <= deepest]
+
+
+def _nodes_behind(edges: list[GradientEdge]) -> Iterator[Any]:
+    seen = set(nodes := [edge.node for edge in edges])
+    for node in nodes:
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
 
 
 def _differ(

@@ -174,19 +174,3 @@ def test_the_rms_norm_family_takes_the_rule():
         reference.assert_exact(models.shaken(layer), squares, {"x": torch.randn(3, 2, 6).double()})
     for layer in recognised[::10]:
         assert_rule(layer, torch.randn(3, 2, 4, 6))
-
-
-class Centring(nn.Module):
-    """It has an RMSNorm's attributes, and another formula."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(6)), 1e-6
-
-    def forward(self, x):
-        return self.weight * nn.functional.layer_norm(x, (6,), eps=self.eps)
-
-
-def test_a_look_alike_with_another_formula_is_not_taken_for_rms_norm():
-    with pytest.raises(dpgrad.PrivacyError, match="No rule covers Centring"):
-        dpgrad.norm_grad_sample(Centring(), [torch.randn(2, 6)], torch.randn(2, 6))

@@ -61,6 +61,7 @@ def add_command(commands: Any) -> None:
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")
     add("--compile", action="store_true", help="compile each block, and pad batches to one shape")
     add("--checkpoint-activations", action="store_true", help="recompute activations, to save memory")
+    add("--max-held-bytes", type=float, metavar="N", help="that backward may keep, to spare a second pass")
     add("--save-every", type=int, metavar="STEPS", help="keep a checkpoint in DIR, renewed this often")
     add("--resume", action="store_true", help="go on with the run in DIR, or begin it if there is none")
 
@@ -181,6 +182,10 @@ def _check_numbers(options: argparse.Namespace) -> None:
         if value is not None and not low < value < high:
             limit = f"between 0 and {high}" if name == "delta" else f"a finite number above {low}"
             raise Problem(f"--{name.replace('_', '-')} must be {limit}, but is {value:g}.")
+    if options.max_held_bytes is not None and not 0 <= options.max_held_bytes < math.inf:
+        raise Problem(
+            f"--max-held-bytes must be a finite number from 0 up, but is {options.max_held_bytes:g}."
+        )
     if options.nproc and 0 < torch.cuda.device_count() < options.nproc:
         raise Problem(
             f"--nproc {options.nproc} is above the {torch.cuda.device_count()} GPUs here. Lower it."

@@ -72,6 +72,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         steps=job.steps,
         max_grad_norm=options.max_grad_norm,
         max_physical_batch_size=options.micro_batch_size,
+        max_held_bytes=options.max_held_bytes,
         pad_batches=options.compile,
         user_ids=None if job.users is None else [job.users[row] for row in order],
         max_records_per_user=job.most_records,

@@ -1,6 +1,7 @@
 """Keeps one plan for each kind of call of a model, has one made when none fits, and repeats the checks."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -58,6 +59,8 @@ class PlanCache:
         self.probing = False
         self.unplanned: dict[int, nn.Module | None] = {}  # Where the plan has just failed on this batch.
         self._by_kind: dict[Any, Plan] = {}
+        # How often a recognised layer's settings have changed. One that keeps changing takes a fallback.
+        self._changes = Counter[nn.Module]()
 
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""
@@ -71,6 +74,10 @@ class PlanCache:
         """The plan, and what a trial without this batch's padding has shown, if one was due."""
         kind, lockstep = self._kind(arguments, indices), self.topology.in_lockstep
         plan = self._by_kind.get(kind)
+        if plan is not None and (changed := plan.with_other_settings()):
+            self._changes.update(changed)
+            self.forget()
+            plan = None
         # One row can neither show mixing nor hold padding, so it is tried only if it has to be.
         must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
         proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
@@ -95,6 +102,10 @@ class PlanCache:
         """A new plan, or this one after a repeat of the checks."""
         with self._trials(indices, now) as trials:
             probe = Probe(trials, self.reader, *sample[:2], always_one_row=now.always_one_row)
+            if plan is not None and (lost := plan.without_rule(trials.rules)):
+                self._changes.update(lost)
+                self.forget()
+                plan = None
             if plan is None:
                 plan = self._kept(kind, probe.plan(indices, self.unplanned))
             else:
@@ -119,7 +130,8 @@ class PlanCache:
     def _trials(self, indices: list[int], now: Occasion) -> Iterator[Trials]:
         ModuleValidator.validate(self.structure.root, strict=True)
         unsupported.refuse_callers(self.topology.wrapper)
-        trials, self.probing = Trials(self.structure, self.taps, indices, self.loss_reduction, 0), True
+        unruly = {module for module, changes in self._changes.items() if changes > 1}
+        trials, self.probing = Trials(self.structure, self.taps, indices, self.loss_reduction, unruly), True
         try:
             with trials.set_up():
                 yield trials

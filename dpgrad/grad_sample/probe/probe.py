@@ -7,7 +7,7 @@ from torch import nn
 
 from dpgrad import trees
 from dpgrad.grad_sample.axes import Kind
-from dpgrad.grad_sample.inputs import Inputs, Picker
+from dpgrad.grad_sample.inputs import Inputs, Picker, sizes_per_row
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe import contagion, independence
 from dpgrad.grad_sample.probe.methods import MethodChoice
@@ -65,7 +65,7 @@ class Probe:
         plan = Verifier(trials, outputs, pick, [0, self.rows - 1][: self.rows]).settled(choice)
         plan.rows, plan.saved_bytes = self.rows, survey.first.saved_bytes / survey.first.rows
         plan.half_precision, plan.outputs = survey.first.half_precision, outputs.planned()
-        plan.unsplit = trials.unsplit
+        plan.unsplit, plan.input_sizes = trials.unsplit, sizes_per_row(self.arguments, self.rows)
         return plan
 
     def examined(self) -> Examined:

@@ -1,7 +1,7 @@
 """Runs the plain model on parts of a batch, and leaves no trace of that."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -27,15 +27,22 @@ _LARGE, _STRIDE = 1 << 16, 61
 
 class Trials:
     def __init__(
-        self, structure: Structure, taps: Taps, indices: list[int], reduction: str, seed: int
+        self,
+        structure: Structure,
+        taps: Taps,
+        indices: list[int],
+        reduction: str,
+        unruly: Container[nn.Module],
     ) -> None:
-        self.structure, self.taps, self.reduction, self.seed = structure, taps, reduction, seed
+        """The `unruly` modules get no rule."""
+        self.structure, self.taps, self.reduction, self.seed = structure, taps, reduction, 0
         self.topology, self.root = structure.topology, structure.root
         trainable = set(indices)
         self.rules = {
             module: rule
             for module in structure.names
-            if any(slot[2] in trainable for slot in structure.slots(module))
+            if module not in unruly
+            and any(slot[2] in trainable for slot in structure.slots(module))
             and (rule := rule_for(module)) is not None
         }
         self.mean_losses: dict[nn.Module, list[str | None]] = {}  # Where the default is wrong.

@@ -41,11 +41,12 @@ class _Taker:
 
     def __init__(self, batch: Batch, used_once: set[int]) -> None:
         self.batch, self.used_once = batch, used_once
-        self.uses, self.bytes = Counter[int](), 0
+        self.arrivals, self.bytes, self.largest = list[int](), 0, 0
         self._counted = WeakIdKeyDictionary()
 
     def __call__(self, index: int, form: Form) -> None:
-        self.uses[index] += 1
+        self.arrivals.append(index)
+        self.largest = max(self.largest, sum(tensor.nbytes for tensor in tensors_of(form)))
         for storage in (tensor.untyped_storage() for tensor in tensors_of(form)):
             self.bytes += 0 if storage in self._counted else storage.nbytes()
             self._counted[storage] = True
@@ -149,7 +150,10 @@ class Verifier:
         self._require_no_escape(call)
         if plan.for_many and records == self.pair and self.outputs.repeatable:
             self._require_same_outputs(call, leaves)
-        plan.uses |= taker.uses
+        plan.uses |= Counter(taker.arrivals)
+        plan.written_out |= call.written_out
+        plan.arrivals = max(plan.arrivals, taker.arrivals, key=len)
+        plan.largest_bytes = max(plan.largest_bytes, taker.largest / rows)
         plan.held_bytes = max(plan.held_bytes, taker.bytes / rows)
         tensor_parallel.refuse_diverging_copies(self.topology, batch.held)
         squares_LB = batch.measures()[0]

@@ -14,14 +14,19 @@ from torch import Tensor
 
 from dpgrad import marks, torch_private, trees
 from dpgrad.flow.calls import VIEWS
-from dpgrad.forms import OuterForm, RowsForm
-from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
+from dpgrad.forms import RowsForm
+from dpgrad.grad_sample.axes import Kind, Layout, Role, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
-from dpgrad.grad_sample.taps import returned
+from dpgrad.grad_sample.taps import products, returned
+from dpgrad.grad_sample.taps.products import Source
 
 # Functions that are too large to be one operation: each of their steps is.
 OPENED = (F.multi_head_attention_forward,)
 _IN_PLACE = {f"__{name}__" for name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "setitem")}
+# These may copy a tensor, and leave each value in its place.
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
+_VIEWS = {"T", "mT", "t", "transpose", "swapaxes", "permute", "movedim", "view", "reshape"}
+_VIEWS |= {"flatten", "unflatten", "squeeze", "unsqueeze"}
 _CONSTANT = {
     "detach",
     "data",
@@ -52,14 +57,14 @@ class RecordCopies(Tensor):
     copies: Tensor  # [B, *shape]
     call: Call
     sources: frozenset[int]  # The parameters that it depends on.
-    parameter: int | None  # Set if it is that parameter itself.
+    source: Source | None  # Set if it is a parameter, though perhaps transposed, reshaped or cast.
 
     @staticmethod
-    def of(call: Call, copies: Tensor, sources: frozenset[int], parameter: int | None = None) -> Tensor:
+    def of(call: Call, copies: Tensor, sources: frozenset[int], source: Source | None = None) -> Tensor:
         if not (copies.is_floating_point() or copies.is_complex()):
             return copies[0]
         copied = _Tripwire.apply(copies, call, sources).as_subclass(RecordCopies)
-        copied.copies, copied.call, copied.sources, copied.parameter = copies, call, sources, parameter
+        copied.copies, copied.call, copied.sources, copied.source = copies, call, sources, source
         return copied
 
     @classmethod
@@ -86,10 +91,7 @@ class RecordCopies(Tensor):
                 call, sources = copied[0].call, frozenset().union(*(leaf.sources for leaf in copied))
                 for index in sources:
                     call.touched[index].add((None, key))
-                if (
-                    func in _SHORTCUTS
-                    and (result := _SHORTCUTS[func](call, layout, args, kwargs)) is not None
-                ):
+                if (result := _shortcut(call, layout, func, args, kwargs)) is not None:
                     return result
                 if Kind.IRREGULAR not in layout.inputs + layout.outputs:
                     try:
@@ -160,7 +162,7 @@ def _apply(
     )
     if mutates:
         if isinstance(leaves[0], RecordCopies):
-            leaves[0].sources, leaves[0].parameter = sources, None
+            leaves[0].sources, leaves[0].source = sources, None
         return None if last[0] is None else leaves[0]
     remaining = iter(results)
     outputs = []
@@ -195,25 +197,69 @@ def combined(call: Call, sources: frozenset[int], layout: Layout, stacked: Tenso
     return RecordCopies.of(call, stacked, sources)
 
 
+def _shortcut(call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The operation's result, if there is a cheaper way to it than running it for each record."""
+    if func in _SHORTCUTS:
+        return _SHORTCUTS[func](call, layout, args, kwargs)
+    if func in products.FUNCTIONS:
+        if (equation := products.equation_of(func, args, kwargs)) is None:
+            return None
+        return _product(call, layout, equation, args, lambda *given: func(*given, **kwargs))
+    if (name := name_of(func)) in _CASTS or name in _VIEWS:
+        return _still_the_parameter(call, func, name, args, kwargs)
+    return None
+
+
+def _still_the_parameter(
+    call: Call, func: Any, name: str, args: Any, kwargs: dict[str, Any]
+) -> Tensor | None:
+    whole = args[0] if args else None
+    if not isinstance(whole, RecordCopies) or whole.source is None or not torch.is_grad_enabled():
+        return None
+    values, (index, order) = whole.detach(), whole.source
+    result = func(values, *args[1:], **kwargs)
+    if result is values:
+        return whole
+    if not isinstance(result, Tensor) or not result.is_floating_point() or result.device != values.device:
+        return None
+    if name in _VIEWS:  # The entries keep their places in memory, so the strides tell their order.
+        is_view = torch_private.is_view_of(result, values) and result.dtype == values.dtype
+        if not (is_view and values.permute(order).is_contiguous()):
+            return None
+        order = tuple(sorted(range(result.ndim), key=result.stride, reverse=True))
+    return RecordCopies.of(call, call.copies(index, result, order), whole.sources, Source(index, order))
+
+
+def _product(
+    call: Call, layout: Layout, equation: str, args: Any, compute: Callable[..., Tensor]
+) -> Tensor | None:
+    """`compute(*args)`, which multiplies the tensors in `args` as the equation says."""
+    leaves, roles = trees.leaves(args), list[Role | Source]()
+    for place, (leaf, role) in enumerate(zip(leaves, layout.inputs, strict=False)):
+        if isinstance(leaf, RecordCopies):
+            if leaf.source is None:
+                return None
+            leaves[place] = leaf.detach()
+            roles.append(leaf.source)
+        elif isinstance(leaf, Tensor):
+            roles.append(role)
+    plain = trees.rebuilt(args, leaves)
+    return products.tapped_product(
+        call, layout, equation, trees.tensors(plain), roles, lambda: compute(*plain)
+    )
+
+
 def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """`F.linear(x, parameter)` keeps its factored form, as a tied output head needs to."""
-    if len(args) < 2 or isinstance(args[0], RecordCopies) or getattr(args[1], "parameter", None) is None:
+    """`F.linear(x, parameter)`, as in a router or a tied output head."""
+    if len(args) < 2 or not isinstance(args[1], RecordCopies) or args[1].ndim != 2:
         return None
-    inputs, weight, dim = args[0], args[1], layout.inputs[0]
-    bias = args[2] if len(args) > 2 else kwargs.get("bias")
-    if not isinstance(dim, int) or dim != layout.outputs[0] or dim >= inputs.ndim - 1 or weight.ndim != 2:
+    bias, dim = args[2] if len(args) > 2 else kwargs.get("bias"), layout.outputs[0]
+    if not isinstance(dim, int) or (bias is not None and bias.ndim != 1):
         return None
-    if inputs.shape[dim] % call.rows or (bias is not None and bias.ndim != 1):
-        return None
-    index = weight.parameter
-
-    def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
-        factors = (backprop, saved[0].to(backprop.dtype))
-        left, right = (layout.stacked(factor, dim, call.rows) for factor in factors)
-        call.add(index, OuterForm(left, right))
-
     constant = None if isinstance(bias, RecordCopies) else bias
-    output = call.tapped(lambda: F.linear(inputs, weight.detach(), constant), [inputs], receive)
+    output = _product(call, layout, "...d,pd->...p", args[:2], lambda x, w: F.linear(x, w, constant))
+    if output is None:
+        return None
     if isinstance(bias, RecordCopies):
         biases = bias.copies.to(output.dtype).view(call.rows, *[1] * (output.ndim - 1), -1)
         output = layout.joined(layout.stacked(output, dim, call.rows) + biases, dim).contiguous()
@@ -221,11 +267,13 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
 
 
 def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """So does `F.embedding(ids, parameter)`, as in a subclass of Embedding that scales its output."""
+    """`F.embedding(ids, parameter)`, as in a subclass of Embedding that shifts its ids."""
     (ids, weight, *options), dim = args, layout.inputs[0]
-    index = getattr(weight, "parameter", None)
+    index, order = getattr(weight, "source", None) or (None, ())
     padding, max_norm = kwargs.get("padding_idx"), kwargs.get("max_norm")
     if index is None or options or max_norm is not None or kwargs.get("scale_grad_by_freq"):
+        return None
+    if order != (0, 1) or weight.shape != call.structure.topology.places[index].shape:
         return None
     if not isinstance(dim, int) or dim != layout.outputs[0] or ids.shape[dim] % call.rows:
         return None

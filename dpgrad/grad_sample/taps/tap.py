@@ -20,6 +20,7 @@ from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.taps import compiled, per_record, record_loss
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
+from dpgrad.grad_sample.taps.products import Source
 from dpgrad.grad_sample.taps.usual import Usual, autocast
 from dpgrad.layers.registry import patched_forward
 
@@ -146,7 +147,9 @@ class Tap:
                     made[index] = (
                         copies[0]
                         if call.rows <= 1
-                        else RecordCopies.of(call, copies, frozenset([index]), index)
+                        else RecordCopies.of(
+                            call, copies, frozenset([index]), Source(index, tuple(range(current.ndim)))
+                        )
                     )
                 replacements.append((module, name, made[index]))
         return replacements

@@ -1,0 +1,103 @@
+"""Gradients of stacked experts, each of which sees some rows of each record.
+
+B records, E experts, S routed rows. A segment is the rows of one record at one expert: N of them, of T rows.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, measures_of
+from dpgrad.forms.outer import OuterForm, dense_is_cheaper
+from dpgrad.forms.products import on_tensor_cores, signs, wide, widen
+from dpgrad.forms.sums import Weights, add_in_runs
+
+# Segments are padded to a power of two, and longer ones to a multiple of this.
+_LONG = 256
+
+
+class RoutedForm(Form):
+    """Row s adds the outer product of `left[s]` and `right[s]` to an expert's matrix, for record `owners[s]`.
+
+    The rows are sorted by expert, and `counts` says how many each one has. `sizes` are B and the parameter's
+    shape, which has the entries of `[E, P, D]`.
+    """
+
+    def __init__(
+        self, left_SP: Tensor, right_SD: Tensor, counts: list[int], owners_S: Tensor, sizes: tuple[int, ...]
+    ) -> None:
+        self._left, self._right, self._counts = left_SP, right_SD, counts
+        self._owners, self._records, self._shape = owners_S, sizes[0], sizes[1:]
+
+    def _experts(self) -> Tensor:
+        counts_E = torch.tensor(self._counts, device="cpu").to(self._owners.device)
+        return torch.repeat_interleave(counts_E, output_size=len(self._owners))
+
+    def _segments(self) -> Iterator[tuple[Tensor, OuterForm]]:
+        """Segments of about one length as the records of a form, with their places in `[B, E]`."""
+        sorted_S, order_S = (self._owners * len(self._counts) + self._experts()).sort(stable=True)
+        places_N, lengths_N = sorted_S.unique_consecutive(return_counts=True)
+        starts_N = lengths_N.cumsum(0) - lengths_N
+        padded_N = torch.where(
+            lengths_N > _LONG, -(-lengths_N // _LONG) * _LONG, lengths_N.double().log2().ceil().exp2().long()
+        )
+        for length in padded_N.unique().tolist():
+            (chosen_N,) = (padded_N == length).nonzero(as_tuple=True)
+            offsets_T = torch.arange(length, device=chosen_N.device)
+            beyond_NT = offsets_T >= lengths_N[chosen_N, None]
+            # Padding repeats the segment's own first row, so that no other record's NaN can enter.
+            rows = order_S[starts_N[chosen_N, None] + offsets_T * ~beyond_NT].flatten()
+            left_NTP, right_NTD = (
+                f.index_select(0, rows).unflatten(0, beyond_NT.shape) for f in self._held()
+            )
+            min(left_NTP, right_NTD, key=Tensor.numel).masked_fill_(beyond_NT[..., None], 0)
+            yield places_N[chosen_N], OuterForm(left_NTP, right_NTD)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return self._left.new_zeros(shape, dtype=wide(self._left.dtype))
+
+    def dense(self) -> Tensor:
+        values = self._zeros(self._records * len(self._counts), self._left.shape[1], self._right.shape[1])
+        for places_N, form in self._segments():
+            values[places_N] = form.dense()
+        return values.view(self._records, *self._shape)
+
+    def _measure(self) -> tuple[Tensor, Tensor]:
+        """Each segment fills other entries of the gradient, so their squares add up."""
+        measures = self._zeros(2, self._records * len(self._counts))
+        for places_N, form in self._segments():
+            squares_N, magnitudes_N = measures_of(form)
+            measures[:, places_N] = torch.stack([squares_N, magnitudes_N.square()])
+        squares_B, squared_magnitudes_B = measures.view(2, self._records, len(self._counts)).sum(2)
+        return squares_B, squared_magnitudes_B.sqrt()
+
+    def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
+        by_row = weights._replace(values_B=weights.values_B[self._owners])
+        outs = out.view(len(self._counts), self._left.shape[1], self._right.shape[1]).unbind()
+        add_in_runs(outs, self._left[:, None], self._right[:, None], by_row, overwrite, self._counts)
+
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+        picked = torch.arange(self._records, device=self._owners.device)[rows]
+        renamed_B, sizes = picked.new_full((self._records,), -1), (len(picked) // size, *self._shape)
+        renamed_B[picked] = torch.arange(len(picked), device=picked.device) // size
+        owners_S = renamed_B[self._owners]
+        if len(picked) == self._records:
+            return RoutedForm(*self._held(), self._counts, owners_S, sizes)
+        kept_S = owners_S >= 0
+        counts = self._experts()[kept_S].bincount(minlength=len(self._counts)).tolist()
+        return RoutedForm(self._left[kept_S], self._right[kept_S], counts, owners_S[kept_S], sizes)
+
+    def _cheapest(self) -> Form:
+        count = len(self._owners) // max(self._records * len(self._counts), 1)
+        sizes, fast = (self._left.shape[1], self._right.shape[1]), on_tensor_cores(*self._held())
+        return DenseForm(self.dense()) if dense_is_cheaper(count, *sizes, tensor_cores=fast) else self
+
+    def _sketch(self) -> Tensor:
+        left_SK, right_SK = (widen(f @ signs(f.shape[1], f, side)) for side, f in enumerate(self._held()))
+        left_SK *= 2 * signs(len(self._counts), left_SK, 2)[self._experts()]
+        terms_SK = (left_SK[:, :, None] * right_SK[:, None]).flatten(1)
+        return self._zeros(self._records, terms_SK.shape[1]).index_add_(0, self._owners, terms_SK)
+
+    def _held(self) -> tuple[Tensor, Tensor]:
+        return self._left, self._right

@@ -1,0 +1,171 @@
+"""Classes with a `forward` of their own that compute what a norm, a Linear or an Embedding does.
+
+Each takes that layer's rule once autograd has confirmed it. B records, T positions, D features.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpgrad import torch_private
+from dpgrad.forms import DenseForm, Form, wide
+from dpgrad.forms.normalised import affine_gradients
+from dpgrad.layers.confirming import LARGE, NARROW, of_rank, on_bench, own_shapes, settings_of
+from dpgrad.layers.embedding import embedding
+from dpgrad.layers.linear import linear, transposed_linear
+from dpgrad.layers.normalization import group_norm
+from dpgrad.layers.registry import FormSampler, Rule, recogniser, trainable
+from dpgrad.layers.rms_norm import rms_norm
+
+# The dimensions that are tried between the records and the features.
+_BETWEEN = [(), (2,), (2, 5), (2, 1, 3)]
+
+
+def _rule(
+    layer: nn.Module,
+    name: str,
+    forms: FormSampler,
+    ranks: list[int],
+    live: str = "",
+    *,
+    any_axis: bool = False,
+) -> Rule:
+    """The rule reads the attribute `live` at each call."""
+    # A compiled graph calls `forward` on a stand-in for the layer, which `super()` does not take.
+    compilable = "__class__" not in getattr(getattr(type(layer).forward, "__code__", None), "co_freevars", ())
+    return Rule(
+        name,
+        forms,
+        of_rank(ranks),
+        compilable=compilable,
+        settings=settings_of(layer, live),
+        any_axis=any_axis,
+    )
+
+
+def _weight_and_bias(layer: nn.Module) -> dict[str, tuple[int, ...]]:
+    shapes = own_shapes(layer)
+    return shapes if "weight" in shapes and shapes.keys() <= {"weight", "bias"} else {}
+
+
+def _any_norm(
+    layer: Any, activations: list[Any], backprops: Tensor, eps_name: str, centred: bool, features: str
+) -> dict[Any, Form]:
+    """It normalises over the "channels", the "last" dimension, or "all" that its weight has."""
+    weight, pair = layer.weight, [activations[0], backprops]
+    if features == "channels":
+        pair = [tensor.movedim(1, -1) for tensor in pair]
+    width = weight.shape[-1] if features == "last" else weight.numel()
+    inputs_BTD, backprops_BTD = (
+        t.reshape(len(t), -1, weight.numel() // width, width).transpose(1, 2).flatten(0, 1) for t in pair
+    )
+    sums = [*affine_gradients(inputs_BTD, backprops_BTD, getattr(layer, eps_name), centred)]
+    if not centred and trainable(layer, "bias"):
+        sums.append(backprops_BTD.sum(1, dtype=wide(backprops.dtype)))
+    named = ((name, sums_BD) for name, sums_BD in zip(("weight", "bias"), sums, strict=False))
+    return {
+        (parameter := getattr(layer, name)): DenseForm(sums_BD.view(len(backprops), *parameter.shape))
+        for name, sums_BD in named
+        if trainable(layer, name)
+    }
+
+
+@recogniser
+def norm(layer: nn.Module) -> Rule | None:
+    """Scaling by `w` or by `1 + w`, and casts on the way, all give the same gradient."""
+    eps_names = [
+        name for name, value in vars(layer).items() if "eps" in name.lower() and type(value) is float
+    ]
+    shapes = _weight_and_bias(layer) if eps_names else {}
+    if not shapes or not 0 < math.prod(shape := shapes["weight"]) <= LARGE // 16 or not shape:
+        return None
+    best, most = None, 0
+    spans = ["all", "channels"] if len(shape) == 1 else ["all", "last", "channels"]
+    with on_bench(layer, shapes) as bench:
+        for features, centred, eps_name in itertools.product(spans, (False, True), eps_names):
+            forms = functools.partial(_any_norm, eps_name=eps_name, centred=centred, features=features)
+            if (features, centred, len(shapes)) == ("all", False, 1):
+                forms = functools.partial(rms_norm, eps_name=eps_name)
+            sizes = [(math.prod(shape), *b) if features == "channels" else (*b, *shape) for b in _BETWEEN]
+            inputs = (
+                bench.records(*own, smallest=abs(getattr(layer, eps_name)) ** 0.5 or 1) for own in sizes
+            )
+            ranks = [tensor.ndim for tensor in inputs if bench.confirms(forms, tensor)]
+            if len(ranks) > most:
+                name = "layer norm" if centred else "RMS norm"
+                best, most = (name, forms, ranks, eps_name, features != "channels"), len(ranks)
+            if len(ranks) == len(_BETWEEN):
+                break
+    return None if best is None else _rule(layer, *best[:4], any_axis=best[4])
+
+
+@recogniser
+def grouped_norm(layer: nn.Module) -> Rule | None:
+    if not isinstance(layer, nn.GroupNorm) or not (shapes := _weight_and_bias(layer)):
+        return None
+    with on_bench(layer, shapes) as bench:
+        inputs = [bench.records(layer.num_channels, *b, smallest=layer.eps**0.5 or 1) for b in _BETWEEN[1:]]
+        ranks = [tensor.ndim for tensor in inputs if bench.confirms(group_norm, tensor)]
+    return _rule(layer, "group norm", group_norm, ranks, "eps") if ranks else None
+
+
+@recogniser
+def projection(layer: nn.Module) -> Rule | None:
+    shapes = _weight_and_bias(layer)
+    if len(shapes.get("weight", ())) != 2:
+        return None
+    rows, columns = shapes["weight"]
+    tried = [(rows, columns)] if rows * columns <= LARGE else [(rows, NARROW), (NARROW, columns)]
+    for forms, outputs in ((linear, 0), (transposed_linear, 1)):
+        if shapes.get("bias") not in (None, (shapes["weight"][outputs],)):
+            continue
+        between = _BETWEEN
+        for shape in tried:
+            with on_bench(layer, dict.fromkeys(shapes, shape[outputs:][:1]) | {"weight": shape}) as bench:
+                between = [b for b in between if bench.confirms(forms, bench.records(*b, shape[1 - outputs]))]
+        if between:
+            return _rule(layer, "linear", forms, [len(b) + 2 for b in between], any_axis=True)
+    return None
+
+
+def _scaled_embedding(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    """The scale is what the layer makes of a table of ones now, with its own rounding."""
+    ids = activations[0]
+    ones = backprops.new_ones((), dtype=layer.weight.dtype).expand(layer.num_embeddings, backprops.shape[-1])
+    with torch_private.substituted([(layer, "weight", ones)]):
+        scales = type(layer).forward(layer, ids.new_zeros((1,) * ids.ndim))
+    return embedding(layer, activations, backprops * scales)
+
+
+@recogniser
+def scaled_embedding(layer: nn.Module) -> Rule | None:
+    if not isinstance(layer, nn.Embedding) or (shapes := own_shapes(layer, scalars=True)).keys() != {
+        "weight"
+    }:
+        return None
+    count, width = shapes["weight"]
+    if count != layer.num_embeddings or layer.max_norm is not None:
+        return None
+    with on_bench(layer, {"weight": (count, width if count * width <= LARGE else NARROW)}) as bench:
+        # A layer that takes ids outside its table maps them somehow.
+        outside = {-1, -100, count, 2 * count + 1} | {
+            s.value for s in settings_of(layer) if type(s.value) is int
+        }
+        if any(
+            bench.output(torch.tensor([[at]], device="cpu")) is not None
+            for at in outside
+            if not 0 <= at < count
+        ):
+            return None
+        every = torch.randperm(3 * count, generator=bench.generator, device="cpu") % count
+        inputs = [
+            every[:3],
+            every.view(3, count),
+            *(every[:3].view(3, *[1] * r).expand(3, *[2] * r) for r in (2, 3)),
+        ]
+        ranks = [ids.ndim for ids in inputs if bench.confirms(_scaled_embedding, ids)]
+    return _rule(layer, "embedding", _scaled_embedding, ranks, any_axis=True) if 2 in ranks else None
