@@ -109,7 +109,7 @@ def _planned(
         factors = left(operands), right(operands)
         made: Form = HeadsForm(*factors, arrangement)
         if (
-            order == wanted and not heads
+            order == wanted and shape and not heads
         ):  # As for a Linear layer, and so with its kernels and its cross terms.
             made = OuterForm(factors[0][:, 0], factors[1][:, 0], shape)
         return made if ghost else DenseForm(made.dense())

@@ -15,6 +15,8 @@ from dpgrad.forms.sums import Weights, add_in_runs
 
 # Segments are padded to a power of two, and longer ones to a multiple of this.
 _LONG = 256
+# The values that are copied for that at a time. A CPU keeps them in its cache.
+_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 20
 
 
 class RoutedForm(Form):
@@ -42,17 +44,16 @@ class RoutedForm(Form):
         padded_N = torch.where(
             lengths_N > _LONG, -(-lengths_N // _LONG) * _LONG, lengths_N.double().log2().ceil().exp2().long()
         )
+        most = (_COPIED_ON_CPU if self._left.is_cpu else _COPIED) // sum(f.shape[1] for f in self._held())
         for length in padded_N.unique().tolist():
-            (chosen_N,) = (padded_N == length).nonzero(as_tuple=True)
-            offsets_T = torch.arange(length, device=chosen_N.device)
-            beyond_NT = offsets_T >= lengths_N[chosen_N, None]
-            # Padding repeats the segment's own first row, so that no other record's NaN can enter.
-            rows = order_S[starts_N[chosen_N, None] + offsets_T * ~beyond_NT].flatten()
-            left_NTP, right_NTD = (
-                f.index_select(0, rows).unflatten(0, beyond_NT.shape) for f in self._held()
-            )
-            min(left_NTP, right_NTD, key=Tensor.numel).masked_fill_(beyond_NT[..., None], 0)
-            yield places_N[chosen_N], OuterForm(left_NTP, right_NTD)
+            offsets_T = torch.arange(length, device=padded_N.device)
+            for chosen_N in (padded_N == length).nonzero()[:, 0].split(max(most // length, 1)):
+                beyond_NT = offsets_T >= lengths_N[chosen_N, None]
+                # Padding repeats the segment's own first row, so that no other record's NaN can enter.
+                rows = order_S[starts_N[chosen_N, None] + offsets_T * ~beyond_NT].flatten()
+                factors = [f.index_select(0, rows).unflatten(0, beyond_NT.shape) for f in self._held()]
+                min(factors, key=Tensor.numel).masked_fill_(beyond_NT[..., None], 0)
+                yield places_N[chosen_N], OuterForm(factors[0], factors[1])
 
     def _zeros(self, *shape: int) -> Tensor:
         return self._left.new_zeros(shape, dtype=wide(self._left.dtype))

@@ -83,6 +83,7 @@ def packed_like(sequences: Sequence[Tensor], model: rnn.PackedSequence) -> rnn.P
 
 _TRANSPARENT = (
     "dpgrad.grad_sample.",
+    "torch.functional",
     "torch.overrides",
     "torch._tensor",
     "torch._dynamo",

@@ -51,19 +51,30 @@ def experts(build: _Build, layer: Any, activations: list[Any], backprops: Tensor
         hidden_SI = build.activation(layer, raised_SM.requires_grad_())
     (backprops_SM,) = torch.autograd.grad(hidden_SI, raised_SM, _by_expert(backprops_SH, down_EHI, counts))
 
-    forms: dict[Any, Form] = {}
-    for name, left, right in (
-        (build.up, backprops_SM, inputs_SH),
-        (build.down, backprops_SH, hidden_SI.detach()),
-    ):
-        factors = {name: (right, left) if build.transposed else (left, right)}
-        factors[f"{name}_bias"] = left, left.new_ones(len(left), 1)
-        for own in filter(functools.partial(trainable, layer), factors):
-            parameter = getattr(layer, own)
-            forms[parameter] = RoutedForm(
-                factors[own][0], factors[own][1], counts, owners_S, (len(tokens_NH), *parameter.shape)
-            )
-    return forms
+    routes = counts, owners_S, len(tokens_NH)
+    forms = projection_forms(layer, build.up, build.transposed, inputs_SH, backprops_SM, *routes)
+    forms |= projection_forms(layer, build.down, build.transposed, hidden_SI.detach(), backprops_SH, *routes)
+    return {getattr(layer, name): form for name, form in forms.items()}
+
+
+def projection_forms(
+    layer: nn.Module,
+    name: str,
+    transposed: bool,
+    inputs: Tensor,
+    backprops: Tensor,
+    counts: list[int],
+    owners_S: Tensor,
+    records: int,
+) -> dict[str, Form]:
+    """The forms of one stack and of its bias, by name. The rows are sorted by expert."""
+    factors = {name: (inputs, backprops) if transposed else (backprops, inputs)}
+    factors[f"{name}_bias"] = backprops, backprops.new_ones(len(backprops), 1)
+    return {
+        own: RoutedForm(left, right, counts, owners_S, (records, *getattr(layer, own).shape))
+        for own, (left, right) in factors.items()
+        if trainable(layer, own)
+    }
 
 
 def _by_expert(rows_SD: Tensor, matrices_EDP: Tensor, counts: list[int]) -> Tensor:
@@ -128,5 +139,11 @@ def stacked_experts(layer: nn.Module) -> Rule | None:
             builds = (_Build(up, down, transposed, activation) for activation in _activations(layer, gated))
             found = next((b for b in builds if bench.confirms(functools.partial(experts, b), *inputs)), None)
         if found is not None:
-            return Rule("experts", functools.partial(experts, found), _accepts, settings=settings_of(layer))
+            return Rule(
+                "experts",
+                functools.partial(experts, found),
+                _accepts,
+                routes=True,
+                settings=settings_of(layer),
+            )
     return None

@@ -41,6 +41,7 @@ class Rule:
     any_axis: bool = False  # Whether the layer treats all leading dimensions alike.
     compilable: bool = False  # Whether it can be used inside a compiled graph.
     autocasts: bool = False  # Whether autocast rounds the input before the layer does anything with it.
+    routes: bool = False  # Whether the layer is a stack of experts, and its first input their tokens.
     settings: tuple[Setting, ...] = ()  # If one changes, the layer has to be recognised again.
 
 

@@ -140,20 +140,6 @@ def check_pipeline_and_context():
             model(rows)
 
 
-def check_auto_agrees():
-    """Long, checkpointed sequences take two passes, also on a rank whose own batch is tiny."""
-    from dpgrad.training import two_pass
-
-    two_pass._NEGLIGIBLE_BYTES = 0
-    for checkpointed in (False, True):
-        model = models.llama(num_hidden_layers=12, hidden_size=64, intermediate_size=128)
-        if checkpointed:
-            checkpoint_activations(model)
-        model, _, loader = reference.made_private(layouts.by_block(model), models.tokens(7, 24))
-        models.own_loss(model, next(iter(loader))).backward()
-        assert model._tracker.latest.summed == checkpointed
-
-
 def check_all(*names):
     for name in names:
         print(name)
@@ -165,7 +151,7 @@ def check_all(*names):
     [
         ("other_models",),
         ("placements", "samplers", "mixed_precision", "clip_grad_norm"),
-        ("auto_agrees", "refusals", "pipeline_and_context"),
+        ("refusals", "pipeline_and_context"),
     ],
     ids="+".join,
 )

@@ -81,7 +81,7 @@ def test_with_activation_checkpointing(name, reentrant):
     reference.assert_exact(model, models.own_loss, batch, strategy="two_pass" if reentrant else "one_pass")
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gpt2", "bert masked", "lora"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma3", "mixtral", "gpt2", "bert masked", "lora"])
 def test_every_layer_takes_a_hand_written_rule(name):
     model, batch = CASES[name]()
     result = dpgrad.check(

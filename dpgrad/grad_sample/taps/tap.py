@@ -21,6 +21,7 @@ from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.taps import compiled, per_record, record_loss
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
 from dpgrad.grad_sample.taps.products import Source
+from dpgrad.grad_sample.taps.routed import GroupedProducts
 from dpgrad.grad_sample.taps.usual import Usual, autocast
 from dpgrad.layers.registry import patched_forward
 
@@ -230,7 +231,15 @@ class Tap:
                 backprop = tensor_parallel.localised(backprop, site.split.backprops)
             self.apply_rule(call, site, layout, inputs, backprop)
 
-        output = call.tapped(compute, [activations[place] for place in places], receive)
+        saved = [activations[place] for place in places]
+        if site.rule.routes and call.rows:
+            products = GroupedProducts(
+                call, site, activations[0], time_first=bool(layout and layout.time_first)
+            )
+            with products:
+                routed = compute()
+            return routed if products.complete else call.tapped(lambda: routed, saved, receive)
+        output = call.tapped(compute, saved, receive)
         return RecordCopies.of(call, output.unflatten(0, (call.rows, -1)), sources) if broadcast else output
 
     def apply_rule(
