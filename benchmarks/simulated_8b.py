@@ -6,6 +6,7 @@ checks of the first batch need real values, so the plan is made on a narrow twin
 
 import argparse
 import copy
+import math
 import warnings
 import weakref
 from typing import Any
@@ -27,6 +28,15 @@ from dpgrad.cli.finetune.models import checkpoint_activations
 
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+STEPS: list[tuple[str, dict[str, Any] | None, bool]] = [
+    ("non-private", None, False),
+    ("private", {"strategy": "one_pass"}, False),
+    ("non-private, checkpointed", None, True),
+    ("private, checkpointed, all held", {"strategy": "one_pass"}, True),
+    ("the same, 10 GB held", {"max_held_bytes": 10e9}, True),
+    ("the same, two passes", {"strategy": "two_pass"}, True),
+    ("the same, per-layer bounds", {"clipping": "per_layer"}, True),
+]
 
 
 class Meter(Flops):
@@ -72,21 +82,24 @@ def borrow_plan(private: Any, narrow: Any) -> None:
     plan.sites = {same[module]: copy.copy(site) for module, site in plan.sites.items()}
     for site in plan.sites.values():
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
+    plan.held_bytes = math.inf  # The twin's sizes say nothing, so the forms are counted as they come.
     private._tracker.plans.get = lambda *_, **__: (plan, [])
     warnings.filterwarnings("ignore", "The loss could not be checked")  # Fake tensors are not followed.
 
 
-def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, checkpointed: bool) -> Meter:
+def simulate(
+    ranks: int, length: int, layers: int, options: dict[str, Any] | None, *, checkpointed: bool
+) -> Meter:
     mesh, fake = init_device_mesh("cpu", (ranks,)), FakeTensorMode(allow_non_fake_inputs=True)
     with fake:
         model = llama(FULL, layers, checkpointed=checkpointed)
         dpgrad.shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     optimizer: Any = torch.optim.AdamW(model.parameters())
-    if strategy is not None:
+    if options is not None:
         model = dpgrad.GradSampleModule(model, grad_sample_mode="ghost")
         borrow_plan(model, llama(NARROW, layers, checkpointed=checkpointed))
         optimizer = dpgrad.DPOptimizer(
-            optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=ranks, strategy=strategy
+            optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=ranks, **options
         )
     with fake:
         ids = torch.zeros(max(4096 // length, 1), length, dtype=torch.long)
@@ -96,7 +109,7 @@ def simulate(ranks: int, length: int, layers: int, strategy: str | None, *, chec
             meter.watch(shards)
             moments = [torch.empty_like(shard) for shard in 2 * shards]  # AdamW's, as in a steady step.
             model(input_ids=ids, labels=ids).loss.backward()
-            if strategy is not None:
+            if options is not None:
                 optimizer.pre_step()
         del moments
     return meter
@@ -112,13 +125,8 @@ def main() -> None:
     for ranks in options.ranks:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
         for length in options.lengths:
-            for title, strategy, checkpointed in [
-                ("non-private", None, False),
-                ("private, one pass", "one_pass", False),
-                ("non-private, checkpointed", None, True),
-                ("private, checkpointed, two passes", "two_pass", True),
-            ]:
-                meter = simulate(ranks, length, options.layers, strategy, checkpointed=checkpointed)
+            for title, settings, checkpointed in STEPS:
+                meter = simulate(ranks, length, options.layers, settings, checkpointed=checkpointed)
                 figures = f"{meter.flops / 1e12:.0f} | {meter.sent / 1e9:.1f} | {meter.peak / 1e9:.1f}"
                 print(f"| {ranks} | {max(4096 // length, 1)}×{length} | {title} | {figures} |", flush=True)
         dist.destroy_process_group()

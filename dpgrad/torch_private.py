@@ -198,6 +198,13 @@ def admit_to_compiled_code(cls: type[Tensor]) -> None:
         vars(runtime_wrappers)["HANDLED_TYPES"] = (*listed, cls)
 
 
+def let_compiled_backward_repeat() -> None:
+    """A graph that is compiled from now on does not write into the tensors that it saved."""
+    from torch._functorch import config
+
+    config.donated_buffer = False
+
+
 def is_view_of(tensor: Tensor, other: Tensor) -> bool:
     """Whether the two share their storage."""
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]

@@ -12,12 +12,16 @@ from hypothesis import Phase
 from dpgrad.accounting import groups
 from dpgrad.distributed import Topology
 from dpgrad.flow import escapes, mean_losses, verdict, weights
+from dpgrad.forms.routed import RoutedForm
 from dpgrad.grad_sample import outputs
 from dpgrad.grad_sample.batch import Batch
+from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe.contagion import Contagion
 from dpgrad.grad_sample.probe.plan_cache import PlanCache
 from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
+from dpgrad.layers import experts
+from dpgrad.layers.confirming import Bench
 from dpgrad.marks import following
 from dpgrad.mechanism import agreement, clipping, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
@@ -26,6 +30,7 @@ from dpgrad.mechanism.noise import IndependentNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.training import matching, padding, row_order, spending, two_pass
+from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Match
 from dpgrad.training.run import Run
@@ -34,12 +39,14 @@ from tests.accounting import test_groups
 from tests.distributed import test_agreement, test_layouts, test_traffic
 from tests.flow import test_losses
 from tests.grad_sample import test_checks, test_replaced_forwards
+from tests.layers import test_experts, test_look_alikes
 from tests.sampling import test_sampling
 from tests.support import layouts
 from tests.support.ranks import run_on_ranks
 from tests.training import (
     test_careless_user,
     test_habits,
+    test_held_bytes,
     test_lengths,
     test_rows,
     test_several_rows,
@@ -170,6 +177,34 @@ FAULTS = {
     "second pass trusted": (
         *(two_pass._differ, "if not second or", "if second or"),
         case(test_two_passes.test_a_block_that_does_not_repeat_itself_is_refused, "generator", 4),
+    ),
+    "each layer gets the whole bound": (
+        *(ClippedSum.weigh, "indices, len(self.indices),", "indices, len(indices),"),
+        test_held_bytes.test_per_layer_bounds_cover_both_uses_of_a_weight_and_both_backward_passes,
+    ),
+    "a late gradient is dropped": (
+        *(ByLayer.__call__, "self._batch.refuse_late(index)", "pass"),
+        test_held_bytes.test_a_second_gradient_for_a_layer_that_is_clipped_already_is_refused,
+    ),
+    "a partial second pass trusted": (
+        *(two_pass._differ, "if not second or", "if second or"),
+        test_held_bytes.test_a_part_that_does_not_repeat_itself_is_refused,
+    ),
+    "an expert's padding counted": (
+        *(RoutedForm._segments, ".masked_fill_(beyond_NT[..., None], 0)", ""),
+        case(test_experts.test_a_users_own_stack_takes_the_rule, False, 4),
+    ),
+    "a capacity is overlooked": (
+        *(experts.stacked_experts, " and _takes_a_crowd(layer, narrow, width)", ""),
+        test_experts.test_experts_with_a_capacity_that_no_batch_has_reached_yet_do_not_take_the_rule,
+    ),
+    "a look-alike is believed": (
+        *(Bench.confirms, "error <= 1e-5", "True"),
+        case(test_look_alikes.test_another_formula_does_not, "capped"),
+    ),
+    "a changed setting is not noticed": (
+        *(Plan.with_other_settings, "not setting.holds", "False"),
+        case(test_look_alikes.test_a_layer_whose_setting_changes_is_recognised_again, "on the layer"),
     ),
     "changed forward not noticed": (
         *(Taps.restore, "return changed", "return False"),

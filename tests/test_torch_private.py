@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -30,6 +31,29 @@ def test_the_state_of_backward():
     assert not seen_in_backward(torch_private.accumulates, torch.autograd.grad)
     assert seen_in_backward(torch_private.keeps_graph, lambda y, x: y.backward(retain_graph=True))
     assert not seen_in_backward(torch_private.keeps_graph, lambda y, x: y.backward())
+
+
+def test_the_running_node_can_end_a_second_pass():
+    x, nodes = torch.ones(2, requires_grad=True), []
+    y = (inner := x * 2) * 3
+    for tensor in (y, inner):
+        tensor.grad_fn.register_hook(lambda *_: nodes.append(torch_private.running_node()))
+    y.sum().backward(retain_graph=True)
+    y.sum().backward(inputs=[torch.autograd.graph.GradientEdge(nodes[0], 0)])
+    assert nodes == [y.grad_fn, inner.grad_fn, y.grad_fn]
+    kinds = [checkpoint(torch.sin, x, use_reentrant=reentrant).grad_fn for reentrant in (True, False)]
+    assert list(map(torch_private.is_reentrant_checkpoint, kinds)) == [True, False]
+
+
+def test_a_compiled_backward_that_ran_once_can_be_repeated(monkeypatch):
+    monkeypatch.setattr(torch._functorch.config, "donated_buffer", True)
+    torch_private.let_compiled_backward_repeat()
+    block = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), backend="aot_eager")
+    block(torch.ones(3, 2)).sum().backward()
+    loss = block(torch.ones(3, 2)).sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    assert [*block.parameters()][-1].grad.tolist() == [9, 9]
 
 
 def test_a_callback_runs_after_the_last_gradient():

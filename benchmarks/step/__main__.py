@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.step import report
-from benchmarks.step.contenders import OURS, PEERS, PLAIN
+from benchmarks.step.contenders import OURS, PEERS, PLAIN, holding
 from benchmarks.step.workloads import TABLE, WORKLOADS
 
 
@@ -69,11 +69,11 @@ def main() -> None:
         workload, row = WORKLOADS[name], results["workloads"].setdefault(name, {})
         if options.device == "cuda" and workload.ranks > torch.cuda.device_count():
             continue
+        ours = [PLAIN, OURS, *map(holding, workload.allowances)]
         if options.only != "memory":
             rounds = options.rounds or (3 if workload.large else 9)
-            comparable = workload.ranks == 1 and not workload.records_by_user
-            with_peers = comparable and not options.no_opacus
-            contenders = [PLAIN, OURS, *(PEERS if with_peers else ())]
+            peers = () if options.no_opacus or workload.records_by_user else PEERS  # Opacus has no users.
+            contenders = [*ours, *peers]
             turns = [rounds, max(rounds // 3, 1)]
             row["seconds"] = in_own_process(
                 name, {}, device=options.device, contenders=contenders, rounds=turns
@@ -84,12 +84,13 @@ def main() -> None:
             eager_free = {"MALLOC_MMAP_THRESHOLD_": "65536"}
             row["footprint"] = {
                 contender: in_own_process(name, eager_free, device=options.device, contender=contender)
-                for contender in (PLAIN, OURS)
+                for contender in ours
             }
         options.output.write_text(json.dumps(results, indent=1) + "\n")
         print(report.line(name, row), flush=True)
     print(f"\n{report.table(results)}")
     report.plot(results, options.output.with_suffix(".png"))
+    report.plot_allowances(results, options.output.with_name(f"{options.output.stem}-held.png"))
 
 
 main()

@@ -19,7 +19,14 @@ PLAIN, OURS = "non-private", "dpgrad"
 PEERS = ("Opacus hooks", "Opacus ghost")
 
 
+def holding(megabytes: int) -> str:
+    """The contender that is dpgrad with this `max_held_bytes`."""
+    return f"{OURS} holding {megabytes}"
+
+
 def stepper(contender: str, workload: Workload, device: torch.device) -> Callable[[], None]:
+    contender, _, megabytes = contender.partition(" holding ")
+    options = workload.options | ({"max_held_bytes": int(megabytes) * 10**6} if megabytes else {})
     torch.manual_seed(0)
     model, data = workload.model().to(device).train(), workload.data()
     if dist.is_initialized():
@@ -41,17 +48,22 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
         shared["user_ids"] = [user for user, count in enumerate(counts) for _ in range(count)]
         shared["max_records_per_user"] = max(counts)
     if contender == OURS:
-        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **workload.options)
+        model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **options)
     elif contender in PEERS:
         import opacus
 
         warnings.simplefilter("ignore")
         engine = opacus.PrivacyEngine()
+        if workload.options.get("clipping") == "per_layer":
+            count = len(optimizer.param_groups[0]["params"])
+            shared |= {"clipping": "per_layer", "max_grad_norm": [count**-0.5] * count}
         if contender == "Opacus hooks":
             model, optimizer, loader = engine.make_private(**shared)
         else:
             model, optimizer, criterion, loader = engine.make_private(
-                **shared, criterion=criterion, grad_sample_mode="ghost"
+                **shared,
+                criterion=criterion,
+                grad_sample_mode="ghost_fsdp" if dist.is_initialized() else "ghost",
             )
 
     def loss_of(inputs: torch.Tensor, targets: torch.Tensor) -> Any:

@@ -39,7 +39,7 @@ def seconds(
         for name in list(steps)[:: -1 if turn % 2 else 1]:
             if name in PEERS and turn >= peer_rounds:
                 continue
-            while name == OURS and runs_checks(taken[name], 1):
+            while name.startswith(OURS) and runs_checks(taken[name], 1):
                 steps[name]()
                 taken[name] += 1
             taken[name] += 1

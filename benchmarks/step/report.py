@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.step.contenders import OURS, PEERS, PLAIN
+from benchmarks.step.contenders import OURS, PEERS, PLAIN, holding
 from benchmarks.step.workloads import WORKLOADS
 
 
@@ -45,7 +45,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {name: row for name in WORKLOADS if "seconds" in (row := results["workloads"].get(name, {}))}
-    figure = Figure(figsize=(9, 1.2 + 0.55 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.45 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for offset, (contender, colour) in enumerate(
         zip((OURS, *PEERS), ("#1f6fb2", "#a9a9a9", "#dcb46a"), strict=True)
@@ -64,4 +64,31 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.margins(x=0.08, y=0.02)
     axes.set_xlabel(f"Step time over the non-private step ({results['hardware']})")
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def plot_allowances(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    name, workload = next(pair for pair in WORKLOADS.items() if pair[1].allowances)
+    row, contenders = results["workloads"].get(name, {}), [*map(holding, workload.allowances), OURS]
+    if not all(
+        contender in row.get(part, ()) for part in ("seconds", "footprint") for contender in contenders
+    ):
+        return
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    times, peaks = figure.subplots(1, 2)
+    places = [*workload.allowances, 1.4 * workload.allowances[-1]]
+    for place, contender in zip(places, contenders, strict=True):
+        times.plot([place] * len(found := ratios(row, contender)), found, ".", color="#a9a9a9")
+    times.plot(places, [statistics.median(ratios(row, c)) for c in contenders], "o-", color="#1f6fb2")
+    times.set_ylabel("Time over the non-private step")
+    extra = [(row["footprint"][c]["bytes"] - row["footprint"][PLAIN]["bytes"]) / 1e6 for c in contenders]
+    peaks.plot(places, extra, "o-", color="#1f6fb2")
+    peaks.set_ylabel("Peak above the non-private step's, MB")
+    for axes, floor in ((times, 1), (peaks, 0)):
+        axes.axhline(floor, color="black", linewidth=0.8)
+        axes.set_xticks(places, [*map(str, workload.allowances), "default"])
+        axes.set_xlabel("max_held_bytes, MB")
+    figure.suptitle(f"{workload.title} ({results['hardware']})")
     figure.savefig(path, dpi=110)

@@ -19,6 +19,7 @@ class Workload:
     ranks: int = 1
     options: dict[str, Any] = field(default_factory=dict)  # For `make_private`.
     large: bool = False  # Timed for fewer rounds.
+    allowances: tuple[int, ...] = ()  # Values of `max_held_bytes` that are measured too, in MB.
     records_by_user: tuple[int, ...] = ()  # If the units are users: how many records each has.
 
 
@@ -163,7 +164,9 @@ TABLE = {
     "users-unequal": Workload(
         "3-layer Llama, 7 users of 1 to 4×128", llama, _text, records_by_user=(4, 3, 3, 2, 2, 1, 1)
     ),
-    "checkpointed-auto": Workload("Narrow 8-layer Llama, checkpointed, 4×512", *_checkpointed),
+    "checkpointed-auto": Workload(
+        "Narrow 8-layer Llama, checkpointed, 4×512", *_checkpointed, allowances=(0, 100, 150, 200)
+    ),
     "checkpointed-per-layer": Workload(
         "The same, with per-layer bounds", *_checkpointed, options={"clipping": "per_layer"}
     ),

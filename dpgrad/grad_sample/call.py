@@ -49,6 +49,7 @@ class Call:
         # The calls through which each parameter was used: their module, and their key in the plan.
         self.touched: dict[int, set[tuple[Any, Any]]] = defaultdict(set)
         self.written_out: set[int] = set()  # The parameters whose `copies` got a gradient.
+        self.wrote_to_shared = False  # Whether the model changed a cast of a parameter in place.
         self.verifying = on_backward is None  # Only then is `touched` filled.
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.

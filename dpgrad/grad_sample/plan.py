@@ -126,6 +126,7 @@ class Plan:
     operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
     written_out: set[int] = field(default_factory=set)  # Whose `RecordCopies` got a gradient themselves.
+    shares_casts: bool = True  # Whether one cast of a parameter serves all records, as none is written to.
     outputs: dict[Path, Output] = field(default_factory=dict)  # Except constant ones.
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
@@ -157,6 +158,7 @@ class Plan:
             sites=sites,
             operations=earlier.operations | self.operations,
             uses=self.uses + unused,
+            shares_casts=earlier.shares_casts and self.shares_casts,
             written_out=earlier.written_out | self.written_out,
             outputs=earlier.outputs | self.outputs,
             reached=earlier.reached | self.reached,

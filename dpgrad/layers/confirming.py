@@ -2,20 +2,26 @@
 
 import contextlib
 import functools
+import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private
 from dpgrad.forms import full_precision
-from dpgrad.layers.registry import FormSampler, Setting
+from dpgrad.layers.registry import FormSampler
 
 # Weights of more values than this are tried with some dimensions cut to `NARROW`.
 LARGE, NARROW = 1 << 20, 8
-_OF_EVERY_MODULE = vars(nn.Module()).keys()
-_PLAIN = (bool, int, float, str, type(None))
+# What lets a forward pass do one thing for one input, and another for the next.
+_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "unbind", "__iter__"}
+_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose"}
+_PARTS = {"__getitem__", "__setitem__", "narrow", "split", "chunk", "tensor_split"}
 
 
 def own_shapes(layer: nn.Module, *, scalars: bool = False) -> dict[str, tuple[int, ...]]:
@@ -36,14 +42,36 @@ def own_shapes(layer: nn.Module, *, scalars: bool = False) -> dict[str, tuple[in
     return {name: tuple(parameter.shape) for name, parameter in layer.named_parameters()}
 
 
-def settings_of(layer: nn.Module, *but: str) -> tuple[Setting, ...]:
-    """The numbers and flags with which the formula is confirmed."""
-    return tuple(
-        Setting(module, name, value)
-        for module in layer.modules()
-        for name, value in vars(module).items()
-        if type(value) in _PLAIN and name not in _OF_EVERY_MODULE and name not in but
-    )
+class _Glances(TorchFunctionMode):
+    """Notes whether Python is told the sizes or the values of anything but the parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parameters: list[Tensor] = []
+        self.at_sizes = self.at_values = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        self.at_values |= name in _VALUES
+        if args and not any(args[0] is parameter for parameter in self.parameters):
+            self.at_sizes |= name in _SIZES or (name in _PARTS and not _takes_all(args[1:2]))
+        return func(*args, **(kwargs or {}))
+
+
+def _takes_all(index: Any) -> bool:
+    if isinstance(index, tuple):
+        return bool(index) and all(map(_takes_all, index))
+    return index is None or index is ... or (isinstance(index, slice) and index == slice(None))
+
+
+def _state(layer: nn.Module) -> list[Any]:
+    """What a forward pass that draws random numbers, or keeps notes, would change."""
+    chance = pickle.dumps([torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()])
+    return [
+        chance,
+        *({name: id(value) for name, value in vars(module).items()} for module in layer.modules()),
+    ]
 
 
 class Bench:
@@ -52,6 +80,8 @@ class Bench:
     def __init__(self, layer: nn.Module, shapes: dict[str, tuple[int, ...]]) -> None:
         self.layer, self.generator = layer, torch.Generator().manual_seed(0)
         self.parameters = {name: self.random(*shape).requires_grad_() for name, shape in shapes.items()}
+        self.impure, self.glances = False, _Glances()
+        self.glances.parameters += self.parameters.values()
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
@@ -62,10 +92,15 @@ class Bench:
         return (self.random(3, *shape) + 0.5) * sizes.view(3, *[1] * len(shape))
 
     def output(self, *inputs: Tensor) -> Tensor | None:
+        """None if the layer cannot take these inputs, or is no function of them alone."""
+        before, copies = _state(self.layer), [tensor.clone() for tensor in inputs]
         try:
-            return type(self.layer).forward(self.layer, *(tensor.clone() for tensor in inputs))
+            with self.glances:
+                output = type(self.layer).forward(self.layer, *copies)
         except Exception:  # Whatever cannot take such an input is another kind of layer.
             return None
+        self.impure |= _state(self.layer) != before
+        return None if self.impure else output
 
     def confirms(self, forms: FormSampler, *inputs: Tensor) -> bool:
         output, parameters = self.output(*inputs), list(self.parameters.values())
@@ -99,6 +134,8 @@ def on_bench(layer: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Iterator[B
         ):
             stack.enter_context(context)
         stack.enter_context(torch.random.fork_rng([]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(_restore, vars(layer), dict(vars(layer)))
         for name, tensor in (*layer.named_buffers(), *vars(layer).items()):
             if isinstance(tensor, Tensor) and not tensor.is_meta:
@@ -114,11 +151,12 @@ def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
     attributes.update(earlier)
 
 
-def of_rank(ranks: Sequence[int]) -> Callable[[Any, Sequence[Any]], bool]:
-    """A rule's `accepts`, for one tensor with one of the confirmed numbers of dimensions."""
-    return functools.partial(_has_rank, frozenset(ranks))
+def shaped(ranks: Sequence[int], sizes: dict[int, int]) -> Callable[[Any, Sequence[Any]], bool]:
+    """A rule's `accepts`, for one tensor with a confirmed number of dimensions, and these sizes in some."""
+    return functools.partial(_is_shaped, frozenset(ranks), tuple(sizes.items()))
 
 
-def _has_rank(ranks: frozenset[int], layer: Any, activations: Sequence[Any]) -> bool:
+def _is_shaped(ranks: frozenset[int], sizes: Any, layer: Any, activations: Sequence[Any]) -> bool:
     first, *rest = activations or [None]
-    return isinstance(first, Tensor) and first.ndim in ranks and all(other is None for other in rest)
+    alone = isinstance(first, Tensor) and first.ndim in ranks and all(other is None for other in rest)
+    return alone and first is not None and all(first.shape[dim] == size for dim, size in sizes)

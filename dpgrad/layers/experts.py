@@ -14,11 +14,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dpgrad import torch_private
+from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form
 from dpgrad.forms.routed import RoutedForm
-from dpgrad.layers.confirming import LARGE, NARROW, on_bench, own_shapes, settings_of
+from dpgrad.layers.confirming import LARGE, NARROW, Bench, on_bench, own_shapes
+from dpgrad.layers.reading import reads_of
 from dpgrad.layers.registry import Rule, recogniser, trainable
 
+# So many tokens are sent to one expert, to find a capacity; fewer if they have to be as wide as the layer's.
+_CROWD, _CROWD_VALUES = 1 << 16, 1 << 22
+Shapes = dict[str, tuple[int, ...]]
 Activation = Callable[[Any, Tensor], Tensor]
 
 
@@ -27,6 +32,7 @@ class _Build(NamedTuple):
     down: str
     transposed: bool  # Whether each matrix is `[inputs, outputs]`.
     activation: Activation
+    skips: tuple[bool, bool] = True, True  # Whether numbers below 0, and beyond the last, mean no expert.
 
 
 def experts(build: _Build, layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
@@ -36,8 +42,15 @@ def experts(build: _Build, layer: Any, activations: list[Any], backprops: Tensor
     if build.transposed:
         up_EMH, down_EHI = up_EMH.mT, down_EHI.mT
     experts_S, pairs_S = chosen_NK.flatten().sort(stable=True)
-    counts = experts_S.bincount(minlength=len(up_EMH)).tolist()[: len(up_EMH)]
-    experts_S, pairs_S = experts_S[: sum(counts)], pairs_S[: sum(counts)]  # A higher number means no expert.
+    below, *counts, beyond = (
+        (experts_S.clamp(-1, len(up_EMH)) + 1).bincount(minlength=len(up_EMH) + 2).tolist()
+    )
+    if (below and not build.skips[0]) or (beyond and not build.skips[1]):
+        raise PrivacyError(
+            f"{type(layer).__name__} was given the number of an expert that it does not have. Route to 0 to "
+            f"{len(up_EMH) - 1} only, with a weight of 0 where a token is to have no expert."
+        )
+    experts_S, pairs_S = (sorted_S[below : below + sum(counts)] for sorted_S in (experts_S, pairs_S))
     owners_S = pairs_S // chosen_NK.shape[1]
 
     inputs_SH = tokens_NH.index_select(0, owners_S).to(up_EMH.dtype)
@@ -128,22 +141,48 @@ def stacked_experts(layer: nn.Module) -> Rule | None:
         )
         if (count, width) != (shapes[down][0], same) or raised not in (inner, 2 * inner):
             continue
-        gated = raised > inner
-        if count * raised * width > LARGE:
-            raised, inner = (1 + gated) * NARROW, NARROW
-        tried = {up: (count, *(raised, width)[::turn]), down: (count, *(width, inner)[::turn])}
-        tried |= {f"{up}_bias": (count, raised), f"{down}_bias": (count, width)}
-        with on_bench(layer, {name: tried[name] for name in shapes}) as bench:
-            # Each token goes to every expert, which is also more than any capacity allows.
-            inputs = bench.records(width), bench.random(3, count).argsort(), bench.random(3, count).abs()
-            builds = (_Build(up, down, transposed, activation) for activation in _activations(layer, gated))
-            found = next((b for b in builds if bench.confirms(functools.partial(experts, b), *inputs)), None)
-        if found is not None:
-            return Rule(
-                "experts",
-                functools.partial(experts, found),
-                _accepts,
-                routes=True,
-                settings=settings_of(layer),
-            )
+        narrow = functools.partial(_shapes, shapes, up, down, turn, 1 + (raised > inner))
+        with on_bench(layer, shapes if count * raised * width <= LARGE else narrow(width, NARROW)) as bench:
+            builds = (_Build(up, down, transposed, own) for own in _activations(layer, raised > inner))
+            found = _confirmed(bench, builds, count, width)
+        if found is not None and _takes_a_crowd(layer, narrow, width):
+            forms = functools.partial(experts, found)
+            return Rule("experts", forms, _accepts, routes=True, settings=reads_of(layer).settings)
     return None
+
+
+def _shapes(real: Shapes, up: str, down: str, turn: int, halves: int, width: int, inner: int) -> Shapes:
+    count = real[up][0]
+    tried = {up: (count, *(halves * inner, width)[::turn]), down: (count, *(width, inner)[::turn])}
+    tried |= {f"{up}_bias": (count, halves * inner), f"{down}_bias": (count, width)}
+    return {name: tried[name] for name in real}
+
+
+def _confirmed(bench: Bench, builds: Iterator[_Build], count: int, width: int) -> _Build | None:
+    """Each token goes to every expert."""
+    tokens, chosen, shares = (
+        bench.records(width),
+        bench.random(3, count).argsort(),
+        bench.records(count).abs(),
+    )
+    for build in builds:
+        forms = functools.partial(experts, build)
+        if bench.confirms(forms, tokens, chosen, shares.flip(0)):
+            below, beyond = (bench.confirms(forms, tokens, chosen + shift, shares) for shift in (-1, 1))
+            return None if bench.impure else build._replace(skips=(below, beyond))
+    return None
+
+
+def _takes_a_crowd(layer: nn.Module, shapes: Callable[[int, int], Shapes], width: int) -> bool:
+    """Experts that drop tokens beyond a capacity mix the records, unless they are called once for each."""
+    for tried, tokens in ((NARROW, _CROWD), (width, _CROWD_VALUES // width)):
+        with on_bench(layer, shapes(tried, NARROW)) as bench, torch.no_grad():
+            one = (
+                bench.random(1, tried),
+                torch.zeros(1, 1, dtype=torch.long, device="cpu"),
+                bench.random(1, 1).abs(),
+            )
+            alone, crowd = (bench.output(*(t.expand(size, -1) for t in one)) for size in (1, tokens))
+        if alone is not None:
+            return crowd is not None and bool((crowd - alone).abs().max() <= 1e-4 * alone.abs().max())
+    return False

@@ -6,7 +6,7 @@ Each takes that layer's rule once autograd has confirmed it. B records, T positi
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from dpgrad import torch_private
 from dpgrad.forms import DenseForm, Form, wide
 from dpgrad.forms.normalised import affine_gradients
-from dpgrad.layers.confirming import LARGE, NARROW, of_rank, on_bench, own_shapes, settings_of
+from dpgrad.layers.confirming import LARGE, NARROW, Bench, on_bench, own_shapes, shaped
 from dpgrad.layers.embedding import embedding
 from dpgrad.layers.linear import linear, transposed_linear
 from dpgrad.layers.normalization import group_norm
+from dpgrad.layers.reading import reads_of
 from dpgrad.layers.registry import FormSampler, Rule, recogniser, trainable
 from dpgrad.layers.rms_norm import rms_norm
 
@@ -25,25 +26,29 @@ from dpgrad.layers.rms_norm import rms_norm
 _BETWEEN = [(), (2,), (2, 5), (2, 1, 3)]
 
 
-def _rule(
-    layer: nn.Module,
-    name: str,
-    forms: FormSampler,
-    ranks: list[int],
-    live: str = "",
-    *,
-    any_axis: bool = False,
-) -> Rule:
-    """The rule reads the attribute `live` at each call."""
-    # A compiled graph calls `forward` on a stand-in for the layer, which `super()` does not take.
-    compilable = "__class__" not in getattr(getattr(type(layer).forward, "__code__", None), "co_freevars", ())
+class _Confirmed(NamedTuple):
+    name: str
+    forms: FormSampler
+    ranks: list[int]
+    sizes: dict[int, int]  # Of the input's dimensions that hold features.
+    live: str = ""  # An attribute that the rule reads at each call.
+
+
+def _rule(layer: nn.Module, found: _Confirmed | None, *benches: Bench) -> Rule | None:
+    """None unless what was confirmed on a few inputs holds for all, and a change to it would be noticed."""
+    if found is None or not found.ranks or (reads := reads_of(layer)).opaque:
+        return None
+    # An RMS norm may ask for the width that it divides by.
+    may_measure = getattr(found.forms, "func", None) is rms_norm
+    if any(b.impure or b.glances.at_values or (b.glances.at_sizes and not may_measure) for b in benches):
+        return None
     return Rule(
-        name,
-        forms,
-        of_rank(ranks),
-        compilable=compilable,
-        settings=settings_of(layer, live),
-        any_axis=any_axis,
+        found.name,
+        found.forms,
+        shaped(found.ranks, found.sizes),
+        any_axis=1 not in found.sizes,
+        compilable=not reads.needs_self,  # A compiled graph calls `forward` on a stand-in for the layer.
+        settings=tuple(own for own in reads.settings if own.name != found.live),
     )
 
 
@@ -83,7 +88,7 @@ def norm(layer: nn.Module) -> Rule | None:
     shapes = _weight_and_bias(layer) if eps_names else {}
     if not shapes or not 0 < math.prod(shape := shapes["weight"]) <= LARGE // 16 or not shape:
         return None
-    best, most = None, 0
+    best: _Confirmed | None = None
     spans = ["all", "channels"] if len(shape) == 1 else ["all", "last", "channels"]
     with on_bench(layer, shapes) as bench:
         for features, centred, eps_name in itertools.product(spans, (False, True), eps_names):
@@ -95,12 +100,12 @@ def norm(layer: nn.Module) -> Rule | None:
                 bench.records(*own, smallest=abs(getattr(layer, eps_name)) ** 0.5 or 1) for own in sizes
             )
             ranks = [tensor.ndim for tensor in inputs if bench.confirms(forms, tensor)]
-            if len(ranks) > most:
-                name = "layer norm" if centred else "RMS norm"
-                best, most = (name, forms, ranks, eps_name, features != "channels"), len(ranks)
+            if len(ranks) > (len(best.ranks) if best else 0):
+                own = {1: math.prod(shape)} if features == "channels" else dict(enumerate(shape, -len(shape)))
+                best = _Confirmed("layer norm" if centred else "RMS norm", forms, ranks, own, eps_name)
             if len(ranks) == len(_BETWEEN):
                 break
-    return None if best is None else _rule(layer, *best[:4], any_axis=best[4])
+    return _rule(layer, best, bench)
 
 
 @recogniser
@@ -110,7 +115,7 @@ def grouped_norm(layer: nn.Module) -> Rule | None:
     with on_bench(layer, shapes) as bench:
         inputs = [bench.records(layer.num_channels, *b, smallest=layer.eps**0.5 or 1) for b in _BETWEEN[1:]]
         ranks = [tensor.ndim for tensor in inputs if bench.confirms(group_norm, tensor)]
-    return _rule(layer, "group norm", group_norm, ranks, "eps") if ranks else None
+    return _rule(layer, _Confirmed("group norm", group_norm, ranks, {1: layer.num_channels}, "eps"), bench)
 
 
 @recogniser
@@ -123,12 +128,14 @@ def projection(layer: nn.Module) -> Rule | None:
     for forms, outputs in ((linear, 0), (transposed_linear, 1)):
         if shapes.get("bias") not in (None, (shapes["weight"][outputs],)):
             continue
-        between = _BETWEEN
+        between, benches = _BETWEEN, []
         for shape in tried:
             with on_bench(layer, dict.fromkeys(shapes, shape[outputs:][:1]) | {"weight": shape}) as bench:
                 between = [b for b in between if bench.confirms(forms, bench.records(*b, shape[1 - outputs]))]
+            benches.append(bench)
         if between:
-            return _rule(layer, "linear", forms, [len(b) + 2 for b in between], any_axis=True)
+            ranks, sizes = [len(b) + 2 for b in between], {-1: shapes["weight"][1 - outputs]}
+            return _rule(layer, _Confirmed("linear", forms, ranks, sizes), *benches)
     return None
 
 
@@ -153,7 +160,7 @@ def scaled_embedding(layer: nn.Module) -> Rule | None:
     with on_bench(layer, {"weight": (count, width if count * width <= LARGE else NARROW)}) as bench:
         # A layer that takes ids outside its table maps them somehow.
         outside = {-1, -100, count, 2 * count + 1} | {
-            s.value for s in settings_of(layer) if type(s.value) is int
+            s.value for s in reads_of(layer).settings if type(s.value) is int
         }
         if any(
             bench.output(torch.tensor([[at]], device="cpu")) is not None
@@ -168,4 +175,4 @@ def scaled_embedding(layer: nn.Module) -> Rule | None:
             *(every[:3].view(3, *[1] * r).expand(3, *[2] * r) for r in (2, 3)),
         ]
         ranks = [ids.ndim for ids in inputs if bench.confirms(_scaled_embedding, ids)]
-    return _rule(layer, "embedding", _scaled_embedding, ranks, any_axis=True) if 2 in ranks else None
+    return _rule(layer, _Confirmed("embedding", _scaled_embedding, ranks, {}), bench) if 2 in ranks else None

@@ -13,6 +13,9 @@ FormSampler = Callable[[Any, list[Any], Tensor], dict[Any, Form]]
 _F = TypeVar("_F", bound=FormSampler)
 
 
+MISSING = object()  # The value of an attribute that does not exist.
+
+
 class Setting(NamedTuple):
     """An attribute of a module, and the value with which a rule was confirmed."""
 
@@ -22,7 +25,7 @@ class Setting(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        now = vars(self.module).get(self.name)
+        now = getattr(self.module, self.name, MISSING)
         return now is self.value or (type(now) is type(self.value) and now == self.value)
 
 

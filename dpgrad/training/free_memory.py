@@ -29,7 +29,7 @@ def free_bytes(device: torch.device, ranks: int) -> int:
 
 def _left_in_groups() -> Iterator[int]:
     """A container or a cluster's job is killed at its own limit, however much the machine has."""
-    for line in _OWN_GROUPS.read_text().splitlines() if psutil.LINUX else ():
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controller, own = line.split(":", 2)
         if controller not in _LIMITS:
             continue

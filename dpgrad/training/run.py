@@ -136,6 +136,7 @@ class Run:
         if self.stage is Stage.RELEASED:
             self.gradients.drop()
             self.stage = Stage.IDLE
+        self.strategy.before_forward(self.tracker.plans.newest)
         found, batch = self._found, self.open_batch
         if batch is not None and batch.indices == indices:
             if batch.rows == rows and self._continues(batch, found):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dpgrad import trees
+from dpgrad import torch_private, trees
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import require_choice, require_number
@@ -47,6 +47,12 @@ class Strategy:
         self._limited = max_held_bytes is not None
         if topology.in_lockstep:
             self._limited = not topology.on_all_ranks(max_held_bytes is None)
+
+    def before_forward(self, plan: Plan | None) -> None:
+        """Any later batch may take two passes, through graphs that this one compiles."""
+        recomputes = plan is not None and plan.held_bytes > _OVER_ACTIVATIONS * plan.saved_bytes
+        if self._name == "two_pass" or (self._name == "auto" and (self._limited or recomputes)):
+            torch_private.let_compiled_backward_repeat()
 
     def allowance(
         self, call: Call, arguments: Any, most_rows: int | None, *, per_layer: bool

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -141,14 +140,19 @@ def _run_twice(
     batch, topology, first = call.batch, call.structure.topology, _FirstPass(call, allowance)
     second: dict[int, Tensor] = {}
     state = _random_state(topology.device)
-    with batch.diverted(first):
-        torch.autograd.backward(edges, seeds, retain_graph=True)
+    try:
+        with batch.diverted(first):
+            torch.autograd.backward(edges, seeds, retain_graph=True)
+    except BaseException:  # Some of its forms are gone, so none may count if the loop tries again.
+        batch.held, batch.measured = {}, {}
+        raise
     first.end()
     wanted = _to_repeat(summer.strategy, call, first)
     if wanted is None:
         return
     # A reentrant checkpoint refuses a pass to chosen nodes, and FSDP2 would not recover from an exception.
-    reentrant = any(map(torch_private.is_reentrant_checkpoint, _nodes_behind(edges)))
+    nodes = _nodes_behind(edges)
+    reentrant = any(map(torch_private.is_reentrant_checkpoint, nodes)) or not nodes >= {*first.nodes.values()}
     ends = None if reentrant else [GradientEdge(first.nodes[index], 0) for index in wanted] or None
     waiting = set(first.nodes)
 
@@ -199,14 +203,14 @@ def _to_repeat(strategy: Strategy, call: Call, first: _FirstPass) -> list[int] |
     return None if deepest < 0 else [i for i in first.nodes if depths.get(i, math.inf) <= deepest]
 
 
-def _nodes_behind(edges: list[GradientEdge]) -> Iterator[Any]:
+def _nodes_behind(edges: list[GradientEdge]) -> set[Any]:
     seen = set(nodes := [edge.node for edge in edges])
     for node in nodes:
-        yield node
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
+    return seen
 
 
 def _differ(

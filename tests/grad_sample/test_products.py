@@ -47,6 +47,12 @@ PRODUCTS = {
     "summed alone": (lambda x, w: torch.einsum("btd,de->bt", x, w), [(12, 9)], False),
     "a slice": (lambda x, w: x @ w[:, :4], [(12, 9)], False),
     "a copy in another order": (lambda x, w: x @ w.T.reshape(12, 9), [(12, 9)], False),
+    "written through a view": (lambda x, w: ((c := w.T.contiguous())[0].zero_(), x @ c)[1], [(9, 12)], False),
+    "a view, written to later": (
+        lambda x, w: (v := (c := w.T.contiguous()).T, c[0].zero_(), F.linear(x, v))[2],
+        [(9, 12)],
+        False,
+    ),
     "also used bare": (lambda x, w: x @ w.T + w.T.sum(0), [(9, 12)], False),
 }
 

@@ -111,6 +111,25 @@ def test_experts_with_another_formula_are_exact_without_the_rule():
     reference.assert_exact(routed(stack), squares, tokens())
 
 
+def test_experts_with_a_capacity_that_no_batch_has_reached_yet_do_not_take_the_rule():
+    assert rule_for(Stack(lambda rows: rows * (torch.arange(len(rows)) < 5000)[:, None])) is None
+
+
+def test_a_negative_number_means_no_expert_only_where_the_layer_skips_it():
+    class Wrapping(Stack):
+        def forward(self, tokens, chosen, shares):
+            return super().forward(tokens, chosen % 3, shares)
+
+    def loss(model, batch):
+        x = batch["x"]
+        return model(x, torch.tensor([[-1, 1]]).expand(len(x), 2), x[:, 2:4]).square().mean()
+
+    batch = {"x": torch.randn(5, 8, generator=torch.Generator().manual_seed(0)).double()}
+    reference.assert_exact(Stack().double(), loss, batch)
+    with pytest.raises(dpgrad.PrivacyError, match="Wrapping was given the number of an expert"):
+        reference.assert_exact(Wrapping().double(), loss, batch)
+
+
 @given(
     st.integers(1, 4),
     st.integers(1, 2),

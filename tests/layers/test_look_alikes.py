@@ -76,6 +76,12 @@ UNLIKE = {
     "large, with its last outputs off": lambda: linear(
         lambda s, x, f: f(s, x) * (torch.arange(len(s.weight)) < 1090), 1100
     ),
+    "by length": lambda: linear(lambda s, x, f: f(s, x) * (1 + (x.shape[1] > 8))),
+    "by position": lambda: linear(lambda s, x, f: f(s, torch.cat([x[:, :8], 2 * x[:, 8:]], 1))),
+    "by value": lambda: linear(lambda s, x, f: f(s, x / 2 if x.max() > 1e9 else x)),
+    "by chance": lambda: linear(lambda s, x, f: f(s, x) * (torch.rand(()) > 1e-6)),
+    "by a config": lambda: linear(lambda s, x, f: f(s, s.config["gain"] * x), config={"gain": 1}),
+    "with notes": lambda: linear(lambda s, x, f: setattr(s, "last", x) or f(s, x)),
     "shifted ids": lambda: table(lambda x, f: f((x + 2).clamp(max=8))),
     "hashed ids": lambda: table(lambda x, f: f(x % 9)),
     "one id apart": lambda: table(lambda x, f: f(x) * (1 + (x == 7))[..., None]),
@@ -114,10 +120,23 @@ def loss(model, batch):
     return model(batch["x"]).sin().mean()
 
 
-def test_a_layer_whose_setting_changes_is_recognised_again():
-    layer = linear(lambda s, x, f: F.linear(s.gain * x, s.weight, s.bias), gain=1.0)
-    inputs = torch.randn(3, 6).double()
-    methods = methods_of_exact_steps(layer, inputs, lambda m, step: setattr(m, "gain", 1.0 + (step > 2)), 3)
+@pytest.mark.parametrize("kept", ["on the layer", "on the class", "as an empty buffer", "nowhere"])
+def test_a_layer_whose_setting_changes_is_recognised_again(kept):
+    def forward(self, x):
+        gain = getattr(self, "gain", None)
+        return F.linear(x if gain is None else gain * x, self.weight, self.bias)
+
+    layer = subclass(nn.Linear, forward, 6, 6)
+    if kept == "as an empty buffer":
+        layer.register_buffer("gain", None)
+    elif kept != "nowhere":
+        (layer if kept == "on the layer" else type(layer)).gain = 1.0
+
+    def change(model, step):
+        if step == 3:
+            model.gain = torch.tensor(2.0)
+
+    methods = methods_of_exact_steps(layer, torch.randn(3, 6).double(), change, 3)
     assert [method == "linear" for method in methods] == [True, True, False]
 
 
@@ -129,12 +148,23 @@ def test_a_layer_that_counts_its_calls_ends_with_a_fallback():
     assert [method == "linear" for method in methods] == [True, True, False]
 
 
-def test_a_formula_that_changes_by_what_the_layer_refers_to_is_noticed_by_the_repeated_checks():
-    layer = linear(lambda s, x, f: F.linear(s.config["gain"] * x, s.weight, s.bias), config={})
-    methods = methods_of_exact_steps(
-        layer, torch.randn(3, 6).double(), lambda m, step: m.config.update(gain=step), 2
-    )
+def test_a_formula_that_changes_from_outside_the_layer_is_noticed_by_the_repeated_checks():
+    outside = {}
+    layer = linear(lambda s, x, f: F.linear(outside["gain"] * x, s.weight, s.bias))
+    inputs = torch.randn(3, 6).double()
+    methods = methods_of_exact_steps(layer, inputs, lambda _, step: outside.update(gain=step), 2)
     assert [method == "linear" for method in methods] == [True, False]
+
+
+def test_a_layer_that_reaches_its_weight_through_a_method_stays_out_of_compiled_graphs():
+    class Helped(nn.Linear):
+        def project(self, x):
+            return x @ self.weight.T + self.bias
+
+        def forward(self, x):
+            return self.project(x)
+
+    assert [rule_for(cls(6, 6)).compilable for cls in (FalconLinear, Helped)] == [True, False]
 
 
 def test_an_embeddings_scale_is_read_at_each_call():

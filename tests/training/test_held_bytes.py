@@ -90,6 +90,29 @@ def test_the_second_pass_shortens_as_the_allowance_grows_and_the_sum_is_the_same
         assert run.repeated == list(range(blocks, BLOCKS))
 
 
+class Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint that is not torch's own."""
+
+    @staticmethod
+    def forward(ctx, block, x):
+        ctx.block, ctx.x = block, x.detach().requires_grad_()
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.block(x := ctx.x.detach().requires_grad_()).backward(gradient)
+        return None, x.grad
+
+
+def test_another_librarys_checkpoint_is_repeated_too():
+    def forward(self, x):
+        return Recomputed.apply(self.last, Recomputed.apply(self.mid, self.first(x)))
+
+    model = Net(forward, first=nn.Linear(2, WIDTH), mid=nn.Linear(WIDTH, WIDTH), last=nn.Linear(WIDTH, WIDTH))
+    reference.assert_exact(model.double(), squares, records(), max_held_bytes=BLOCK_BYTES)
+
+
 def longer(model, batch):
     return squares(model, {"x": batch["x"].repeat(1, 5, 1)})
 

@@ -27,6 +27,7 @@ class MethodChoice:
         self.structure, self.survey, self.indices, self.mean_losses = structure, survey, indices, mean_losses
         self.many = len(survey.recordings) > 1
         self.trainable = set(indices)
+        self.shares_casts = True
         self.looped: set[nn.Module] = set()
         self.time_first: set[tuple[Any, Any]] = set()
         self.ruled: dict[nn.Module, tuple[Rule, list[Slot], dict[Any, Layout]]] = {}
@@ -115,7 +116,10 @@ class MethodChoice:
             self.looped.add(chosen)
 
     def plan(self) -> Plan:
-        structure, plan = self.structure, Plan(self.indices, for_many=self.many)
+        structure, plan = (
+            self.structure,
+            Plan(self.indices, for_many=self.many, shares_casts=self.shares_casts),
+        )
         inside = {member for module in self.looped for member in module.modules() if member is not module}
         looped = self.looped - inside
 

@@ -83,6 +83,9 @@ class Verifier:
                 self._revise(choice, plan, misfit)
 
     def _revise(self, choice: MethodChoice, plan: Plan, misfit: _Misfit) -> None:
+        if misfit.call.wrote_to_shared and choice.shares_casts:
+            choice.shares_casts = False
+            return
         if misfit.escaped and not choice.copied.issuperset(misfit.failures):
             choice.copied.update(misfit.failures)
             return

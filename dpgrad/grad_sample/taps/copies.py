@@ -149,6 +149,14 @@ def _apply(
     mutates = in_place(name_of(func))
     if mutates and 0 not in varying:
         raise ValueError("A tensor without records is overwritten with values that differ between them.")
+    if (
+        mutates
+        and call.plan.shares_casts
+        and isinstance(leaves[0], RecordCopies)
+        and not varying[0].stride(0)
+    ):
+        call.wrote_to_shared = True
+        raise ValueError("Values that all records share are overwritten.")
     last: list[Any] = []  # What the last call returned, for its structure.
 
     def for_one_record(*values: Tensor) -> list[Tensor]:
@@ -205,13 +213,13 @@ def _shortcut(call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str
         if (equation := products.equation_of(func, args, kwargs)) is None:
             return None
         return _product(call, layout, equation, args, lambda *given: func(*given, **kwargs))
-    if (name := name_of(func)) in _CASTS or name in _VIEWS:
-        return _still_the_parameter(call, func, name, args, kwargs)
+    if name_of(func) in _CASTS | _VIEWS:
+        return _still_the_parameter(call, layout, func, args, kwargs)
     return None
 
 
 def _still_the_parameter(
-    call: Call, func: Any, name: str, args: Any, kwargs: dict[str, Any]
+    call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
     whole = args[0] if args else None
     if not isinstance(whole, RecordCopies) or whole.source is None or not torch.is_grad_enabled():
@@ -222,12 +230,17 @@ def _still_the_parameter(
         return whole
     if not isinstance(result, Tensor) or not result.is_floating_point() or result.device != values.device:
         return None
-    if name in _VIEWS:  # The entries keep their places in memory, so the strides tell their order.
-        is_view = torch_private.is_view_of(result, values) and result.dtype == values.dtype
-        if not (is_view and values.permute(order).is_contiguous()):
+    if name_of(func) in _CASTS:
+        if not call.plan.shares_casts:
             return None
-        order = tuple(sorted(range(result.ndim), key=result.stride, reverse=True))
-    return RecordCopies.of(call, call.copies(index, result, order), whole.sources, Source(index, order))
+        return RecordCopies.of(call, call.copies(index, result, order), whole.sources, whole.source)
+    is_view = torch_private.is_view_of(result, values) and result.dtype == values.dtype
+    if not (is_view and values.permute(order).is_contiguous()) or set(layout.inputs) != {Kind.FIXED}:
+        return None
+    view = _apply(call, whole.sources, layout, func, (args, kwargs), trees.leaves((args, kwargs)))
+    # The entries keep their places in memory, so the strides tell their order.
+    order = tuple(sorted(range(result.ndim), key=result.stride, reverse=True))
+    return RecordCopies.of(call, view.copies, whole.sources, Source(index, order))
 
 
 def _product(
