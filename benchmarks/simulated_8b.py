@@ -25,6 +25,7 @@ import dpgrad
 from benchmarks.flops import Flops
 from dpgrad import trees
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.layers import rule_for
 
 FULL = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
@@ -80,7 +81,8 @@ def borrow_plan(private: Any, narrow: Any) -> None:
     plan = twin._tracker.plans.newest
     same = dict(zip(twin._module.modules(), private._module.modules(), strict=True))
     plan.sites = {same[module]: copy.copy(site) for module, site in plan.sites.items()}
-    for site in plan.sites.values():
+    for layer, site in plan.sites.items():
+        site.rule = site.rule and rule_for(layer)  # A look-alike's rule is for its own width.
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
     plan.held_bytes = math.inf  # The twin's sizes say nothing, so the forms are counted as they come.
     private._tracker.plans.get = lambda *_, **__: (plan, [])

@@ -35,8 +35,8 @@ batch = readings[:8], faulty[:8]
 # ## Without a rule
 #
 # `check` compares a private step with a loop over single records, and lists how each layer is handled.
-# `Mixer` already passes, by the general fallback, which runs the layer again to find its gradients. A rule
-# saves that work.
+# `Mixer` already passes, because dpgrad follows its weight into the product. A rule saves that work, and
+# serves where a weight would otherwise be copied for each record.
 
 # %%
 assert dpgrad.check(model, F.cross_entropy, batch).ok
