@@ -68,10 +68,7 @@ def _takes_all(index: Any) -> bool:
 def _state(layer: nn.Module) -> list[Any]:
     """What a forward pass that draws random numbers, or keeps notes, would change."""
     chance = pickle.dumps([torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()])
-    return [
-        chance,
-        *({name: id(value) for name, value in vars(module).items()} for module in layer.modules()),
-    ]
+    return [chance, *({name: id(value) for name, value in table.items()} for table in _tables(layer))]
 
 
 class Bench:
@@ -136,14 +133,20 @@ def on_bench(layer: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Iterator[B
         stack.enter_context(torch.random.fork_rng([]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(_restore, vars(layer), dict(vars(layer)))
-        for name, tensor in (*layer.named_buffers(), *vars(layer).items()):
+        for table in _tables(layer):
+            stack.callback(_restore, table, dict(table))
+        for name, tensor in (*layer.named_buffers(recurse=False), *vars(layer).items()):
             if isinstance(tensor, Tensor) and not tensor.is_meta:
-                stack.callback(setattr, layer, name, tensor)
                 setattr(layer, name, tensor.detach().to("cpu", copy=True))
         bench = Bench(layer, shapes)
         stack.enter_context(torch_private.substituted((layer, *pair) for pair in bench.parameters.items()))
         yield bench
+
+
+def _tables(layer: nn.Module) -> list[dict[Any, Any]]:
+    """Each module's attributes, and the dicts among them, which hold its parameters, buffers and children."""
+    tables = [vars(module) for module in layer.modules()]
+    return tables + [value for table in tables for value in table.values() if type(value) is dict]
 
 
 def _restore(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:

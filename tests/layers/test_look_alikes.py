@@ -100,6 +100,17 @@ def test_another_formula_does_not(name):
     assert rule_for(UNLIKE[name]()) is None
 
 
+def test_a_layer_that_rebuilds_its_weight_in_a_trial_gets_its_own_back():
+    def growing(self, ids):
+        if ids.max() >= len(self.weight):
+            self.weight = nn.Parameter(torch.zeros(int(ids.max()) + 1, 4))
+        return F.embedding(ids, self.weight)
+
+    layer = subclass(nn.Embedding, growing, 9, 4)
+    weight = layer.weight
+    assert rule_for(layer) is None and layer.weight is weight
+
+
 def methods_of_exact_steps(layer, inputs, change, steps):
     """`change(layer, step)` comes before each step, each of which must equal the loop."""
     twin, batch, methods = copy.deepcopy(models.shaken(layer)), {"x": inputs}, []
