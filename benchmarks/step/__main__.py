@@ -63,7 +63,6 @@ def main() -> None:
     if unknown := set(options.workloads) - WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     results = json.loads(options.output.read_text()) if options.output.exists() else {"workloads": {}}
-    results |= {"hardware": hardware(options.device), "torch": torch.__version__}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in options.workloads:
         workload, row = WORKLOADS[name], results["workloads"].setdefault(name, {})
@@ -75,6 +74,7 @@ def main() -> None:
             peers = () if options.no_opacus or workload.records_by_user else PEERS  # Opacus has no users.
             contenders = [*ours, *peers]
             turns = [rounds, max(rounds // 3, 1)]
+            row |= {"hardware": hardware(options.device), "torch": torch.__version__}
             row["seconds"] = in_own_process(
                 name, {}, device=options.device, contenders=contenders, rounds=turns
             )

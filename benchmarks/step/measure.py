@@ -3,12 +3,14 @@
 import gc
 import json
 import os
+import resource
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -77,6 +79,10 @@ def main(request: dict[str, Any], path: Path) -> None:
     device = torch.device("cuda", rank) if request["device"] == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:  # A contender that needs more memory than there is gets an error, and the others go on.
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (psutil.virtual_memory().total * 9 // 10 // workload.ranks,) * 2
+        )
     if workload.ranks > 1:
         torch.set_num_threads(max(torch.get_num_threads() // workload.ranks, 1))
         backend = "nccl" if device.type == "cuda" else "gloo"

@@ -62,7 +62,8 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(rows)), [WORKLOADS[name].title for name in rows])
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel(f"Step time over the non-private step ({results['hardware']})")
+    machines = dict.fromkeys(row["hardware"] for row in rows.values())
+    axes.set_xlabel("\n".join(["Step time over the non-private step", *machines]))
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -90,5 +91,5 @@ def plot_allowances(results: dict[str, Any], path: Path) -> None:
         axes.axhline(floor, color="black", linewidth=0.8)
         axes.set_xticks(places, [*map(str, workload.allowances), "default"])
         axes.set_xlabel("max_held_bytes, MB")
-    figure.suptitle(f"{workload.title} ({results['hardware']})")
+    figure.suptitle(f"{workload.title} ({row['hardware']})")
     figure.savefig(path, dpi=110)

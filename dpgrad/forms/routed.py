@@ -13,10 +13,10 @@ from dpgrad.forms.outer import OuterForm, dense_is_cheaper
 from dpgrad.forms.products import on_tensor_cores, signs, wide, widen
 from dpgrad.forms.sums import Weights, add_in_runs
 
-# Segments are padded to a power of two, and longer ones to a multiple of this.
-_LONG = 256
-# The values that are copied for that at a time. A CPU keeps them in its cache.
-_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 20
+# Segments are padded to a power of two between these, and longer ones to a multiple of the second.
+_SHORT, _LONG = 8, 256
+# The values that are copied for that at a time. An accelerator takes more, to save launches.
+_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 22
 
 
 class RoutedForm(Form):
@@ -41,9 +41,8 @@ class RoutedForm(Form):
         sorted_S, order_S = (self._owners * len(self._counts) + self._experts()).sort(stable=True)
         places_N, lengths_N = sorted_S.unique_consecutive(return_counts=True)
         starts_N = lengths_N.cumsum(0) - lengths_N
-        padded_N = torch.where(
-            lengths_N > _LONG, -(-lengths_N // _LONG) * _LONG, lengths_N.double().log2().ceil().exp2().long()
-        )
+        powers_N = lengths_N.clamp(min=_SHORT).double().log2().ceil().exp2().long()
+        padded_N = torch.where(lengths_N > _LONG, -(-lengths_N // _LONG) * _LONG, powers_N)
         most = (_COPIED_ON_CPU if self._left.is_cpu else _COPIED) // sum(f.shape[1] for f in self._held())
         for length in padded_N.unique().tolist():
             offsets_T = torch.arange(length, device=padded_N.device)
@@ -51,9 +50,10 @@ class RoutedForm(Form):
                 beyond_NT = offsets_T >= lengths_N[chosen_N, None]
                 # Padding repeats the segment's own first row, so that no other record's NaN can enter.
                 rows = order_S[starts_N[chosen_N, None] + offsets_T * ~beyond_NT].flatten()
-                factors = [f.index_select(0, rows).unflatten(0, beyond_NT.shape) for f in self._held()]
-                min(factors, key=Tensor.numel).masked_fill_(beyond_NT[..., None], 0)
-                yield places_N[chosen_N], OuterForm(factors[0], factors[1])
+                factors = [f.index_select(0, rows) for f in self._held()]
+                min(factors, key=Tensor.numel).index_fill_(0, beyond_NT.flatten().nonzero()[:, 0], 0)
+                left_NTP, right_NTD = (f.unflatten(0, beyond_NT.shape) for f in factors)
+                yield places_N[chosen_N], OuterForm(left_NTP, right_NTD)
 
     def _zeros(self, *shape: int) -> Tensor:
         return self._left.new_zeros(shape, dtype=wide(self._left.dtype))
