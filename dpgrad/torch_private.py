@@ -116,6 +116,15 @@ def without_torch_function() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """The modes that are on now see nothing. One that is entered meanwhile works."""
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
 def own_matmul_precision(backend: str) -> str:
     """What was set for this backend's products themselves. The public getter adds what they inherit."""
     get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter

@@ -191,7 +191,7 @@ FAULTS = {
         test_held_bytes.test_a_part_that_does_not_repeat_itself_is_refused,
     ),
     "an expert's padding counted": (
-        *(RoutedForm._segments, ".masked_fill_(beyond_NT[..., None], 0)", ""),
+        *(RoutedForm._segments, ".index_fill_(0, beyond_NT.flatten().nonzero()[:, 0], 0)", ""),
         case(test_experts.test_a_users_own_stack_takes_the_rule, False, 4),
     ),
     "a capacity is overlooked": (

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
+from dpgrad.grad_sample.probe.repeatable import WithoutChance
 from tests.support.ranks import run_on_ranks
 
 
@@ -105,6 +106,15 @@ def test_every_batch_norm_has_one_base():
 def test_real_tensors_inside_a_simulation():
     with torch._subclasses.FakeTensorMode(), torch_private.real_tensors():
         assert torch.ones(2).sum().item() == 2
+
+
+def test_function_modes_are_set_aside_and_come_back():
+    with torch.device("meta"), WithoutChance():
+        with torch_private.without_function_modes():
+            assert torch.randn(9).unique().numel() == 9
+            with WithoutChance():
+                assert torch.randn(9).unique().numel() == 1
+        assert torch.ones(1).is_meta and torch.randn(9, device="cpu").unique().numel() == 1
 
 
 def test_what_is_not_plain_autograd():

@@ -35,8 +35,8 @@ batch = readings[:8], faulty[:8]
 # ## Without a rule
 #
 # `check` compares a private step with a loop over single records, and lists how each layer is handled.
-# `Mixer` already passes, because dpgrad follows its weight into the product. A rule saves that work, and
-# serves where a weight would otherwise be copied for each record.
+# `Mixer` already passes: dpgrad tries it on made-up values, and finds that its gradient is a Linear's. A rule
+# of your own serves where none fits, and a weight would otherwise be copied for each record.
 
 # %%
 assert dpgrad.check(model, F.cross_entropy, batch).ok

@@ -125,7 +125,8 @@ def on_bench(layer: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Iterator[B
     """The trials run on the CPU. Afterwards the layer and the random state are as they were."""
     with contextlib.ExitStack() as stack:
         for context in (
-            torch_private.real_tensors(),
+            torch_private.without_function_modes(),  # One may make random values constant.
+            torch_private.without_dispatch_modes(),
             full_precision(torch.device("cpu")),
             torch.enable_grad(),
         ):

@@ -87,7 +87,8 @@ def verify(rule: Rule, label: str, layer: nn.Module, activations: list[Any], out
     count = len(output)
     activations = _rows(activations, count, slice(3))
     generator = torch.Generator().manual_seed(0)
-    backprops = torch.randn(output[:3].shape, generator=generator, device="cpu").to(output)
+    with torch_private.without_function_modes():  # One may make random values constant.
+        backprops = torch.randn(output[:3].shape, generator=generator, device="cpu").to(output)
     tolerance = {torch.float64: 1e-6, torch.float32: 1e-3}.get(output.dtype, 5e-2)
     with full_precision(output.device):
         forms = rule.forms(layer, activations, backprops)

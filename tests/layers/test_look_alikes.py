@@ -12,6 +12,7 @@ from transformers.models.convnext.modeling_convnext import ConvNextLayerNorm
 from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.models.gemma3.modeling_gemma3 import Gemma3TextScaledWordEmbedding
 
+import dpgrad
 from dpgrad.layers import rule_for
 from tests.layers.test_rules import assert_rule
 from tests.support import models, reference
@@ -98,6 +99,12 @@ UNLIKE = {
 @pytest.mark.parametrize("name", UNLIKE)
 def test_another_formula_does_not(name):
     assert rule_for(UNLIKE[name]()) is None
+
+
+def test_check_does_not_mistake_a_square_weight_for_its_transpose():
+    model = nn.Sequential(ALIKE["transposed"][0](), nn.Tanh(), nn.Linear(6, 2))
+    result = dpgrad.check(model, F.cross_entropy, (torch.randn(4, 6), torch.tensor([0, 1, 1, 0])))
+    assert result.ok and result.error < 1e-10
 
 
 def test_a_layer_that_rebuilds_its_weight_in_a_trial_gets_its_own_back():
