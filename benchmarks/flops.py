@@ -21,7 +21,7 @@ def _attention(products: int, query: int) -> Any:
 # Torch's own formulas reject `out_dtype`, and in 2.11 grouped-query attention.
 _ATTENTIONS = ["flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"]
 _FORMULAS = flop_registry | {
-    **dict.fromkeys([_aten.mm, _aten.bmm], shape_wrapper(_product)),
+    **dict.fromkeys([_aten.mm, _aten.bmm, _aten._grouped_mm], shape_wrapper(_product)),
     **dict.fromkeys([_aten.addmm, _aten.addmm_], shape_wrapper(lambda _, *rest, **__: _product(*rest))),
     **{getattr(_aten, f"_scaled_dot_product_{name}"): _attention(2, 0) for name in _ATTENTIONS},
     **{getattr(_aten, f"_scaled_dot_product_{name}_backward"): _attention(5, 1) for name in _ATTENTIONS},
