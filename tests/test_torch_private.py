@@ -9,6 +9,7 @@ import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
@@ -42,12 +43,12 @@ def test_the_running_node_can_end_a_second_pass():
     y.sum().backward(retain_graph=True)
     y.sum().backward(inputs=[torch.autograd.graph.GradientEdge(nodes[0], 0)])
     assert nodes == [y.grad_fn, inner.grad_fn, y.grad_fn]
-    kinds = [checkpoint(torch.sin, x, use_reentrant=reentrant).grad_fn for reentrant in (True, False)]
-    assert list(map(torch_private.is_reentrant_checkpoint, kinds)) == [True, False]
+    outputs = [checkpoint(torch.sin, x, use_reentrant=reentrant) for reentrant in (True, False)]
+    assert [torch_private.is_reentrant_checkpoint(output.grad_fn) for output in outputs] == [True, False]
 
 
-def test_a_compiled_backward_that_ran_once_can_be_repeated(monkeypatch):
-    monkeypatch.setattr(torch._functorch.config, "donated_buffer", True)
+@functorch_config.patch(donated_buffer=True)
+def test_a_compiled_backward_that_ran_once_can_be_repeated():
     torch_private.let_compiled_backward_repeat()
     block = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), backend="aot_eager")
     block(torch.ones(3, 2)).sum().backward()
