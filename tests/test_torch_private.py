@@ -9,7 +9,6 @@ import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import nn
-from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
@@ -47,7 +46,7 @@ def test_the_running_node_can_end_a_second_pass():
     assert [torch_private.is_reentrant_checkpoint(output.grad_fn) for output in outputs] == [True, False]
 
 
-@functorch_config.patch(donated_buffer=True)
+@torch._functorch.config.patch(donated_buffer=True)
 def test_a_compiled_backward_that_ran_once_can_be_repeated():
     torch_private.let_compiled_backward_repeat()
     block = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)), backend="aot_eager")
