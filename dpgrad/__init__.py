@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         get_noise_multiplier,
         register_accountant,
     )
+    from dpgrad.accounting.auditing import audit
     from dpgrad.checking import check
     from dpgrad.compat import (
         DPGRU,
@@ -81,6 +82,7 @@ __all__ = [
     "StepGradClip",
     "StepNoise",
     "__version__",
+    "audit",
     "check",
     "clip_grad_norm_",
     "create_accountant",
@@ -100,6 +102,7 @@ _lazy.defer(
     {
         "dpgrad.accounting": "IAccountant PLDAccountant PRVAccountant RDPAccountant create_accountant "
         "get_noise_multiplier register_accountant",
+        "dpgrad.accounting.auditing": "audit",
         "dpgrad.checking": "check",
         "dpgrad.compat": "DPGRU DPLSTM DPRNN BatchMemoryManager DifferentiallyPrivateDistributedDataParallel "
         "DPDataLoader DPMultiheadAttention FSDP2Wrapper wrap_data_loader",

@@ -1,9 +1,11 @@
 """Builds a run from the user's model, optimizer and loader, and answers for what it has spent."""
 
 import dataclasses
+import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from dpgrad.errors import PrivacyError, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks, tracker_in
 from dpgrad.mechanism.ledger import Ledger, Setup
+from dpgrad.provenance import earlier, pretrained
+from dpgrad.provenance.weights import hashes_of
 from dpgrad.training import accelerated, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
@@ -34,6 +38,10 @@ _CRITERION_MODES = ("ghost", "ghost_fsdp")
 
 class PrivacyEngine:
     """Makes a training run private, and accounts for what it spends."""
+
+    # For the report. An engine that an older dpgrad pickled has neither.
+    _model: str | None = None
+    _other_data: tuple[dict[str, Any], ...] = ()
 
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         require_choice("secure_mode", secure_mode, (True, False))
@@ -132,6 +140,7 @@ class PrivacyEngine:
             raise
         run = run_behind(private)
         assert run.supply is not None
+        self._model = pretrained.name_of(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
         loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), weakref.ref(run.tracker.topology))
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
@@ -196,11 +205,37 @@ class PrivacyEngine:
             self._doubts_in_unit(setup)
         return epsilon
 
-    def report(self, delta: float | None = None, *, unit: str = "record") -> dict[str, Any]:
+    def account_for(
+        self, report: str | os.PathLike[str] | Mapping[str, Any], *, disjoint_data: bool = False
+    ) -> None:
+        """Count the steps of the starting weights, from their report, its file or its folder.
+
+        Call it before `make_private_with_epsilon`, whose target then covers them. No step counts twice.
+        With `disjoint_data` they were on other people's data: they are not counted, and the report says so.
+        """
+        require_choice("disjoint_data", disjoint_data, (True, False))
+        found = earlier.report_at(report)
+        left_out = found.get("other_data", [])
+        if disjoint_data:
+            left_out = [*left_out, earlier.summary(found)]
+        else:
+            self._ledger.join(earlier.spent_by(found))
+            if left_out:
+                warnings.warn(earlier.LEFT_OUT, stacklevel=2)
+        self._other_data += tuple(entry for entry in left_out if entry not in self._other_data)
+
+    def report(
+        self,
+        delta: float | None = None,
+        *,
+        unit: str = "record",
+        weights: str | os.PathLike[str] | None = None,
+    ) -> dict[str, Any]:
         """The guarantee, how it came about and what it leaves out, as a dict that JSON can hold.
 
         `delta` defaults to the budget's. `unit` says what one item of the data set stands for, which is
-        your own claim; or, with `user_ids`, what a user is.
+        your own claim; or, with `user_ids`, what a user is. `weights` is the file or folder in which you
+        have just saved the model. The report then has their hash, and belongs beside them as privacy.json.
         """
         setup, budget = self._ledger.setup, self._ledger.budget
         if setup is None:
@@ -210,7 +245,17 @@ class PrivacyEngine:
                 raise ValueError("This engine has no budget to take delta from. Pass delta.")
             delta = budget.delta
         setup = setup.after(None) if self._ledger.foreign_steps else setup
-        report = privacy_report(self.accountant, delta, unit=unit, budget=budget, **vars(setup))
+        report = privacy_report(
+            self.accountant,
+            delta,
+            unit=unit,
+            budget=budget,
+            model=self._model,
+            weights=None if weights is None else hashes_of(Path(weights)),
+            runs=self._ledger.runs,
+            other_data=self._other_data,
+            **vars(setup),
+        )
         report["warnings"] += self._doubts_in_unit(setup)
         _check_delta(delta, setup.dataset_size, setup.by_users)
         return report

@@ -331,7 +331,7 @@ def test_stored_checkpoints_of_format_1(name):
     torch.testing.assert_close(run.model.state_dict(), weights)
     report = run.engine.report()
     assert report["epsilon"] == pytest.approx(read_report(FIXTURES / "privacy.json")["epsilon"], rel=2e-3)
-    for key in ("format_version", "delta", "history", "budget", "max_grad_norm", "dataset_size", "sampling"):
+    for key in ("delta", "history", "budget", "max_grad_norm", "dataset_size", "sampling"):
         assert report[key] == stored[key]
     assert len(list(run.loader)) == 1 and run.train(1).optimizer.steps == 4
 

@@ -1,20 +1,24 @@
 """The statement that a privacy review needs, and the reader of its JSON form."""
 
+import datetime
 import json
 import math
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from dpgrad._version import __version__
 from dpgrad.accounting.base import IAccountant
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import checked, require_delta
+from dpgrad.accounting.history import Run, checked, require_delta
 from dpgrad.accounting.registry import name_of
 from dpgrad.errors import require_choice, require_count, require_number
 
 FORMAT = "dpgrad privacy report"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+REPORT_NAME = "privacy.json"
 
 _MOST_BYTES = 1 << 27
 _RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out", "shuffled": "zero_out"}
@@ -30,6 +34,11 @@ _LOSS = {
     False: "Not checked: the records could not be followed to the loss in every step. The guarantee holds "
     "only if it was a sum of per-record terms.",
 }
+_OTHER_DATA = (
+    "Anyone who was also in the earlier private training that other_data lists. That nobody was is the "
+    "caller's own claim."
+)
+_REMEDY = f"Give a {REPORT_NAME} that dpgrad wrote."
 
 
 def privacy_report(
@@ -45,11 +54,16 @@ def privacy_report(
     budget: Budget | None = None,
     loss_checked: bool = False,
     max_records_per_user: int | None = None,
+    model: str | None = None,
+    weights: dict[str, str] | None = None,
+    runs: Mapping[str, list[Run]] | None = None,
+    other_data: Sequence[dict[str, Any]] = (),
 ) -> dict[str, Any]:
     """The guarantee and its conditions, as strict JSON values. An infinite epsilon is the string "inf".
 
     `noise_multiplier` and `sample_rate` are those of the last step, and `history` has them all. With
-    `max_records_per_user`, the units were users, and `dataset_size` is their number.
+    `max_records_per_user`, the units were users, and `dataset_size` is their number. `runs` files the
+    steps by who took them, and `other_data` lists earlier training that the history leaves out.
     """
     delta = require_delta("delta", delta)
     require_choice("sampling", sampling, tuple(_RELATIONS))
@@ -79,6 +93,9 @@ def privacy_report(
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "dpgrad_version": __version__,
+        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+        "model": model,
+        "weights": weights,
         "epsilon": json_number(epsilon),
         "delta": delta,
         "unit": unit,
@@ -101,8 +118,10 @@ def privacy_report(
         "accountant": name_of(accountant),
         "budget": None if budget is None else {"epsilon": budget.epsilon, "delta": budget.delta},
         "history": [list(run) for run in history],
+        "runs": {name: [list(run) for run in steps] for name, steps in (runs or {}).items()},
+        "other_data": [dict(entry) for entry in other_data],
         "warnings": warnings,
-        "not_covered": _not_covered(protected, secure_mode, loss_checked),
+        "not_covered": _not_covered(protected, secure_mode, loss_checked) + [_OTHER_DATA] * bool(other_data),
     }
 
 
@@ -154,30 +173,34 @@ def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
 
 
 def read_report(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A stored report, with `epsilon` as a float. Raises `ValueError` for any file that is not one."""
+    """The report in a file or folder, with `epsilon` as a float. Anything else raises `ValueError`."""
+    path = Path(path, REPORT_NAME) if os.path.isdir(path) else path
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}. Give the path of a privacy.json.") from None
-    remedy = "Give a privacy.json that dpgrad wrote."
     if len(data) > _MOST_BYTES:
-        raise ValueError(f"{path} is too large to be a privacy report. {remedy}")
+        raise ValueError(f"{path} is too large to be a privacy report. {_REMEDY}")
     try:
         # Given bytes, json finds UTF-8, UTF-16 and byte-order marks itself.
         report = json.loads(data, object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or is not JSON ({error}). {remedy}") from None
+        raise ValueError(f"{path} is damaged or is not JSON ({error}). {_REMEDY}") from None
+    return parsed_report(report, str(path))
+
+
+def parsed_report(report: Any, origin: str) -> dict[str, Any]:
     if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a {FORMAT}: its key 'format' does not say so. {remedy}")
+        raise ValueError(f"{origin} is not a {FORMAT}: its key 'format' does not say so. {_REMEDY}")
     try:
         version = require_count("format_version", _whole(report.get("format_version")))
-        if version == FORMAT_VERSION:
-            return _checked_fields(report)
+        if version <= FORMAT_VERSION:
+            return _checked_fields(report) | _checked_ties(report)
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"{path} is damaged. {error} {remedy}") from None
+        raise ValueError(f"{origin} is damaged. {error} {_REMEDY}") from None
     raise ValueError(
-        f"{path} has format version {version}, and this dpgrad reads only {FORMAT_VERSION}. Upgrade dpgrad."
+        f"{origin} has format version {version}, but this dpgrad reads 1 to {FORMAT_VERSION}. Upgrade dpgrad."
     )
 
 
@@ -203,10 +226,7 @@ def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
     for key in ("unit", "accountant"):
         if not isinstance(report[key], str):
             raise ValueError(f"{key} must be text, but is {report[key]!r}.")
-    runs = report["history"]
-    if isinstance(runs, list):
-        runs = [[_whole(value) for value in run] if isinstance(run, list) else run for run in runs]
-    history = checked(runs)
+    history = _history(report["history"])
     sigma, rate, _ = history[-1] if history else (None, None, 0)
     summary = {"noise_multiplier": sigma, "sample_rate": rate, "steps": sum(run[2] for run in history)}
     for key, value in summary.items():
@@ -218,3 +238,31 @@ def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
         "delta": require_delta("delta", report["delta"]),
         "history": [list(run) for run in history],
     }
+
+
+def _history(runs: Any) -> list[Run]:
+    if isinstance(runs, list):
+        runs = [[_whole(value) for value in run] if isinstance(run, list) else run for run in runs]
+    return checked(runs)
+
+
+def _checked_ties(report: dict[str, Any]) -> dict[str, Any]:
+    """What version 2 added."""
+    if report["format_version"] > 1 and (
+        missing := sorted({"weights", "runs", "other_data"} - report.keys())
+    ):
+        raise ValueError(f"It lacks {', '.join(missing)}.")
+    weights, runs, others = report.get("weights") or {}, report.get("runs", {}), report.get("other_data", [])
+    if not isinstance(weights, dict) or not all(map(_is_hashed_file, weights.items())):
+        raise ValueError("weights must give the SHA-256 of files in the report's folder.")
+    if not isinstance(others, list) or not all(isinstance(entry, dict) for entry in others):
+        raise ValueError("other_data must be a list of earlier runs.")
+    if not isinstance(runs, dict):
+        raise ValueError("runs must give a history for each run's name.")
+    named = {name: [list(run) for run in _history(steps)] for name, steps in runs.items()}
+    return {"runs": named} if "runs" in report else {}
+
+
+def _is_hashed_file(entry: tuple[str, Any]) -> bool:
+    path, digest = PureWindowsPath(entry[0]), entry[1]  # It knows both kinds of slash.
+    return not (path.anchor or ".." in path.parts) and bool(re.fullmatch("[0-9a-f]{64}", str(digest)))

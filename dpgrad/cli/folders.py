@@ -14,6 +14,7 @@ from dpgrad import files
 from dpgrad.cli.problems import Problem, first_line
 
 REPORT = "privacy.json"
+GENERATED = "generate.json"
 LOCK = ".lock"
 # How Rust's libraries and Python quote the system's error, and what torch says after a short write.
 _ERROR_NUMBER = re.compile(r"(?:os error|Errno) (\d+)")

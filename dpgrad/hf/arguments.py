@@ -12,8 +12,8 @@ class PrivacyArguments:
 
     Epsilon is reported at `target_delta`. `max_grad_norm` bounds each record's gradient; the option of
     that name in `TrainingArguments` clips the noised one. `unit` tells the report what one record is.
-    `user_ids` names the column that says whose each record is. The rest are passed to `PrivacyEngine` and
-    `make_private`.
+    `user_ids` names the column that says whose each record is. `disjoint_data` says that the starting
+    model's privacy.json is about other people. The rest are passed to `PrivacyEngine` and `make_private`.
     """
 
     noise_multiplier: float | None = None
@@ -28,6 +28,7 @@ class PrivacyArguments:
     user_ids: str | None = None
     max_records_per_user: int | None = None
     max_held_bytes: float | None = None
+    disjoint_data: bool = False
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
@@ -40,6 +41,7 @@ class PrivacyArguments:
             raise ValueError(f"target_delta must be below 1, but is {self.target_delta!r}.")
         require_number("max_grad_norm", self.max_grad_norm)
         require_choice("secure_mode", self.secure_mode, (True, False))
+        require_choice("disjoint_data", self.disjoint_data, (True, False))
         require_strategy(self.strategy, self.max_held_bytes)
         if not isinstance(self.user_ids, str | None):
             raise TypeError(

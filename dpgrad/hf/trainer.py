@@ -18,23 +18,24 @@ from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
 from dpgrad.accounting.base import supposing
+from dpgrad.accounting.report import REPORT_NAME
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
-from dpgrad.files import replacing
 from dpgrad.grad_sample import GradSampleModule
 from dpgrad.grad_sample.probe.plan_cache import CHECKING
-from dpgrad.hf import refusals, users
+from dpgrad.hf import refusals, reports, users
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.figures import Figures
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slot, Slots
+from dpgrad.provenance import pretrained
 from dpgrad.training import privacy_state, spending
 from dpgrad.training.declared import with_copies
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
 
-REPORT_NAME, STATE_NAME = "privacy.json", privacy_state.FILE_NAME
+STATE_NAME = privacy_state.FILE_NAME
 _LOADER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -66,7 +67,7 @@ class PrivateTrainer(ShardingTrainer):
         refusals.refuse(refusals.in_class(type(self)))
         self._set_up(privacy, args)
         super().__init__(model, args, *others, **named)
-        self._refuse_options()
+        self._finish_setting_up()
 
     def _set_up(self, privacy: PrivacyArguments, args: Any) -> None:
         if not isinstance(privacy, PrivacyArguments):
@@ -79,6 +80,11 @@ class PrivateTrainer(ShardingTrainer):
         self._user_ids: list[Any] | None = None
         self._user_count: int | None = None
         self._figures = Figures()
+
+    def _finish_setting_up(self) -> None:
+        self._refuse_options()
+        models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
+        self._start = reports.Start(models, self.privacy_engine, self.privacy)
 
     def _refuse_options(self) -> None:
         refusals.refuse(refusals.in_arguments(self.args))
@@ -178,6 +184,8 @@ class PrivateTrainer(ShardingTrainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader[Any], resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Slots]:
+        if resume_from_checkpoint is None:
+            self._start.check()
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier evaluate() leaves this mark, and accelerate would then not apply DDP.
             self.model._is_accelerate_prepared = False
@@ -301,19 +309,23 @@ class PrivateTrainer(ShardingTrainer):
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._write_report(output_dir or self.args.output_dir)  # First, so that it never lags the weights.
-        super()._save(output_dir, state_dict)
+        folder = Path(output_dir or self.args.output_dir)
+        with reports.beside_weights(folder, self._report(), self.args.process_index):
+            super()._save(output_dir, state_dict)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        self._write_report(self.args.output_dir)
+        if report := self._report():  # Without a hash: the Trainer may skip this push, and copy no weights.
+            self._write(Path(self.args.output_dir, REPORT_NAME), json.dumps(report, indent=2))
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
         self._write(folder / STATE_NAME, privacy_state.encoded(ledger_of(self.privacy_engine), None))
-        if self.is_fsdp_enabled:  # With a sharded `state_dict_type`, `_save` is not called.
-            self._write_report(str(folder))
-        with self._figures.hidden_in(self.state):
+        report = self._report() if self.is_fsdp_enabled else None  # It saves weights outside `_save`.
+        with (
+            reports.beside_weights(folder, report, self.args.process_index),
+            self._figures.hidden_in(self.state),
+        ):
             super()._save_checkpoint(model, trial)
 
     def save_state(self) -> None:
@@ -327,17 +339,17 @@ class PrivateTrainer(ShardingTrainer):
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
         super().save_metrics(split, self._figures.storable(metrics), combined)
 
-    def _write_report(self, folder: str) -> None:
+    def _report(self) -> dict[str, Any] | None:
+        """None if this rank is to write none."""
         spending.inherit(ledger_of(self.privacy_engine), self.model)  # Another trainer may have had it.
-        if self.args.should_save and len(self.privacy_engine.accountant):
-            report = self.privacy_engine.report(self.privacy.target_delta, unit=self.privacy.unit)
-            self._write(Path(folder, REPORT_NAME), json.dumps(report, indent=2))
+        if not (self.args.should_save and len(self.privacy_engine.accountant)):
+            return None
+        report = self.privacy_engine.report(self.privacy.target_delta, unit=self.privacy.unit)
+        return report | {"model": report["model"] or pretrained.name_of(self.model)}
 
     def _write(self, path: Path, text: str) -> None:
         if self.args.should_save:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path, self.args.process_index) as file:
-                file.write(f"{text}\n".encode())
+            reports.write(path, text, self.args.process_index)
 
 
 @contextlib.contextmanager

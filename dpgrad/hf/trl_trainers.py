@@ -44,7 +44,7 @@ class _PrivateTRL(PrivateTrainer):
             build(**named)
         if self.is_fsdp_enabled and not sharded:
             self.model.register_forward_hook(finish_head, with_kwargs=True, prepend=True)
-        self._refuse_options()
+        self._finish_setting_up()
 
     def _refuse_options(self) -> None:
         super()._refuse_options()
@@ -120,7 +120,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
         if reference is not None and (steps := spending.inherit(ledger, reference)):
             warnings.warn(
                 f"ref_model brings {steps} private steps, and this trainer's epsilon and target cover them. "
-                "If they were on other people's records, load the reference anew.",
+                "If they were on other people's records, load the reference anew, with disjoint_data=True.",
                 stacklevel=2,
             )
         return super().train(*args, **kwargs)

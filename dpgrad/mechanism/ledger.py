@@ -149,6 +149,10 @@ class Ledger:
         steps = _counted([] if self.accountant is None else self.accountant.history)
         return (steps - _total(self._by_optimizer.values())).total()
 
+    @property
+    def runs(self) -> dict[str, History]:
+        return {name: _listed(steps) for name, steps in self._by_optimizer.items()}
+
     def doubt_loss(self) -> None:
         """A step was taken whose loss is not known to be a sum of per-record terms."""
         self.setup = self.setup and dataclasses.replace(self.setup, loss_checked=False)
@@ -158,7 +162,7 @@ class Ledger:
         most = setup and setup.pop("max_records_per_user")
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
-            "by_optimizer": {name: _listed(steps) for name, steps in self._by_optimizer.items()},
+            "by_optimizer": self.runs,
             "streams": self._streams,
             "draws": self._draws_used,
             "budget": self.budget and {"epsilon": self.budget.epsilon, "delta": self.budget.delta},

@@ -146,7 +146,10 @@ class DPOptimizer(Optimizer):
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
 
     def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
-        """Call `fn(optimizer)` after the noise and before each update. What it does costs no privacy."""
+        """Call `fn(optimizer)` after the noise and before each update.
+
+        What it computes from the noised gradients costs no privacy. The records' norms have no noise.
+        """
         self._hooks.append(fn)
 
     def signal_skip_step(self, do_skip: bool = True) -> None:

@@ -45,6 +45,10 @@ def inherit(ledger: Ledger, model: nn.Module) -> int:
     return ledger.steps - known
 
 
+def is_tied(model: nn.Module) -> bool:
+    return bool(_links(model))
+
+
 def ledger_for(model: nn.Module) -> Ledger:
     """For an optimizer that has no engine: the ledger of the one that the model had, if it had one."""
     links = _links(model)

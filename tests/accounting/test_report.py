@@ -29,7 +29,7 @@ def test_a_stored_report_of_version_1_is_reproduced():
     stored = read_report(STORED)
     fresh = report_of(stored["history"], budget=Budget(3, 1e-5))
     assert fresh["epsilon"] == pytest.approx(stored["epsilon"], rel=1e-3)
-    for key in stored.keys() - {"epsilon", "dpgrad_version", "statement", "not_covered"}:
+    for key in stored.keys() - {"epsilon", "format_version", "dpgrad_version", "statement", "not_covered"}:
         assert fresh[key] == stored[key], key
 
 
@@ -75,7 +75,7 @@ def test_a_report_saved_again_on_windows(encoding, tmp_path):
         (lambda text: "[" * 10**5, "damaged"),
         (lambda text: "[1]", "not a dpgrad privacy report"),
         (lambda text: '{"epsilon": 1, "format_version": 1}', "not a dpgrad privacy report"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade dpgrad"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "Upgrade dpgrad"),
         (lambda text: text.replace('"history"', '"story"'), "lacks history"),
         (lambda text: text.replace('"steps": 150', '"steps": 15'), "history gives 150"),
         (lambda text: text.replace('"delta": 1e-05', '"delta": NaN', 1), "delta must be"),

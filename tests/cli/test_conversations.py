@@ -165,15 +165,6 @@ def test_refusals(command, output, flags, message, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1] and not output.exists()
 
 
-def test_a_tuned_model_is_no_start_for_the_same_people(command, inputs, output, tuned, tmp_path, capsys):
-    assert_refused(command("--model", tuned, "--dry-run"), "pass --disjoint-data", capsys)
-    others = shutil.copy(inputs / "chats.jsonl", tmp_path / "others.jsonl")
-    assert main(command("--model", tuned, "--data", others, "--dry-run")) == 0
-    assert "leaves out what its privacy.json spent" in capsys.readouterr().out
-    assert main(command("--model", tuned, "--disjoint-data")) == 0
-    assert json.loads((output / "finetune.json").read_text())["settings"]["--disjoint-data"]
-
-
 @pytest.mark.parametrize("fault", ["is an adapter", "has no weights for `lm_head", "do not belong together"])
 def test_a_folder_that_is_not_one_whole_model(command, inputs, output, tmp_path, fault, capsys):
     folder = shutil.copytree(inputs / "chat", tmp_path / "model")

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import dpgrad
 from dpgrad.hf.sharding import is_sharded
+from dpgrad.provenance.weights import hashes_of
 from tests.support import models, reference, trainers
 from tests.support.ranks import run_on_ranks
 from tests.support.trainers import KINDS, lora, records
@@ -108,7 +109,8 @@ def assert_resumes(kind, folder, build, shard=same, **options):
         assert trainer.privacy_engine.accountant.history == [(0.0, 1.0, 2)]
         ends.append(weights(trainer.model))
     reference.assert_close(*ends)
-    assert json.loads((folder / "checkpoint-2" / "privacy.json").read_text())["steps"] == 2
+    dist.barrier()
+    assert_reported(folder / "checkpoint-2")
     if getattr(trainer.model, "is_quantized", False):
         return
     trainer.save_model(folder / "model")
@@ -118,7 +120,12 @@ def assert_resumes(kind, folder, build, shard=same, **options):
     else:
         saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     reference.assert_close(weights(saved), ends[0])
-    assert json.loads((folder / "model" / "privacy.json").read_text())["steps"] == 2
+    assert_reported(folder / "model")
+
+
+def assert_reported(folder):
+    report = json.loads((folder / "privacy.json").read_text())
+    assert report["steps"] == 2 and report["weights"] == hashes_of(folder)
 
 
 def resuming_on_ranks(folder):

@@ -17,8 +17,10 @@ from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
 from dpgrad.cli.budget.flags import ACCOUNTANTS
+from dpgrad.cli.folders import GENERATED
 from dpgrad.cli.problems import Problem
 from dpgrad.errors import require_count, require_number
+from dpgrad.provenance import weights
 
 _RUN_FLAGS = ("noise_multiplier", "sample_rate", "batch_size", "dataset_size", "steps", "epochs", "sampling")
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -56,7 +58,7 @@ def _calibrate(options: argparse.Namespace) -> None:
     target = require_number("--epsilon", options.epsilon)
     rate, steps, delta = _plan(options)
     before: dict[str, Any] = (
-        _stored(options.after) if options.after else {"history": [], "sampling": "poisson"}
+        read_report(options.after) if options.after else {"history": [], "sampling": "poisson"}
     )
     sigma = get_noise_multiplier(
         target_epsilon=target,
@@ -76,7 +78,7 @@ def _recompute(options: argparse.Namespace) -> None:
     for name in _RUN_FLAGS:
         if getattr(options, name) is not None:
             raise Problem(f"The report already describes its run. Leave out --{name.replace('_', '-')}.")
-    report = _stored(options.report)
+    report = read_report(options.report)
     stated, own = report["epsilon"], report["accountant"] if report["accountant"] in ACCOUNTANTS else "pld"
     again = _accountant(own, report["history"]).get_epsilon(report["delta"])
     confirmed = again <= stated * (1 + _AGREEMENT)
@@ -85,17 +87,39 @@ def _recompute(options: argparse.Namespace) -> None:
     result = _for_group(_result(meter, delta, report["sampling"], report["unit"]), options.group_size)
     result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
+    matching, on_weights = _check_weights(options.report, report)
+    result |= {"model": report.get("model"), "date": report.get("date"), "weights_match": matching}
     claim = f"epsilon {_rounded_up(stated)} at delta {report['delta']:g}"
-    _show(options, result, f"The report's {claim} is {'' if confirmed else 'NOT '}confirmed by its history.")
+    on_history = f"The report's {claim} is {'' if confirmed else 'NOT '}confirmed by its history."
+    _show(options, result, f"{on_history}\n{on_weights}")
+    if report.get("other_data") and not options.json:
+        print("It leaves out earlier private training, which the caller said was on other people's data.")
     if not confirmed:
         raise Problem(
             f"{options.report} states {claim}, but its history gives {_rounded_up(again)}. "
             "Rely on the larger figure."
         )
+    if matching is False:
+        raise Problem(
+            f"{on_weights} Its epsilon says nothing about other weights. Restore those that were saved "
+            "with it, or copy the report elsewhere to check its arithmetic alone."
+        )
 
 
-def _stored(path: Path) -> dict[str, Any]:
-    return read_report(path / "privacy.json" if path.is_dir() else path)
+def _check_weights(path: Path, report: dict[str, Any]) -> tuple[bool | None, str]:
+    """Whether the report is about the weights beside it, if that can be told, and the same in words."""
+    named, folder = report.get("weights"), path if path.is_dir() else path.parent
+    if not named:
+        return None, "The report names no weights, so nothing shows which model it is about."
+    alone = not path.is_dir() or ((folder / GENERATED).is_file() and not weights.files_in(folder))
+    if alone and not any((folder / name).exists() for name in named):
+        return None, "Its weights are not beside it, and were not checked."
+    if reason := weights.difference(folder, named):
+        return False, f"The weights in {folder} are NOT those of the report: {reason}."
+    return (
+        True,
+        f"The weights of {report.get('model')}, saved on {report.get('date')}, match the report's hash.",
+    )
 
 
 def _plan(options: argparse.Namespace) -> tuple[float, int, float]:

@@ -8,7 +8,7 @@ ACCOUNTANTS = ("pld", "prv", "rdp")
 
 
 def add_commands(commands: Any) -> None:
-    parser = _command(commands, "epsilon", "say what a run spends, or recompute a privacy.json")
+    parser = _command(commands, "epsilon", "say what a run spends, or check a privacy.json and its weights")
     parser.add_argument("report", nargs="?", type=Path, help="a privacy.json, or the folder that holds it")
     parser.add_argument(
         "--noise-multiplier", type=float, metavar="SIGMA", help="noise over the clipping bound"

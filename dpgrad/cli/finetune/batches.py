@@ -30,21 +30,22 @@ def collate(records: list[Tokens], width: int | None, device: torch.device) -> d
 
 
 @torch.no_grad()
-def mean_loss(
+def record_losses(
     model: Any, records: list[Tokens], batched: Callable[[list[Tokens]], dict[str, Tensor]], size: int
-) -> float:
-    """The mean over records of the loss per learned token. Each record must have one."""
+) -> Tensor:
+    """Each record's loss per learned token, on every rank. Each record must have one."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    records, total = sorted(records, key=lambda record: len(record.ids)), torch.zeros((), dtype=torch.float64)
+    order = sorted(range(len(records)), key=lambda row: len(records[row].ids))
+    losses = torch.zeros(len(records), dtype=torch.float64)
     model.eval()
     for start in range(0, len(records), size * ranks):
-        own = records[start : start + size * ranks][rank::ranks]
-        batch = batched(own or records[:1])  # Every rank must take part in each forward pass.
+        own = order[start : start + size * ranks][rank::ranks]
+        batch = batched([records[row] for row in own or order[:1]])  # Every rank takes part in each pass.
         with torch.compiler.set_stance("force_eager"):
             logits_BTV = model(input_ids=batch["input_ids"], use_cache=False).logits
-        for logits_TV, labels_T in zip(logits_BTV[: len(own)], batch["labels"], strict=False):
-            total += F.cross_entropy(logits_TV[:-1].float(), labels_T[1:]).cpu()
+        for row, logits_TV, labels_T in zip(own, logits_BTV, batch["labels"], strict=False):
+            losses[row] = F.cross_entropy(logits_TV[:-1].float(), labels_T[1:]).cpu()
     model.train()
     if dist.is_initialized():
-        dist.all_reduce(total)
-    return float(total) / len(records)
+        dist.all_reduce(losses)
+    return losses

@@ -36,7 +36,12 @@ def add_command(commands: Any) -> None:
     add("--encoding", metavar="NAME", help="of the data files, such as cp1252 (default: found by itself)")
     add("--user-column", metavar="NAME", help="the column or key that says whose a record is: protects users")
     add("--max-records-per-user", type=int, metavar="K", help="that a user brings to a step (default: 4)")
-    add("--epsilon", type=float, default=8.0, help="the privacy budget (default: %(default)g)")
+    add(
+        "--epsilon",
+        type=float,
+        default=8.0,
+        help="the budget, with what --model has spent (default: %(default)g)",
+    )
     add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records (or users) if that is smaller")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="the number of updates")
@@ -65,4 +70,5 @@ def add_command(commands: Any) -> None:
     add("--max-held-bytes", type=float, metavar="N", help="that backward may keep, to spare a second pass")
     add("--save-every", type=int, metavar="STEPS", help="keep a checkpoint in DIR, renewed this often")
     add("--resume", action="store_true", help="go on with the run in DIR, or begin it if there is none")
+    add("--audit", type=int, metavar="N", help="plant N canaries, and report a lower bound on epsilon")
     add("--dry-run", action="store_true", help="print the plan, and neither train nor write")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from dpgrad.cli.finetune.output import Output
+from dpgrad.cli.finetune.past import Past
 from dpgrad.cli.records import Record
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class Plan:
     users: list[str] | None  # Each record's, if they are the units.
     most_records: int | None  # That a user brings to a step.
     held_out: list[Record]
+    units: int  # The records or users that can be drawn, with a place for each canary.
+    past: Past
     batch_size: int
     steps: int
     noise_multiplier: float
@@ -44,4 +47,5 @@ def under_torchrun() -> bool:
 
 def outcome(output: Output) -> str:
     report = output.publish()
-    return f"Saved to {output.folder}, with epsilon {report['epsilon']:.3f} at delta {report['delta']:g}."
+    saved = f"Saved to {output.folder}, with epsilon {report['epsilon']:.3f} at delta {report['delta']:g}."
+    return f"{saved}\n{report['audit']['statement']}" if "audit" in report else saved

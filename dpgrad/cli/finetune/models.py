@@ -49,6 +49,13 @@ class Model:
                 self._whole = self._adapted(float32_model(name))
         return config
 
+    def vocabulary(self) -> list[int]:
+        """The ids that stand for text."""
+        tokenizer = self._tokenizer
+        size = getattr(self.module.config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        markers = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+        return [token for token in range(min(size, len(tokenizer))) if token not in markers]
+
     def _adapted(self, model: Any) -> Any:
         if not self._options.lora:
             return model

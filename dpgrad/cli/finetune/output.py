@@ -21,8 +21,9 @@ from dpgrad.cli.problems import Problem
 FORMAT_VERSION = 1
 RUN_FILE = "finetune.json"
 KIND = "the kind of records"  # A setting: "texts", "pairs", "conversations" or "mixed".
+EARLIER = "earlier private steps"
 # What a run had whose file does not name these settings.
-_IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", "--disjoint-data": False}
+_IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", EARLIER: 0}
 _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 
@@ -49,12 +50,6 @@ class Output:
         """Nothing is left to move or to tidy away."""
         return self.trained and not (self._written.exists() or (self.folder / LOCK).exists())
 
-    def has_data_of(self, folder: Path) -> bool:
-        """Whether the run in `folder` had a data file of this name, with as many records or users."""
-        saved = saved_run(folder)
-        counts = [name for name in self._settings if name.endswith(" count") and name in saved]
-        return saved["data"] == self._data_name and all(saved[n] == self._settings[n] for n in counts)
-
     def check(self, *, resume: bool) -> None:
         """Refuse a folder in which this run would overwrite something, or mix with another run."""
         folder = self.folder
@@ -72,6 +67,12 @@ class Output:
 
     def _check_same_run(self) -> None:
         saved = saved_run(self.folder)
+        if saved[EARLIER] != self._settings[EARLIER] and saved.get("--model") == self._settings["--model"]:
+            raise Problem(
+                f"The run in {self.folder} counts {saved[EARLIER]} private steps of its starting model, and "
+                f"this one {self._settings[EARLIER]}. It counts none with --disjoint-data, which is for "
+                "other people's data. Resume as it began, or give a new folder as --output."
+            )
         for name, value in self._settings.items():
             if saved.get(name) != value:
                 raise Problem(
@@ -116,6 +117,8 @@ class Output:
     @contextlib.contextmanager
     def exporting(self, report: dict[str, Any]) -> Iterator[Path]:
         """A hidden folder for the model, which holds the report already. It is kept only once filled."""
+        from dpgrad.provenance import pretrained, weights  # They bring SciPy.
+
         afresh = "Make room, and repeat the command. With --save-every, the training would have been kept."
         shutil.rmtree(self._writing, ignore_errors=True)
         try:
@@ -123,6 +126,9 @@ class Output:
                 self._writing.mkdir()
                 write_json(self._writing / REPORT, report)
                 yield self._writing
+                report = report | {"weights": weights.hashes_of(self._writing)}
+                pretrained.note_in_adapters(self._writing, report)
+                write_json(self._writing / REPORT, report)
                 for path in self._writing.rglob("*"):
                     files.flush(path)
                 self._writing.rename(self._written)

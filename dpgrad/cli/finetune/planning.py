@@ -6,12 +6,14 @@ from pathlib import Path
 
 import dpgrad
 from dpgrad.cli.finetune.job import Plan
-from dpgrad.cli.finetune.output import KIND, Output, digest_of
+from dpgrad.cli.finetune.output import EARLIER, KIND, Output, digest_of
+from dpgrad.cli.finetune.past import Past, past_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.cli.records import Columns, Pair, Record, read
 
 _RECORDS_PER_USER = 4
+_FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound near 0.
 
 
 def planned(options: argparse.Namespace) -> Plan:
@@ -22,8 +24,10 @@ def planned(options: argparse.Namespace) -> Plan:
     batch_size = options.batch_size or min(64, count)
     if batch_size > count:
         raise Problem(f"--batch-size {batch_size} is above the {count} {unit}s of the data. Lower it.")
-    delta = options.delta or min(1e-5, 0.1 / count)
-    steps, noise = _steps_and_noise(options, batch_size / count, delta)
+    units = count + (options.audit or 0)
+    delta = options.delta or min(1e-5, 0.1 / units)
+    past = past_of(options, delta)
+    steps, noise = _steps_and_noise(options, batch_size / units, delta, past)
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -35,7 +39,8 @@ def planned(options: argparse.Namespace) -> Plan:
         "--prompt-column": options.prompt_column,
         "--response-column": options.response_column,
         "--model": Path(options.model).resolve().name if os.path.isdir(options.model) else options.model,
-        "--disjoint-data": options.disjoint_data,
+        EARLIER: past.steps,
+        "--audit": options.audit,
         "--lora": options.lora,
         "--epsilon": options.epsilon,
         "--delta": delta,
@@ -50,7 +55,9 @@ def planned(options: argparse.Namespace) -> Plan:
     name = options.data.name if options.data else "the synthetic notes"
     digest = digest_of(records if users is None else list(zip(records, users, strict=True)))
     output = Output(options.output, settings, name, digest)
-    return Plan(options, records, users, most_records, held_out, batch_size, steps, noise, delta, output)
+    return Plan(
+        options, records, users, most_records, held_out, units, past, batch_size, steps, noise, delta, output
+    )
 
 
 def _data(options: argparse.Namespace) -> tuple[list[Record], list[str] | None, list[Record]]:
@@ -79,14 +86,18 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
     return kinds[0]
 
 
-def _steps_and_noise(options: argparse.Namespace, rate: float, delta: float) -> tuple[int, float]:
+def _steps_and_noise(options: argparse.Namespace, rate: float, delta: float, past: Past) -> tuple[int, float]:
     # SciPy takes much memory, so it waits until the files have passed.
     from dpgrad.accounting.history import planned_steps, steps_per_epoch
 
     try:
         steps = planned_steps(steps_per_epoch(rate), options.steps, None if options.steps else options.epochs)
         return steps, dpgrad.get_noise_multiplier(
-            target_epsilon=options.epsilon, target_delta=delta, sample_rate=rate, steps=steps
+            target_epsilon=options.epsilon,
+            target_delta=delta,
+            sample_rate=rate,
+            steps=steps,
+            history=past.history,
         )
     except ValueError as error:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
@@ -115,6 +126,7 @@ def _check_flags(options: argparse.Namespace) -> None:
     require_above(options, "save_every eval_every max_records_per_user")
     require_above(options, "max_length", 1)
     require_above(options, "max_held_bytes warmup_steps", or_equal=True)
+    require_above(options, "audit", _FEWEST_CANARIES, or_equal=True)
     if options.delta is not None and not 0 < options.delta < 1:
         raise Problem(f"--delta must be between 0 and 1, but is {options.delta:g}.")
     if options.keep_adapter and not options.lora:

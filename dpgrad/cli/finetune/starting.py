@@ -8,7 +8,7 @@ import transformers
 import dpgrad
 from dpgrad.cli.finetune.job import Job, Plan, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, launch, on_every_rank, on_first_rank, ranks_agree
-from dpgrad.cli.finetune.output import RUN_FILE, digest_of
+from dpgrad.cli.finetune.output import digest_of
 from dpgrad.cli.folders import REPORT
 from dpgrad.cli.pretrained import file_of, loading, positions_of
 from dpgrad.cli.problems import Problem
@@ -33,7 +33,7 @@ def _prepared(found: Plan | Problem) -> Job | None:
     """The job, or None if there is nothing to train. Only the first rank looks at the output folder."""
     plan = on_every_rank(lambda: _raised(found))
     flags = [getattr(plan.options, name) for name in _SHARED.split()]
-    if not ranks_agree((plan.output.identity, digest_of(plan.held_out), flags)):
+    if not ranks_agree((plan.output.identity, digest_of(plan.held_out), plan.past.history, flags)):
         raise Problem("The machines differ in their data or flags. Give each the same files and command.")
     if on_first_rank(lambda: _is_over(plan)):
         return None
@@ -66,7 +66,7 @@ def _is_over(plan: Plan) -> bool:
 def _tokenised(plan: Plan) -> Job:
     options = plan.options
     with loading(options.model):
-        _check_start(plan)
+        _require_whole(options.model)
         config = transformers.AutoConfig.from_pretrained(options.model)
         encoder = Encoder(transformers.AutoTokenizer.from_pretrained(options.model))
     length = min(options.max_length, positions_of(config) or options.max_length)
@@ -83,23 +83,12 @@ def _tokenised(plan: Plan) -> Job:
     return Job(plan, records, [tokens for tokens in held_out if tokens.has_target], length)
 
 
-def _check_start(plan: Plan) -> None:
-    """The report counts this run's steps alone."""
-    model = plan.options.model
+def _require_whole(model: str) -> None:
     if file_of(model, "adapter_config.json"):
         raise Problem(
             f"{model} is an adapter, and tuning starts from a whole model. Give its base as --model, or "
-            "merge the two and keep any privacy.json with the result."
+            f"merge the two and keep any {REPORT} with the result."
         )
-    if plan.options.disjoint_data or not file_of(model, REPORT):
-        return
-    advice = (
-        f"this run's epsilon leaves out what its {REPORT} spent. Start from its base model, or if nobody is "
-        "in both runs' data, pass --disjoint-data."
-    )
-    if (earlier := file_of(model, RUN_FILE)) and plan.output.has_data_of(earlier.parent):
-        raise Problem(f"{model} was tuned on a data file of this name and size, and {advice}")
-    _say(f"Warning: {model} was tuned privately already, and {advice}")
 
 
 def _require_embedded(model: str, config: Any, records: list[Tokens]) -> None:
@@ -145,17 +134,26 @@ def _describe(plan: Plan) -> None:
         _say(f"No --data given: training on {len(plan.records)} synthetic clinic notes.")
     unit, count = ("record", len(plan.records)) if plan.users is None else ("user", len(set(plan.users)))
     accountant = dpgrad.PLDAccountant()
-    accountant.history = [(plan.noise_multiplier, plan.batch_size / count, plan.steps)]
+    accountant.history = [
+        *plan.past.history,
+        (plan.noise_multiplier, plan.batch_size / plan.units, plan.steps),
+    ]
     lines: dict[str, Any] = {
         "Records": f"{len(plan.records):,} ({plan.output.kind})",
         "Users": plan.users
         and f"{count:,}, of whom each brings at most {plan.most_records} records to a step",
+        "Canaries": plan.options.audit
+        and f"{plan.options.audit:,}, each a {unit} that a coin includes or blanks",
+        "Earlier steps": plan.past.steps
+        and f"{plan.past.steps:,} of the starting model, which epsilon covers",
         "Steps": f"{plan.steps:,}, each of {plan.batch_size:,} {unit}s on average "
-        f"({plan.steps * plan.batch_size / count:.2f} epochs)",
+        f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
         "Noise multiplier": f"{plan.noise_multiplier:.4f}",
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",
     }
     _say("\n".join(f"{name + ':':<18}{line}" for name, line in lines.items() if line))
+    if plan.past.doubt:
+        _say(f"Warning: {plan.past.doubt}")
 
 
 def _say(message: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import sys
 import threading
 import time
@@ -14,11 +13,12 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import dpgrad
-from dpgrad.cli.finetune.batches import collate, mean_loss
+from dpgrad.cli.finetune.batches import collate, record_losses
+from dpgrad.cli.finetune.canaries import Canaries
 from dpgrad.cli.finetune.job import Job, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
-from dpgrad.cli.finetune.output import Output
+from dpgrad.cli.finetune.output import Output, saved_run
 from dpgrad.cli.finetune.schedule import learning_rate
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.tokens.encoder import Tokens
@@ -40,6 +40,7 @@ def train(job: Job, device: torch.device) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "delta=")  # The report holds it, and it is said once below.
             warnings.filterwarnings("ignore", ".*is taken per record")  # The user has not written this loss.
+            warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
             report = _fit(job, loaded, device)
         loaded.gather()
         on_first_rank(lambda: _export(output, loaded, report))
@@ -57,14 +58,19 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     batched = functools.partial(collate, width=job.length if options.compile else None, device=device)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16")
     engine, unit = dpgrad.PrivacyEngine(), _UNIT if plan.users is None else "user"
+    if plan.past.report is not None:
+        engine.account_for(plan.past.report, disjoint_data=options.disjoint_data)
+    seed = on_first_rank(lambda: saved_run(plan.output.folder)["id"])
+    canaries = Canaries(options.audit or 0, loaded.vocabulary() if options.audit else [], job.length, seed)
+    records, users = job.records + canaries.records(), plan.users and plan.users + canaries.users()
     # Draws of records keep this order, so each microbatch holds records of about one length.
-    order = sorted(range(len(job.records)), key=lambda row: len(job.records[row].ids))
+    order = sorted(range(len(records)), key=lambda row: len(records[row].ids))
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=loaded.module,
         optimizer=torch.optim.AdamW(
             [p for p in loaded.module.parameters() if p.requires_grad], options.lr, fused=True
         ),
-        data_loader=DataLoader([job.records[row] for row in order], plan.batch_size, collate_fn=batched),  # type: ignore[arg-type]
+        data_loader=DataLoader([records[row] for row in order], plan.batch_size, collate_fn=batched),  # type: ignore[arg-type]
         target_epsilon=options.epsilon,
         target_delta=plan.delta,
         steps=plan.steps,
@@ -72,9 +78,11 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         max_physical_batch_size=options.micro_batch_size,
         max_held_bytes=options.max_held_bytes,
         pad_batches=options.compile,
-        user_ids=None if plan.users is None else [plan.users[row] for row in order],
+        user_ids=None if users is None else [users[row] for row in order],
         max_records_per_user=plan.most_records,
     )
+    losses = functools.partial(autocast(record_losses), model, batched=batched, size=options.micro_batch_size)
+    untuned = losses(canaries.texts) if options.audit else None  # Before a checkpoint's weights are loaded.
     saved = {"path": plan.output.checkpoint, "module": model, "optimizer": optimizer}
     if plan.output.has_checkpoint:
         try:
@@ -84,10 +92,14 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         _say(f"Resuming after step {optimizer.steps} of {plan.steps}.")
     for warning in engine.report(unit=unit)["warnings"]:
         _say(f"Warning: {warning}")
-    evaluate = functools.partial(autocast(mean_loss), model, job.held_out, batched, options.micro_batch_size)
-    if job.held_out:
-        moment = "at the checkpoint" if optimizer.steps else "before training"
-        _say(f"Loss on {len(job.held_out)} evaluation records {moment}: {evaluate():.4f}")
+
+    def evaluate(moment: str) -> None:
+        if job.held_out:
+            _say(
+                f"Loss on {len(job.held_out)} evaluation records {moment}: {losses(job.held_out).mean():.4f}"
+            )
+
+    evaluate("at the checkpoint" if optimizer.steps else "before training")
     done = optimizer.steps
     if done < plan.steps:
         _say("The first step takes longer: it checks that the model and its loss keep the records apart.")
@@ -114,21 +126,20 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
                     due = time.monotonic() + 5
                 bar.update()
                 if options.eval_every and done % options.eval_every == 0 and done < plan.steps:
-                    _say(
-                        f"Loss on {len(job.held_out)} evaluation records after step {done}: {evaluate():.4f}"
-                    )
+                    evaluate(f"after step {done}")
                 if done == plan.steps:
                     break
-    if job.held_out:
-        _say(f"Loss on {len(job.held_out)} evaluation records after training: {evaluate():.4f}")
+    evaluate("after training")
     # Weights may be finite and still overflow. These tokens are nobody's.
-    if not math.isfinite(autocast(mean_loss)(model, [Tokens([1, 2], b"\1\1")], batched, 1)):
+    tuned = losses([Tokens([1, 2], b"\1\1"), *canaries.texts])
+    if not tuned.isfinite().all():
         raise Problem(
             "The model gives NaN or inf after training, so it was not saved. Lower --lr, or check the "
             "starting model, and give a new folder as --output."
         )
     model.to_standard_module()
-    return engine.report(unit=unit)
+    report = engine.report(unit=unit)
+    return report if untuned is None else canaries.audited(report, untuned - tuned[1:])
 
 
 def _say(message: str) -> None:

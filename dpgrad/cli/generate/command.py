@@ -9,13 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from dpgrad import files
-from dpgrad.cli.folders import REPORT, locked, require_temporary_folder, require_unused, write_json, writing
+from dpgrad.cli.folders import (
+    GENERATED,
+    REPORT,
+    locked,
+    require_temporary_folder,
+    require_unused,
+    write_json,
+    writing,
+)
 from dpgrad.cli.generate.tuned import Tuned
 from dpgrad.cli.problems import Problem, require_above, require_packages
 from dpgrad.cli.records import read_prompts
 
 FORMAT_VERSION = 1
-_RECORDS, _SETTINGS = "synthetic.jsonl", "generate.json"
+_RECORDS = "synthetic.jsonl"
 _COVERED = f"The generated text has the guarantee in {REPORT}, and spent no further privacy."
 _NOT_COVERED = (
     "The prompts, and any system message, are copied into the records and are not covered by the guarantee. "
@@ -88,7 +96,7 @@ def _write(folder: Path, tuned: Tuned, description: dict[str, Any], records: Ite
             with writing(folder, "Make room, or give another folder as --output."):
                 with files.replacing(folder / REPORT) as stream:
                     stream.write(tuned.report_bytes)
-                write_json(folder / _SETTINGS, description)
+                write_json(folder / GENERATED, description)
                 with files.replacing(folder / _RECORDS) as stream:
                     for record in records:
                         stream.write(_line(record))
@@ -98,7 +106,7 @@ def _write(folder: Path, tuned: Tuned, description: dict[str, Any], records: Ite
                             "The model wrote only empty records. Try other prompts or --temperature."
                         )
         except BaseException:
-            for name in (_RECORDS, _SETTINGS, REPORT):
+            for name in (_RECORDS, GENERATED, REPORT):
                 (folder / name).unlink(missing_ok=True)
             raise
     return written

@@ -8,6 +8,7 @@ from dpgrad.cli.finetune.output import KIND, RUN_FILE, saved_run
 from dpgrad.cli.folders import REPORT
 from dpgrad.cli.generate.flags import KINDS
 from dpgrad.cli.problems import Problem, require_packages
+from dpgrad.provenance import weights
 
 
 class Tuned:
@@ -33,6 +34,11 @@ class Tuned:
             require_packages("An adapter", "peft")
         elif not (folder / "config.json").is_file():
             raise Problem(f"{folder} holds no model. If its run was stopped, finish that with --resume.")
+        if report.get("weights") and (reason := weights.difference(folder, report["weights"])):
+            raise Problem(
+                f"The weights in {folder} are not those of its {REPORT}: {reason}. What they write would "
+                "have no guarantee. Give the folder as it was saved."
+            )
         self._settings = saved_run(folder) if (folder / RUN_FILE).exists() else {}
         self.kind = kind or self._settings.get(KIND)
         if self.kind not in KINDS:

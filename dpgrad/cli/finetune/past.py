@@ -1,0 +1,53 @@
+"""What the starting model has spent already."""
+
+import argparse
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dpgrad.cli.problems import Problem
+
+_OTHER_PEOPLE = "If nobody is in both runs' data, pass --disjoint-data."
+
+
+@dataclass(frozen=True)
+class Past:
+    """`history` is what this run adds to. `doubt` says what its epsilon may leave out."""
+
+    report: Path | None = None
+    history: list[tuple[float, float, int]] = field(default_factory=list)
+    doubt: str | None = None
+
+    @property
+    def steps(self) -> int:
+        return sum(steps for _, _, steps in self.history)
+
+
+def past_of(options: argparse.Namespace, delta: float) -> Past:
+    from dpgrad.provenance import (  # They bring SciPy, which waits until the files have passed.
+        earlier,
+        pretrained,
+    )
+
+    try:
+        file = pretrained.report_file(options.model)
+    except pretrained.Unreachable as doubt:
+        unknown = f"{doubt} If it was tuned privately on any of these people, epsilon leaves that out."
+        return Past(doubt=None if options.disjoint_data else unknown)
+    if file is None:
+        return Past()
+    try:
+        report = earlier.report_at(file)
+        setup = earlier.spent_by(report).setup
+    except ValueError as error:
+        if options.disjoint_data:
+            return Past()
+        raise Problem(f"What {options.model} has spent is unknown. {error} {_OTHER_PEOPLE}") from None
+    if options.disjoint_data or not report["history"]:
+        return Past(file)
+    assert setup is not None
+    history = [(sigma, rate, steps) for sigma, rate, steps in report["history"]]
+    if reason := earlier.other_unit(setup.by_users, options.user_column is not None):
+        raise Problem(f"{options.model} {reason} Give --user-column to both or to none. {_OTHER_PEOPLE}")
+    if reason := earlier.used_up(history, options.epsilon, delta):
+        raise Problem(f"{options.model} {reason} Raise --epsilon, which covers both runs. {_OTHER_PEOPLE}")
+    return Past(file, history, earlier.LEFT_OUT if report.get("other_data") else None)

@@ -1,0 +1,71 @@
+"""Where a Hugging Face model says that it came from, and the reports that lie there.
+
+A whole model remembers its folder or id. An adapter does not, so its config carries a copy of its report.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from dpgrad import files
+from dpgrad.accounting.report import REPORT_NAME
+
+# PEFT keeps this one field's dict as it is, and drops any key of the config that it does not know.
+_FIELD, _KEY = "auto_mapping", "dpgrad_privacy"
+
+
+class Unreachable(Exception):
+    """It is not known whether a model has a report."""
+
+
+def origins(model: Any) -> list[str]:
+    """The folders or ids from which the model and its parts were loaded."""
+    names = (vars(module).get("name_or_path") for module in model.modules())
+    return list(dict.fromkeys(str(name) for name in names if name))
+
+
+def name_of(model: Any) -> str:
+    """For a report. Of a folder it has only the last part, since a path says things about its machine."""
+    for origin in origins(model):
+        return Path(origin).resolve().name if os.path.isabs(origin) or os.path.isdir(origin) else origin
+    return type(model).__name__.removeprefix("FSDP")
+
+
+def report_file(origin: str) -> Path | None:
+    if os.path.isdir(origin):
+        return path if os.path.lexists(path := Path(origin, REPORT_NAME)) else None
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        return Path(hf_hub_download(origin, REPORT_NAME))
+    except errors.HFValidationError:
+        reason = "that folder is gone"
+    except Exception as error:  # Its HTTP client has types of its own.
+        if try_to_load_from_cache(origin, REPORT_NAME) is not None:  # The cache knows that it has none.
+            return None
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return None
+        reason = "it is no folder, and the Hub gave no answer on it"
+    raise Unreachable(f"Whether {origin} has a {REPORT_NAME} is unknown: {reason}.")
+
+
+def adapter_configs(model: Any) -> list[Any]:
+    found = (vars(module).get("peft_config") for module in model.modules())
+    return [config for configs in found if isinstance(configs, dict) for config in configs.values()]
+
+
+def adapter_reports(model: Any) -> list[dict[str, Any]]:
+    fields = (getattr(config, _FIELD, None) or {} for config in adapter_configs(model))
+    return [field[_KEY] for field in fields if _KEY in field]
+
+
+def note_in_adapters(folder: Path, report: dict[str, Any], writer: int = 0) -> None:
+    """Copy the report into the config of each adapter whose weights it names."""
+    for name in report["weights"] or ():
+        path = folder / name
+        if path.stem == "adapter_model" and (file := path.with_name("adapter_config.json")).is_file():
+            config = json.loads(file.read_bytes())
+            config[_FIELD] = {**(config.get(_FIELD) or {}), _KEY: report}
+            with files.replacing(file, writer) as stream:
+                stream.write(json.dumps(config, indent=2).encode())

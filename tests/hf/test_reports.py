@@ -1,0 +1,125 @@
+"""The trainers' reports name their weights, and count what the starting model has spent."""
+
+import json
+import shutil
+import warnings
+
+import peft
+import pytest
+import transformers
+
+import dpgrad
+from dpgrad.accounting.report import read_report
+from dpgrad.cli import main
+from tests.support import models
+from tests.support.trainers import KINDS, lora, trainer_for
+
+NOISY = {"noise_multiplier": 2.0}
+load = transformers.AutoModelForCausalLM.from_pretrained
+pytestmark = pytest.mark.filterwarnings("ignore:The starting model's privacy.json")
+
+
+def tuned_to(folder, model, kind="plain", privacy=NOISY, resume=None, **arguments):
+    trainer = trainer_for(kind, folder, model, privacy=privacy, **arguments)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model()
+    return read_report(folder)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    tuned_to(folder, models.llama(), max_steps=2, save_strategy="steps", save_steps=1)
+    return folder
+
+
+def matches(folder, capsys):
+    capsys.readouterr()
+    main(["epsilon", str(folder), "--json"])
+    return json.loads(capsys.readouterr().out)["weights_match"]
+
+
+def test_each_saved_folder_has_its_own_hash(first, capsys):
+    assert matches(first, capsys) and matches(first / "checkpoint-1", capsys)
+    assert list(read_report(first)["weights"]) == ["model.safetensors"]
+
+
+def test_weights_that_lay_in_the_folder_are_not_vouched_for(tmp_path, capsys):
+    (tmp_path / "pytorch_model.bin").touch()
+    assert list(tuned_to(tmp_path, models.llama())["weights"]) == ["model.safetensors"]
+    assert matches(tmp_path, capsys) is False
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_on_adds_to_the_history(kind, first, tmp_path):
+    with pytest.warns(UserWarning, match="has 2 private steps.*disjoint_data"):
+        report = tuned_to(tmp_path, load(first), kind)
+    assert report["history"] == [[2.0, 1.0, 3]] and report["model"] == first.name
+
+
+def test_a_reference_model_brings_its_history(first, tmp_path):
+    assert tuned_to(tmp_path, models.llama(), "dpo", given={"ref_model": load(first)})["steps"] == 3
+
+
+def test_other_peoples_data(first, tmp_path):
+    report = tuned_to(tmp_path, load(first), privacy=NOISY | {"disjoint_data": True})
+    assert report["steps"] == 1 and [run["steps"] for run in report["other_data"]] == [2]
+
+
+def test_the_target_covers_both_runs(first, tmp_path):
+    spent = dpgrad.PrivacyEngine()
+    spent.account_for(first)
+    epsilon = spent.get_epsilon(1e-5)
+    with pytest.raises(dpgrad.PrivacyError, match=r"Raise target_epsilon.*disjoint_data"):
+        tuned_to(tmp_path, load(first), privacy={"target_epsilon": epsilon * 1.001})
+    report = tuned_to(tmp_path, load(first), privacy={"target_epsilon": 2 * epsilon})
+    assert report["steps"] == 3 and 1.99 * epsilon <= report["epsilon"] <= 2 * epsilon
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_resume_counts_no_step_twice(version, first, tmp_path):
+    start = shutil.copytree(first / "checkpoint-1", tmp_path / "start")
+    if version == 1:
+        report = {key: value for key, value in read_report(start).items() if key != "runs"}
+        (start / "privacy.json").write_text(json.dumps(report | {"format_version": 1}))
+    assert tuned_to(tmp_path, load(start), resume=str(first / "checkpoint-2"), max_steps=3)["steps"] == 3
+
+
+@pytest.mark.parametrize("way", ["PeftModel", "AutoPeftModel", "AutoModel"])
+def test_an_adapter_brings_its_history(way, first, tmp_path, capsys):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
+    adapter = tmp_path / "adapter"
+    assert tuned_to(adapter, peft.get_peft_model(load(first), config))["steps"] == 3
+    assert matches(adapter, capsys)
+    model = {
+        "PeftModel": lambda: peft.PeftModel.from_pretrained(load(first), adapter),
+        "AutoPeftModel": lambda: peft.AutoPeftModelForCausalLM.from_pretrained(adapter),
+        "AutoModel": lambda: load(adapter),
+    }[way]()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("lora_" in name)
+    assert tuned_to(tmp_path / "next", model)["steps"] == 4
+
+
+def test_an_adapter_of_unknown_origin_is_pointed_out(first, tmp_path):
+    with pytest.warns(UserWarning, match="trained adapter.*account_for"):
+        tuned_to(tmp_path, lora())
+    trainer = trainer_for("plain", tmp_path, lora(), privacy=NOISY)
+    trainer.privacy_engine.account_for(first)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*trained adapter")
+        trainer.train()
+    assert len(trainer.privacy_engine.accountant) == 3
+
+
+def test_a_start_whose_history_cannot_be_used(first, tmp_path):
+    with pytest.raises(dpgrad.PrivacyError, match=r"protect single records.*disjoint_data"):
+        tuned_to(tmp_path, load(first), privacy=NOISY | {"user_ids": "who", "max_records_per_user": 1})
+    start = shutil.copytree(first / "checkpoint-1", tmp_path / "start")
+    (start / "privacy.json").write_text("{")
+    model = load(start)
+    with pytest.raises(dpgrad.PrivacyError, match=r"is unknown.*damaged"):
+        tuned_to(tmp_path, model)
+    shutil.rmtree(start)
+    with pytest.warns(UserWarning, match="that folder is gone"):
+        trainer_for("plain", tmp_path, model)
