@@ -16,17 +16,18 @@ from torch.utils.data import DataLoader
 from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
+from dpgrad.accounting.bands import Goal
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
 from dpgrad.checkpoint import Source
-from dpgrad.errors import PrivacyError, require_choice, require_count
+from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks, tracker_in
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.provenance import earlier, pretrained
 from dpgrad.provenance.weights import hashes_of
-from dpgrad.training import accelerated, spending
+from dpgrad.training import accelerated, banding, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
 from dpgrad.training.optimizer import DPOptimizer, FromEngine, plain_optimizer, run_behind
@@ -93,6 +94,10 @@ class PrivacyEngine:
         With `user_ids`, one for each item of the data set, the guarantee is for users. The batch size then
         counts users, and the mean gradient of at most `max_records_per_user` of each one's is clipped as one.
         """
+        if "noise_bands" in adaptive:
+            raise TypeError(
+                "noise_bands is planned for a budget and a length. Use make_private_with_epsilon."
+            )
         require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
         criteria = (
             [checked_criterion(criterion, loss_reduction)] if grad_sample_mode in _CRITERION_MODES else []
@@ -155,12 +160,15 @@ class PrivacyEngine:
         epochs: float | None = None,
         steps: int | None = None,
         poisson_sampling: bool = True,
+        noise_bands: int | str = 1,
         **options: Any,
     ) -> tuple[Any, ...]:
         """`make_private`, with the noise that spends `target_epsilon` in so many `epochs` or `steps`.
 
         The target covers what this engine and the model have spent already. The step that would go past
         it raises `PrivacyError`. To resume, call this as the first run did, and then `load_checkpoint`.
+
+        With several `noise_bands`, or "auto", each step takes back some of the earlier steps' noise.
         """
         if "noise_multiplier" in options:
             raise TypeError(
@@ -184,6 +192,10 @@ class PrivacyEngine:
                 raise PrivacyError(f"{error} {inherited}") from None
             raise
         budget = Budget(float(target_epsilon), float(target_delta))
+        history = tuple(self.accountant.history)
+        goal = Goal(budget.epsilon, budget.delta, sampling.rate, count, self._mechanism, history)
+        if (noise_bands := require_bands("noise_bands", noise_bands)) != 1:
+            banding.require_options(noise_bands, goal, poisson=poisson_sampling, options=options)
         _check_delta(budget.delta, sampling.population.size, sampling.population.by_users)
         made = self.make_private(
             data_loader=data_loader,
@@ -191,15 +203,28 @@ class PrivacyEngine:
             poisson_sampling=poisson_sampling,
             **options,
         )
+        if noise_bands != 1:
+            self._band(made[0], made[1], noise_bands, goal)
         self._ledger.budget = budget
         return made
+
+    def _band(self, model: Any, optimizer: DPOptimizer, bands: int | str, goal: Goal) -> None:
+        run, history = run_behind(optimizer), tuple(self.accountant.history)
+        try:
+            run.band(banding.planned(bands, goal, run.tracker.topology, run.tracker.trainable()))
+        except Exception:
+            model.cleanup() if isinstance(model, Hooks) else model.to_standard_module()
+            raise
+        if run.banding is not None and history != goal.history:  # The optimizer came with a loaded state.
+            run.band(run.banding.resumed(list(history), run.steps))
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
         if require_count("group_size", group_size) == 1:
             epsilon = self.accountant.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
-            epsilon = group_epsilon(self.accountant.history, delta, group_size)
+            banded = self.accountant.banded or bool(self._ledger.setup and self._ledger.setup.noise_bands > 1)
+            epsilon = group_epsilon(self.accountant.history, delta, group_size, banded=banded)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
             self._doubts_in_unit(setup)

@@ -27,6 +27,15 @@ def require_count(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
+def require_bands(name: str, value: object) -> int | str:
+    if value == "auto":
+        return "auto"
+    try:
+        return require_count(name, value)
+    except ValueError:
+        raise ValueError(f'{name} must be a whole number, 1 or more, or "auto", but is {value!r}.') from None
+
+
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")

@@ -14,14 +14,32 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpgrad
 from benchmarks.step.workloads import Workload
+from dpgrad.accounting.bands import Goal, strategy
+from dpgrad.mechanism.sampling import Cyclic
+from dpgrad.training.banding import Banding
+from dpgrad.training.optimizer import run_behind
 
 PLAIN, OURS = "non-private", "dpgrad"
+BANDED = "dpgrad with 8 bands"
 PEERS = ("Opacus hooks", "Opacus ghost")
 
 
 def holding(megabytes: int) -> str:
     """The contender that is dpgrad with this `max_held_bytes`."""
     return f"{OURS} holding {megabytes}"
+
+
+class _EveryRecord(Cyclic):
+    """No private sampling. It keeps the banded step at the size of the others."""
+
+    def draw(self, turn: Any, randomness: Any) -> Any:
+        return self.population.records()
+
+
+def _band(optimizer: Any, bands: int) -> None:
+    run = run_behind(optimizer)
+    run.band(Banding(Goal(8, 1e-5, 1 / bands, 1024), strategy(bands, 1024), optimizer.noise_multiplier))
+    run.supply.sampling = _EveryRecord(run.supply.sampling.population, optimizer.expected_batch_size, bands)
 
 
 def stepper(contender: str, workload: Workload, device: torch.device) -> Callable[[], None]:
@@ -47,8 +65,10 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
         shared["data_loader"] = DataLoader(loader.dataset, batch_size=len(counts))
         shared["user_ids"] = [user for user, count in enumerate(counts) for _ in range(count)]
         shared["max_records_per_user"] = max(counts)
-    if contender == OURS:
+    if contender in (OURS, BANDED):
         model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **options)
+        if contender == BANDED:
+            _band(optimizer, 8)
     elif contender in PEERS:
         import opacus
 

@@ -7,14 +7,19 @@ import numpy as np
 from dpgrad.accounting import pld, rdp
 from dpgrad.accounting.base import Floats, IAccountant
 from dpgrad.accounting.history import Run, checked, grouped, require_delta
-from dpgrad.errors import require_count, require_number
+from dpgrad.errors import PrivacyError, require_count, require_number
 
 _LARGEST_GROUP = 1_000_000
 
 
-def group_epsilon(history: list[Run], delta: float, size: int) -> float:
+def group_epsilon(history: list[Run], delta: float, size: int, *, banded: bool = False) -> float:
     """What a history gives to someone who owns `size` of its units."""
     size = require_count("group_size", size)
+    if banded:
+        raise PrivacyError(
+            "This run had banded noise, for which no group epsilon is known: one person's records could come "
+            "in neighbouring steps. To protect people, train with user ids, or with noise_bands=1."
+        )
     if size > _LARGEST_GROUP:
         raise ValueError(f"group_size must be at most {_LARGEST_GROUP:,}, but is {size:,}.")
     return pld.group_epsilon(grouped(checked(history)), require_delta("delta", delta), size)
@@ -46,7 +51,7 @@ class RDPAccountant(IAccountant):
     ) -> float:
         """A group's epsilon is `PLDAccountant`'s."""
         if require_count("group_size", group_size) > 1:
-            return group_epsilon(self.history, delta, group_size)
+            return group_epsilon(self.history, delta, group_size, banded=self.banded)
         return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
 
     def get_delta(self, epsilon: float) -> float:
@@ -78,7 +83,7 @@ class PLDAccountant(IAccountant):
         if delta_error is not None:
             require_number("delta_error", delta_error)
         if require_count("group_size", group_size) > 1:
-            return group_epsilon(self.history, delta, group_size)
+            return group_epsilon(self.history, delta, group_size, banded=self.banded)
         runs = grouped(checked(self.history))
         if not runs:
             return 0.0

@@ -23,6 +23,8 @@ class IAccountant(ABC):
     A subclass needs to define only `get_epsilon`, as a function of `history`.
     """
 
+    banded = False  # Whether some of the steps are cycles of banded noise.
+
     def __init__(self) -> None:
         self.history: list[Run] = []
 
@@ -80,6 +82,7 @@ class IAccountant(ABC):
         """Add what another run on the same records spent, given as its accountant or its `state_dict()`."""
         added = checked(other.history) if isinstance(other, IAccountant) else _stored_history(other)
         self.history = checked([*self.history, *added])
+        self.banded |= other.banded if isinstance(other, IAccountant) else bool(other.get("banded"))
 
     def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> dict[str, Any]:
         """The history as plain values, which suit JSON and `torch.load(weights_only=True)`."""
@@ -87,6 +90,7 @@ class IAccountant(ABC):
             "format_version": STATE_VERSION,
             "mechanism": self.mechanism(),
             "history": [list(run) for run in checked(self.history)],
+            **({"banded": True} if self.banded else {}),
         }
         if destination is not None:
             destination.update(state)
@@ -94,7 +98,7 @@ class IAccountant(ABC):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the history by that of any accountant, ours or Opacus's. Bad input changes nothing."""
-        self.history = _stored_history(state_dict)
+        self.history, self.banded = _stored_history(state_dict), bool(state_dict.get("banded"))
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
         """A hook for `attach_step_hook`, for an optimizer that is used without a `PrivacyEngine`."""

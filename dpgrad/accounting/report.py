@@ -29,6 +29,10 @@ _STATEMENTS = {
     "Batches have a fixed size, so their steps are accounted at rate 1, and no amplification by sampling "
     "is claimed for them.",
 }
+_BANDED = (
+    " With banded noise, one such step stands for a cycle of up to noise_bands updates, of which only one "
+    "can draw a given {unit}."
+)
 _LOSS = {
     True: "Checked: every step followed the records to the loss, which was a sum of per-record terms.",
     False: "Not checked: the records could not be followed to the loss in every step. The guarantee holds "
@@ -54,6 +58,7 @@ def privacy_report(
     budget: Budget | None = None,
     loss_checked: bool = False,
     max_records_per_user: int | None = None,
+    noise_bands: int = 1,
     model: str | None = None,
     weights: dict[str, str] | None = None,
     runs: Mapping[str, list[Run]] | None = None,
@@ -76,6 +81,7 @@ def privacy_report(
     history = checked(accountant.history)
     epsilon = float(accountant.get_epsilon(delta))
     sigma, rate, _ = history[-1] if history else (None, None, 0)
+    statement = _STATEMENTS[_RELATIONS[sampling]] + _BANDED * (noise_bands > 1)
     warnings = []
     if math.isinf(epsilon):
         warnings.append("Epsilon is infinite: this run has no privacy guarantee.")
@@ -101,11 +107,12 @@ def privacy_report(
         "unit": unit,
         "neighbouring_relation": _RELATIONS[sampling],
         "sampling": sampling,
-        "statement": _STATEMENTS[_RELATIONS[sampling]].format(unit=protected),
+        "statement": statement.format(unit=protected),
         "unit_enforced_by": "user_ids" if by_users else "data_set_items",
         "unit_statement": _unit_statement(unit, max_records_per_user),
         "max_records_per_user": max_records_per_user,
-        "mechanism": "gaussian",
+        "mechanism": "banded_gaussian" if noise_bands > 1 else "gaussian",
+        "noise_bands": noise_bands,
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
         "noise_multiplier": sigma,
@@ -232,6 +239,7 @@ def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
     for key, value in summary.items():
         if report[key] != value:
             raise ValueError(f"Its {key} is {report[key]!r}, but its history gives {value!r}.")
+    require_count("noise_bands", _whole(report.get("noise_bands", 1)))
     stated = report["epsilon"]
     return report | {
         "epsilon": math.inf if stated == "inf" else require_number("epsilon", stated, zero=True),

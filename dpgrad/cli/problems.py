@@ -19,6 +19,13 @@ def require_packages(command: str, *packages: str) -> None:
             raise Problem(f"{command} needs {package}. Install dpgrad with its extra `hf`.")
 
 
+def bands(text: str) -> int | str:
+    """For argparse, which names this function if it fails."""
+    if text != "auto" and int(text) < 1:
+        raise ValueError(text)
+    return text if text == "auto" else int(text)
+
+
 def require_above(options: argparse.Namespace, names: str, low: float = 0, *, or_equal: bool = False) -> None:
     """Each of these flags that was given must be finite, and above `low`."""
     for name in names.split():

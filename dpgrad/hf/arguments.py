@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dpgrad.errors import require_choice, require_count, require_number
+from dpgrad.training.banding import require_target_for_bands
 from dpgrad.training.strategy import require_strategy
 
 
@@ -29,6 +30,7 @@ class PrivacyArguments:
     max_records_per_user: int | None = None
     max_held_bytes: float | None = None
     disjoint_data: bool = False
+    noise_bands: int | str = 1
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
@@ -42,6 +44,7 @@ class PrivacyArguments:
         require_number("max_grad_norm", self.max_grad_norm)
         require_choice("secure_mode", self.secure_mode, (True, False))
         require_choice("disjoint_data", self.disjoint_data, (True, False))
+        require_target_for_bands(self.noise_bands, self.target_epsilon)
         require_strategy(self.strategy, self.max_held_bytes)
         if not isinstance(self.user_ids, str | None):
             raise TypeError(

@@ -235,7 +235,11 @@ class PrivateTrainer(ShardingTrainer):
             assert noise is not None
             return engine.make_private(noise_multiplier=noise, **options)
         made = _, optimizer, private_loader = engine.make_private_with_epsilon(
-            target_epsilon=privacy.target_epsilon, target_delta=privacy.target_delta, steps=steps, **options
+            target_epsilon=privacy.target_epsilon,
+            target_delta=privacy.target_delta,
+            steps=steps,
+            noise_bands=privacy.noise_bands,
+            **options,
         )
         if earlier is not None and optimizer.noise_multiplier > 3 * earlier:
             warnings.warn(
@@ -245,7 +249,8 @@ class PrivateTrainer(ShardingTrainer):
                 stacklevel=2,
             )
         # Calibration has a tolerance. A run that resumes its plan should keep its noise all the same.
-        if earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02):
+        close = earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02)
+        if earlier is not None and close and optimizer.noise_bands == 1:
             plan = [*engine.accountant.history, (earlier, private_loader.sample_rate, steps)]
             trial = supposing(engine.accountant, plan)
             if trial.get_epsilon(privacy.target_delta) <= privacy.target_epsilon:

@@ -21,6 +21,7 @@ from dpgrad.lightning.patches import replaced
 from dpgrad.lightning.steps import Steps
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.training import privacy_state, spending
+from dpgrad.training.banding import require_target_for_bands
 from dpgrad.training.loader import Cut
 from dpgrad.training.optimizer import run_behind
 from dpgrad.training.privacy_state import Progress
@@ -59,6 +60,7 @@ class PrivacyCallback(Callback):
         clipping: str = "flat",
         strategy: str = "auto",
         max_held_bytes: float | None = None,
+        noise_bands: int | str = 1,
         **adaptive: float,
     ) -> None:
         if (noise_multiplier is None) == (target_epsilon is None):
@@ -72,12 +74,13 @@ class PrivacyCallback(Callback):
         if not isinstance(unit, str) or not unit.strip():
             raise ValueError(f"unit must say what one record is, such as 'patient', but is {unit!r}.")
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        require_target_for_bands(noise_bands, target_epsilon)
         require_strategy(strategy, max_held_bytes)
         Clipping.named(clipping, **adaptive)
         Cut(limit=max_physical_batch_size, pad=pad_batches)
         self.engine = PrivacyEngine(accountant=accountant, secure_mode=secure_mode)
         self._noise, self._epsilon, self._delta = noise_multiplier, target_epsilon, target_delta
-        self._unit, self._user_ids = unit, user_ids
+        self._unit, self._user_ids, self._bands = unit, user_ids, noise_bands
         self._options: dict[str, Any] = {
             "max_grad_norm": max_grad_norm,
             "max_physical_batch_size": max_physical_batch_size,
@@ -203,7 +206,11 @@ class PrivacyCallback(Callback):
                 "target_epsilon is spent over a known number of steps. Set max_epochs or max_steps."
             )
         made = engine.make_private_with_epsilon(
-            target_epsilon=self._epsilon, target_delta=self._delta, steps=int(steps), **options
+            target_epsilon=self._epsilon,
+            target_delta=self._delta,
+            steps=int(steps),
+            noise_bands=self._bands,
+            **options,
         )
         history, noise = engine.accountant.history, made[1].noise_multiplier
         if history and noise > 3 * history[-1][0]:

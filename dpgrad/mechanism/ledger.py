@@ -32,6 +32,7 @@ class Setup:
     secure_mode: bool
     loss_checked: bool = False  # In every step. A state that lacks this is from before the check existed.
     max_records_per_user: int | None = None  # If the units are users. `dataset_size` then counts those.
+    noise_bands: int = 1  # The most that any step had.
 
     @property
     def by_users(self) -> bool:
@@ -44,8 +45,14 @@ class Setup:
         checked = self.loss_checked and earlier is not None and earlier.loss_checked
         most = self.max_records_per_user
         most = most and max(most, (earlier and earlier.max_records_per_user) or 0)
+        bands = max(self.noise_bands, earlier.noise_bands if earlier else 1)
         return dataclasses.replace(
-            self, sampling=sampling, secure_mode=secure, loss_checked=checked, max_records_per_user=most
+            self,
+            sampling=sampling,
+            secure_mode=secure,
+            loss_checked=checked,
+            max_records_per_user=most,
+            noise_bands=bands,
         )
 
 
@@ -64,13 +71,17 @@ class Spent:
     def parsed(cls, saved: dict[str, Any]) -> "Spent":
         loss_checked, most = saved.get("loss_checked") is True, saved.get("max_records_per_user")
         most = None if most is None else require_count("max_records_per_user", most)
+        bands = require_count("noise_bands", saved.get("noise_bands", 1))
         return cls(
             None if saved["history"] is None else checked(saved["history"]),
             {name: checked(steps) for name, steps in saved["by_optimizer"].items()},
             require_count("streams", saved["streams"], least=0),
             require_count("draws", saved["draws"], least=0),
             saved["budget"] and Budget(saved["budget"]["epsilon"], saved["budget"]["delta"]),
-            saved["setup"] and Setup(**saved["setup"], loss_checked=loss_checked, max_records_per_user=most),
+            saved["setup"]
+            and Setup(
+                **saved["setup"], loss_checked=loss_checked, max_records_per_user=most, noise_bands=bands
+            ),
         )
 
 
@@ -128,14 +139,22 @@ class Ledger:
         if other.history:
             self.require_unit(by_users=other.setup is not None and other.setup.by_users)
 
-    def spend(self, name: str, noise_multiplier: float, rate: float, draw: int) -> int:
-        """Record a step, and return the number of its noise stream."""
-        stream = self.next_stream
+    def spend(self, name: str, noise_multiplier: float, rate: float) -> None:
+        """Record a step, or a whole cycle of banded noise at its first step."""
         if self.accountant is not None:
             self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
             self._by_optimizer.setdefault(name, Counter())[noise_multiplier, rate] += 1
+
+    def take_stream(self, draw: int) -> int:
+        """The number of the noise stream for a step on this draw. Neither is ever used again."""
+        stream = self.next_stream
         self._streams, self._draws_used = stream + 1, max(self._draws_used, draw + 1)
         return stream
+
+    def note_bands(self, bands: int) -> None:
+        if bands > 1 and self.accountant is not None and self.setup is not None:
+            self.accountant.banded = True
+            self.setup = dataclasses.replace(self.setup, noise_bands=max(bands, self.setup.noise_bands))
 
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
@@ -146,8 +165,12 @@ class Ledger:
     @property
     def foreign_steps(self) -> int:
         """Those that were put into the accountant, so that nothing is known of them but their noise."""
-        steps = _counted([] if self.accountant is None else self.accountant.history)
+        steps = _counted(self.history)
         return (steps - _total(self._by_optimizer.values())).total()
+
+    @property
+    def history(self) -> History:
+        return [] if self.accountant is None else list(self.accountant.history)
 
     @property
     def runs(self) -> dict[str, History]:
@@ -159,7 +182,7 @@ class Ledger:
 
     def saved(self) -> dict[str, Any]:
         setup = None if self.setup is None else dataclasses.asdict(self.setup)
-        most = setup and setup.pop("max_records_per_user")
+        most, bands = setup and setup.pop("max_records_per_user"), setup.pop("noise_bands") if setup else 1
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
             "by_optimizer": self.runs,
@@ -170,6 +193,7 @@ class Ledger:
             # Beside the setup, where an older reader passes them by.
             "loss_checked": bool(setup and setup.pop("loss_checked")),
             **({"max_records_per_user": most} if most else {}),
+            **({"noise_bands": bands} if bands > 1 else {}),
         }
 
     def join(self, other: Spent) -> None:
@@ -185,6 +209,7 @@ class Ledger:
         self.setup = self.setup or other.setup
         if self.setup and other.history:
             self.setup = self.setup.after(other.setup)
+            self.note_bands(self.setup.noise_bands)
         if other.history is None and other.streams:
             warnings.warn(
                 f"The loaded state took {other.streams} steps without a PrivacyEngine. Their sampling is "

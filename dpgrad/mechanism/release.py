@@ -8,7 +8,7 @@ from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.noise import Noise, Shard, add_noise
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Draw
+from dpgrad.mechanism.sampling import Cyclic, Draw
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,18 @@ def release(
     rate = 1.0 if draw is None else draw.sampling.rate  # Of units that the user chose, nothing is known.
     agreement.confirm(by.hosts, total, noise_multiplier, ledger.next_stream)
     ledger.require_unit(by_users=draw is not None and draw.sampling.population.by_users)
-    ledger.require_budget(noise_multiplier, rate)
+    due = by.noise.admit(draw, noise_multiplier, clipping.bound)
+    if due:
+        ledger.require_budget(noise_multiplier, rate)
 
     if draw is not None:
         assert draw.state is Draw.State.FRESH and total.added == total.parts
         draw.state = Draw.State.RELEASED
-    stream = ledger.spend(
-        by.randomness.name, noise_multiplier, rate, -1 if draw is None else draw.turn.number
-    )
+        if isinstance(draw.sampling, Cyclic):
+            ledger.note_bands(draw.sampling.bands)
+    stream = ledger.take_stream(-1 if draw is None else draw.turn.number)
+    if due:
+        ledger.spend(by.randomness.name, noise_multiplier, rate)
     if ledger.setup is not None:
         ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)
     if total.unchecked:

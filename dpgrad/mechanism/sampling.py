@@ -27,6 +27,7 @@ class Turn(NamedTuple):
     number: int
     position: int
     first: int  # The number with which that pass began, or would have begun before a resume.
+    tick: int = 0  # Its place among the steps, which leaves out the draws that were only looked at.
 
 
 class Population:
@@ -72,6 +73,9 @@ class Sampling(Protocol):
 
     def draw(self, turn: Turn, randomness: Randomness) -> Units: ...
 
+    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+        """How many units had that probability in this draw."""
+
 
 @dataclass(frozen=True)
 class Poisson:
@@ -89,6 +93,40 @@ class Poisson:
     def draw(self, turn: Turn, randomness: Randomness) -> Units:
         uniforms = randomness.uniforms("draw", turn.number)
         return self.population.at(poisson_sample(self.population.size, self.rate, uniforms))
+
+    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+        return self.population.size
+
+
+@dataclass(frozen=True)
+class Cyclic(Poisson):
+    """Each unit joins one of `bands` groups, independently. The steps Poisson-sample the groups in turn."""
+
+    bands: int
+    _groups: dict[str, list[Units]] = field(default_factory=dict, repr=False, compare=False)  # By key.
+
+    @property
+    def rate(self) -> float:
+        return min(self.bands * super().rate, 1.0)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return steps_per_epoch(super().rate)
+
+    def draw(self, turn: Turn, randomness: Randomness) -> Units:
+        group, uniforms = self._group(turn, randomness), randomness.uniforms("draw", turn.number)
+        return self.population.at(group[poisson_sample(len(group), self.rate, uniforms)])
+
+    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+        return len(self._group(turn, randomness))
+
+    def _group(self, turn: Turn, randomness: Randomness) -> Units:
+        if randomness.name not in self._groups:
+            chances = randomness.uniforms("groups", self.bands)(self.population.size)
+            joined = (chances * self.bands).astype(np.int64) % self.bands
+            ends = np.cumsum(np.bincount(joined, minlength=self.bands))
+            self._groups[randomness.name] = np.split(np.argsort(joined, kind="stable"), ends[:-1])
+        return self._groups[randomness.name][turn.tick % self.bands]
 
 
 def poisson_sample(count: int, rate: float, uniforms: Uniforms) -> Units:
@@ -128,6 +166,9 @@ class FixedBatches:
             places = self._shuffle[1][places]
         return self.population.at(places)
 
+    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+        return self.population.size
+
 
 @dataclass(eq=False)
 class Draw:
@@ -142,6 +183,7 @@ class Draw:
     units: Units
     sampling: Sampling
     key_name: str
+    eligible: int
     brought: list[list[int]] | None = field(default=None, repr=False)  # Each user's records.
     state: State = State.FRESH
 
@@ -149,7 +191,7 @@ class Draw:
     def made(cls, sampling: Sampling, turn: Turn, randomness: Randomness) -> "Draw":
         units = sampling.draw(turn, randomness)
         brought = sampling.population.brought(units, randomness.uniforms("records", turn.number))
-        return cls(turn, units, sampling, randomness.name, brought)
+        return cls(turn, units, sampling, randomness.name, sampling.eligible(turn, randomness), brought)
 
 
 @dataclass(frozen=True)

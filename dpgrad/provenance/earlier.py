@@ -58,6 +58,7 @@ def spent_by(report: Report) -> Spent:
             report.get("secure_mode") is True,
             report.get("loss_checked") is True,
             None if most is None else require_count("max_records_per_user", most),
+            int(report.get("noise_bands", 1)),
         )
     except ValueError as error:
         raise ValueError(f"The earlier report is damaged. {error} Give the one that dpgrad wrote.") from None

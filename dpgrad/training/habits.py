@@ -104,9 +104,9 @@ class Habits:
     def _watch_sizes(self, draw: Draw) -> None:
         """A loop can pick draws by their size without leaving a gap, but not without changing the rate."""
         rate = draw.sampling.rate
-        if rate == 1:
+        if rate == 1 or not draw.eligible:
             return
-        drawn, chances = self._drawn + len(draw.units), self._chances + draw.sampling.population.size
+        drawn, chances = self._drawn + len(draw.units), self._chances + draw.eligible
         found = drawn / chances
         if chances * (rel_entr(found, rate) + rel_entr(1 - found, 1 - rate)) > _SURPRISE:
             self._drawn = self._chances = 0

@@ -108,6 +108,11 @@ class DPOptimizer(Optimizer):
         self._change(noise_multiplier=value)
 
     @property
+    def noise_bands(self) -> int:
+        """1 for independent noise."""
+        return 1 if self._run.banding is None else self._run.banding.bands
+
+    @property
     def max_grad_norm(self) -> float:
         """The bound on a record's whole gradient. A change takes effect with the next logical batch."""
         return self._run.settings.clipping.bound

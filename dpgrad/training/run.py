@@ -37,6 +37,7 @@ from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import Mechanism, release
 from dpgrad.mechanism.sampling import Draw, Microbatch
 from dpgrad.training import matching, padded_inputs, spending, two_pass
+from dpgrad.training.banding import Banding
 from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Match, Mismatch
@@ -88,7 +89,8 @@ class Run:
         self.largest_batch = largest_batch
         self._defer_reduction, self._same_records = defer_reduction, same_records
         topology = tracker.topology
-        self._mechanism = Mechanism(IndependentNoise(), randomness, ledger, Hosts(topology, randomness.name))
+        noise = supply.banding.noise() if supply and supply.banding else IndependentNoise()
+        self._mechanism = Mechanism(noise, randomness, ledger, Hosts(topology, randomness.name))
         self.strategy = Strategy(strategy, max_held_bytes, tracker, self._mechanism.hosts)
         if topology.groups and topology.parameters[0].is_cuda:
             kernels.settle(topology.device, topology.on_all_ranks)
@@ -349,7 +351,7 @@ class Run:
             self.settings = dataclasses.replace(settings, clipping=settings.clipping.with_bound(bound, []))
         if total.draw is not None and self.supply is not None:
             self._position = total.draw.turn.position + 1
-            self.supply.resume_at(0)
+            self.supply.stepped_on(total.draw)
         self.gradients.note()
 
     def _tie(self, indices: list[int]) -> None:
@@ -413,7 +415,19 @@ class Run:
             self.steps, self._position, self.settings.noise_multiplier, clipping.bound, clipping.shares
         )
 
+    @property
+    def banding(self) -> Banding | None:
+        return None if self.supply is None else self.supply.banding
+
+    def band(self, banding: Banding) -> None:
+        """From the next step on, sample and noise by this plan, in a new correlation."""
+        assert self.supply is not None
+        self.supply.banding, self.supply.sampling = banding, banding.sampling(self.supply.sampling)
+        self._mechanism = dataclasses.replace(self._mechanism, noise=banding.noise())
+        self.settings = dataclasses.replace(self.settings, noise_multiplier=banding.noise_multiplier)
+
     def resume(self, spent: Spent | None, progress: Progress | None) -> None:
+        known = self.ledger.steps
         if progress is not None:
             self.steps, self._position = progress.steps, progress.position
             self._habits.excuse()
@@ -421,6 +435,8 @@ class Run:
                 self.supply.resume_at(progress.position)
         if spent is not None:
             self.ledger.join(spent)
+        if (banding := self.banding) is not None and self.ledger.steps > known:
+            self.band(banding.resumed(self.ledger.history, self.steps))
 
     # What the batches are
 

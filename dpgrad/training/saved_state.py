@@ -1,5 +1,6 @@
 """Carries a run's privacy state in an optimizer's `state_dict`, and in Accelerate's folder."""
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,8 @@ def taken_apart(state: dict[str, Any], run: Run) -> tuple[dict[str, Any], Callab
     if spent is not None:
         run.ledger.require_joinable(spent)
     settings = run.settings if progress is None else run.settings.as_saved(progress)
+    if run.banding is not None:  # Its plan says what the remaining steps need.
+        settings = dataclasses.replace(settings, noise_multiplier=run.settings.noise_multiplier)
 
     def resume() -> None:
         run.settings = settings

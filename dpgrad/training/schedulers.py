@@ -7,7 +7,7 @@ long as it is fixed in advance, and so never looks at a loss or a norm.
 from collections.abc import Callable
 from typing import Any
 
-from dpgrad.errors import require_count, require_number
+from dpgrad.errors import PrivacyError, require_count, require_number
 from dpgrad.training.optimizer import DPOptimizer
 
 __all__ = [
@@ -29,6 +29,11 @@ class _Schedule:
             raise ValueError(
                 f"{type(optimizer).__name__} has no {self.setting} to schedule. Pass the optimizer that "
                 "make_private returned."
+            )
+        if getattr(optimizer, "noise_bands", 1) > 1:
+            raise PrivacyError(
+                f"With noise_bands, each step takes back some of the earlier noise, so {self.setting} "
+                f"must stay the same. Drop {type(self).__name__}, or use noise_bands=1."
             )
         self.optimizer = optimizer
         self.last_epoch = require_count("last_epoch", last_epoch, least=-1)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Draw, Sampling, Turn
+from dpgrad.training.banding import Banding
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Matcher
 
@@ -21,19 +22,27 @@ class Supply:
     ) -> None:
         self.sampling, self.randomness, self._next_number = sampling, randomness, next_number
         self.matcher, self.habits = Matcher(batch_first=batch_first), Habits()
+        self.banding: Banding | None = None
         self._start = 0
+        self._ticks_begun = 0
+        self._next_tick: int | None = None  # After the last draw that was stepped on.
 
     def resume_at(self, position: int) -> None:
         """The next epoch begins there."""
         self._start = position
 
+    def stepped_on(self, draw: Draw) -> None:
+        self._start, self._next_tick = 0, draw.turn.tick + 1
+
     def epoch(self) -> Iterator[Draw]:
+        """Its ticks follow on the last step's, whatever workers have drawn ahead of that."""
         steps, first = self.sampling.steps_per_epoch, None
         start, self._start = self._start % steps, 0
-        for position in range(start, steps):
-            number = self._next_number()
+        first_tick = self._ticks_begun if self._next_tick is None else self._next_tick
+        for tick, position in enumerate(range(start, steps), first_tick):
+            number, self._ticks_begun = self._next_number(), tick + 1
             first = number - start if first is None else first
-            yield Draw.made(self.sampling, Turn(number, position, first), self.randomness)
+            yield Draw.made(self.sampling, Turn(number, position, first, tick), self.randomness)
 
     def made(self, draw: Draw) -> bool:
         """False for a draw of another `make_private`, or of the process that this one was forked from."""

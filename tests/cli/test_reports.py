@@ -88,6 +88,21 @@ def test_a_report_on_the_hub(command, tuned, monkeypatch, capsys):
         pretrained.report_file("someone/tuned")
 
 
+@pytest.mark.parametrize(("stop", "cycles"), [(1, 3), (3, 3)])
+def test_banded_noise_resumes_within_the_budget(stop, cycles, command, output, monkeypatch, capsys):
+    """After step 3, the last cycle is paid for, and the one step that is left gets independent noise."""
+    arguments = command("--noise-bands", 2, "--batch-size", 4, "--steps", 4, "--save-every", 1, "--resume")
+    stop_once(monkeypatch, stop)
+    assert main(arguments) == 130 and "Noise bands:      2" in capsys.readouterr().out
+    assert_refused([*arguments, "--noise-bands", "auto"], "--noise-bands 2", capsys)
+    assert_refused([*arguments, "--noise-bands", "4"], "at most 3", capsys)
+    with pytest.warns(UserWarning, match="starts banded noise afresh"):
+        assert main(arguments) == 0
+    report = report_in(output)
+    assert (report["steps"], report["noise_bands"]) == (cycles, 2) and 7.97 <= report["epsilon"] <= 8
+    assert_refused(["epsilon", str(output), "--group-size", "2"], "no group epsilon", capsys)
+
+
 @pytest.mark.parametrize("flags", ["", "--user-column who"])
 def test_an_audit_stays_below_the_promise(flags, command, output, capsys):
     assert main(command("--audit", 64, "--epsilon", 1, *flags.split())) == 0

@@ -101,6 +101,19 @@ def test_an_adapter_brings_its_history(way, first, tmp_path, capsys):
     assert tuned_to(tmp_path / "next", model)["steps"] == 4
 
 
+@pytest.mark.filterwarnings("ignore:The budget has no room")
+@pytest.mark.parametrize(("kind", "stop", "steps"), [("plain", 5, 4), ("sft", 1, 4), ("dpo", 2, 3)])
+def test_banded_noise_resumes_within_the_budget(kind, stop, steps, tmp_path):
+    privacy = {"target_epsilon": 8, "noise_bands": 2, "accountant": "pld"}
+    options = {"max_steps": 6, "gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": stop}
+    whole = tuned_to(tmp_path, models.llama(), kind, privacy, **options)
+    assert whole["history"][0][1:] == [0.5, 3] and whole["noise_bands"] == 2
+    resumed = tuned_to(
+        tmp_path, models.llama(), kind, privacy, str(tmp_path / f"checkpoint-{stop}"), **options
+    )
+    assert resumed["steps"] == steps and 7.97 <= resumed["epsilon"] <= 8
+
+
 def test_an_adapter_of_unknown_origin_is_pointed_out(first, tmp_path):
     with pytest.warns(UserWarning, match="trained adapter.*account_for"):
         tuned_to(tmp_path, lora())

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
+from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
+from dpgrad.accounting.bands import Goal
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
@@ -60,18 +61,54 @@ def _calibrate(options: argparse.Namespace) -> None:
     before: dict[str, Any] = (
         read_report(options.after) if options.after else {"history": [], "sampling": "poisson"}
     )
-    sigma = get_noise_multiplier(
-        target_epsilon=target,
-        target_delta=delta,
-        sample_rate=rate,
-        steps=steps,
-        accountant=options.accountant or "pld",
-        history=before["history"],
-    )
-    meter = _accountant(options.accountant, [*before["history"], (sigma, rate, steps)])
+    goal = Goal(target, delta, rate, steps, options.accountant or "pld", before["history"])
+    if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
+        raise Problem(
+            f"--noise-bands {options.noise_bands} needs groups that are no smaller than a batch, and Poisson "
+            f"sampling. This run allows at most {goal.most_bands}."
+        )
+    if options.parameters is not None:
+        require_number("--parameters", options.parameters)
+    bands = goal.bands_for(options.noise_bands)
+    run = goal.run(bands)
+    meter = _accountant(options.accountant, [*before["history"], run])
     result = _result(meter, delta, options.sampling if before["sampling"] == "poisson" else "fixed")
-    opening = f"Use a noise multiplier of {_rounded_up(sigma, 6)} for {_steps(steps)}."
-    _show(options, result | {"target_epsilon": target}, opening, target)
+    offer = _banded(goal, goal.bands_for("auto") if options.noise_bands == 1 else bands, options.parameters)
+    banded = f" with {bands} noise bands" * (bands > 1)
+    opening = f"Use a noise multiplier of {_rounded_up(run[0], 6)} for {_steps(steps)}{banded}."
+    _show(
+        options, result | {"target_epsilon": target, "noise_bands": bands, "banded": offer}, opening, target
+    )
+    if not options.json:
+        print(_on_bands(offer))
+
+
+def _banded(goal: Goal, bands: int, parameters: float | None) -> dict[str, Any] | None:
+    """What so many bands gain over independent noise, and cost."""
+    if bands == 1:
+        return None
+    return {
+        "noise_bands": bands,
+        "error": goal.error(bands),
+        "independent_error": goal.error(1),
+        "bytes": parameters and round(4 * (bands - 1) * parameters),
+    }
+
+
+def _on_bands(offer: dict[str, Any] | None) -> str:
+    if offer is None:
+        return "Banded noise would gain nothing here."
+    bands, error, independent = offer["noise_bands"], offer["error"], offer["independent_error"]
+    memory = (
+        f"{offer['bytes'] / 1e9:.3g} GB"
+        if offer["bytes"]
+        else f"{4 * (bands - 1):,} bytes for each parameter"
+    )
+    return (
+        f"With --noise-bands {bands}, the noise in the summed steps is {error / independent:.0%} of "
+        f"independent noise's ({error:.4g} against {independent:.4g}).\n"
+        f"That takes {memory}, which FSDP2 shards."
+    )
 
 
 def _recompute(options: argparse.Namespace) -> None:
@@ -84,7 +121,8 @@ def _recompute(options: argparse.Namespace) -> None:
     confirmed = again <= stated * (1 + _AGREEMENT)
     delta = report["delta"] if options.delta is None else require_delta("--delta", options.delta)
     meter = _accountant(options.accountant or own, report["history"])
-    result = _for_group(_result(meter, delta, report["sampling"], report["unit"]), options.group_size)
+    result = _result(meter, delta, report["sampling"], report["unit"])
+    result = _for_group(result | {"noise_bands": report.get("noise_bands", 1)}, options.group_size)
     result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
     matching, on_weights = _check_weights(options.report, report)
@@ -180,7 +218,8 @@ def _for_group(result: dict[str, Any], size: int) -> dict[str, Any]:
     """The attack's rates are a single unit's, so a group's result has none."""
     if require_count("--group-size", size) == 1:
         return result
-    epsilon = json_number(group_epsilon(result["history"], result["delta"], size))
+    banded = result.get("noise_bands", 1) > 1
+    epsilon = json_number(group_epsilon(result["history"], result["delta"], size, banded=banded))
     return result | {"epsilon": epsilon, "group_size": size, "accountant": "pld", "best_attack": []}
 
 
@@ -203,6 +242,8 @@ def _show(
         return
     shown = min(float(_rounded_up(epsilon)), limit)
     print(f"Epsilon is at most {shown:.12g} at delta {result['delta']:g}, after {run}.")
+    if result.get("noise_bands", 1) > 1:
+        print(f"With banded noise, each of those steps stands for up to {result['noise_bands']} updates.")
     unit, size = result["unit"], result.get("group_size")
     who = f"one {unit}" if size is None else f"a group of {size:,}, each one {unit}"
     if result["sampling"] != "poisson":

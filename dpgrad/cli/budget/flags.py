@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from dpgrad.cli.problems import bands
+
 ACCOUNTANTS = ("pld", "prv", "rdp")
 
 
@@ -20,6 +22,10 @@ def add_commands(commands: Any) -> None:
     parser = _command(commands, "calibrate", "find the least noise that keeps to a budget")
     parser.add_argument("--epsilon", type=float, required=True, help="the budget")
     parser.add_argument("--after", type=Path, metavar="REPORT", help="count what this privacy.json spent too")
+    parser.add_argument("--noise-bands", type=bands, default=1, metavar="N|auto", help="for banded noise")
+    parser.add_argument(
+        "--parameters", type=float, metavar="N", help="trained ones, to show the bands' memory"
+    )
     _add_run_flags(parser)
 
 

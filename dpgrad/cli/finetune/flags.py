@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dpgrad.cli.finetune.schedule import DECAYS
+from dpgrad.cli.problems import bands
 
 
 def add_command(commands: Any) -> None:
@@ -61,6 +62,7 @@ def add_command(commands: Any) -> None:
     )
     add("--lr-decay", choices=DECAYS, default="none", help="toward 0, after the warm-up (default: none)")
     add("--max-grad-norm", type=float, default=1.0, help="the bound on a record's gradient (default: 1)")
+    add("--noise-bands", type=bands, default=1, metavar="N|auto", help="correlate the noise of so many steps")
     add("--nproc", type=int, help="ranks to start here (default: one per GPU, or up to 2 on CPU)")
     add("--precision", choices=["fp32", "bf16"], default="fp32", help="of the arithmetic (default: fp32)")
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")

@@ -26,7 +26,8 @@ class Plan:
     past: Past
     batch_size: int
     steps: int
-    noise_multiplier: float
+    bands: int  # With --noise-bands auto, the memory may allow only fewer.
+    spending: tuple[float, float, int]  # Its entry in the history.
     delta: float
     output: Output
 

@@ -23,7 +23,7 @@ RUN_FILE = "finetune.json"
 KIND = "the kind of records"  # A setting: "texts", "pairs", "conversations" or "mixed".
 EARLIER = "earlier private steps"
 # What a run had whose file does not name these settings.
-_IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", EARLIER: 0}
+_IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", "--noise-bands": 1, EARLIER: 0}
 _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 

@@ -4,7 +4,6 @@ import argparse
 import os
 from pathlib import Path
 
-import dpgrad
 from dpgrad.cli.finetune.job import Plan
 from dpgrad.cli.finetune.output import EARLIER, KIND, Output, digest_of
 from dpgrad.cli.finetune.past import Past, past_of
@@ -27,7 +26,7 @@ def planned(options: argparse.Namespace) -> Plan:
     units = count + (options.audit or 0)
     delta = options.delta or min(1e-5, 0.1 / units)
     past = past_of(options, delta)
-    steps, noise = _steps_and_noise(options, batch_size / units, delta, past)
+    steps, bands, spending = _steps_and_noise(options, batch_size / units, delta, past)
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -40,6 +39,7 @@ def planned(options: argparse.Namespace) -> Plan:
         "--response-column": options.response_column,
         "--model": Path(options.model).resolve().name if os.path.isdir(options.model) else options.model,
         EARLIER: past.steps,
+        "--noise-bands": options.noise_bands,
         "--audit": options.audit,
         "--lora": options.lora,
         "--epsilon": options.epsilon,
@@ -56,7 +56,19 @@ def planned(options: argparse.Namespace) -> Plan:
     digest = digest_of(records if users is None else list(zip(records, users, strict=True)))
     output = Output(options.output, settings, name, digest)
     return Plan(
-        options, records, users, most_records, held_out, units, past, batch_size, steps, noise, delta, output
+        options,
+        records,
+        users,
+        most_records,
+        held_out,
+        units,
+        past,
+        batch_size,
+        steps,
+        bands,
+        spending,
+        delta,
+        output,
     )
 
 
@@ -86,19 +98,24 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
     return kinds[0]
 
 
-def _steps_and_noise(options: argparse.Namespace, rate: float, delta: float, past: Past) -> tuple[int, float]:
+def _steps_and_noise(
+    options: argparse.Namespace, rate: float, delta: float, past: Past
+) -> tuple[int, int, tuple[float, float, int]]:
+    """The steps, the bands of their noise, and what they will add to the history."""
     # SciPy takes much memory, so it waits until the files have passed.
+    from dpgrad.accounting.bands import Goal
     from dpgrad.accounting.history import planned_steps, steps_per_epoch
 
     try:
         steps = planned_steps(steps_per_epoch(rate), options.steps, None if options.steps else options.epochs)
-        return steps, dpgrad.get_noise_multiplier(
-            target_epsilon=options.epsilon,
-            target_delta=delta,
-            sample_rate=rate,
-            steps=steps,
-            history=past.history,
-        )
+        goal = Goal(options.epsilon, delta, rate, steps, history=past.history)
+        if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
+            raise Problem(
+                f"--noise-bands {options.noise_bands} splits the data into groups that are smaller than a "
+                f"batch. Give at most {goal.most_bands}, or auto, or a smaller --batch-size."
+            )
+        bands = goal.bands_for(options.noise_bands)
+        return steps, bands, goal.run(bands)
     except ValueError as error:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
 

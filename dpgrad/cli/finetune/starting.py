@@ -134,10 +134,8 @@ def _describe(plan: Plan) -> None:
         _say(f"No --data given: training on {len(plan.records)} synthetic clinic notes.")
     unit, count = ("record", len(plan.records)) if plan.users is None else ("user", len(set(plan.users)))
     accountant = dpgrad.PLDAccountant()
-    accountant.history = [
-        *plan.past.history,
-        (plan.noise_multiplier, plan.batch_size / plan.units, plan.steps),
-    ]
+    accountant.history = [*plan.past.history, plan.spending]
+    at_most = ", or fewer if memory is short" * (plan.options.noise_bands == "auto" and plan.bands > 1)
     lines: dict[str, Any] = {
         "Records": f"{len(plan.records):,} ({plan.output.kind})",
         "Users": plan.users
@@ -148,7 +146,8 @@ def _describe(plan: Plan) -> None:
         and f"{plan.past.steps:,} of the starting model, which epsilon covers",
         "Steps": f"{plan.steps:,}, each of {plan.batch_size:,} {unit}s on average "
         f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
-        "Noise multiplier": f"{plan.noise_multiplier:.4f}",
+        "Noise bands": plan.options.noise_bands != 1 and f"{plan.bands}{at_most}",
+        "Noise multiplier": f"{plan.spending[0]:.4f}",
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",
     }
     _say("\n".join(f"{name + ':':<18}{line}" for name, line in lines.items() if line))

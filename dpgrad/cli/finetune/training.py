@@ -74,6 +74,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         target_epsilon=options.epsilon,
         target_delta=plan.delta,
         steps=plan.steps,
+        noise_bands=options.noise_bands,
         max_grad_norm=options.max_grad_norm,
         max_physical_batch_size=options.micro_batch_size,
         max_held_bytes=options.max_held_bytes,
@@ -90,6 +91,8 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         except ValueError as error:
             raise Problem(f"Cannot resume. {error}") from None
         _say(f"Resuming after step {optimizer.steps} of {plan.steps}.")
+    if optimizer.noise_bands != plan.bands:
+        _say(f"Using {optimizer.noise_bands} noise bands, at multiplier {optimizer.noise_multiplier:.4f}.")
     for warning in engine.report(unit=unit)["warnings"]:
         _say(f"Warning: {warning}")
 

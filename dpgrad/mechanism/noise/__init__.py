@@ -13,6 +13,7 @@ from torch import Tensor
 from dpgrad.forms import Total
 from dpgrad.mechanism.noise import host, philox
 from dpgrad.mechanism.randomness import Randomness
+from dpgrad.mechanism.sampling import Draw
 
 
 class Shard(NamedTuple):
@@ -24,6 +25,9 @@ class Shard(NamedTuple):
 
 
 class Noise(Protocol):
+    def admit(self, draw: Draw | None, noise_multiplier: float, bound: float) -> bool:
+        """Refuse a step for which this noise gives no guarantee. False if an earlier one has paid for it."""
+
     def add(
         self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
     ) -> dict[Any, Tensor]:
@@ -32,6 +36,9 @@ class Noise(Protocol):
 
 class IndependentNoise:
     """N(0, std²) in every coordinate, afresh at each step."""
+
+    def admit(self, draw: Draw | None, noise_multiplier: float, bound: float) -> bool:
+        return True
 
     def add(
         self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
