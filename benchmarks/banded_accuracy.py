@@ -1,4 +1,4 @@
-"""Accuracy with banded and with independent noise, at equal epsilon and epochs, each with its own settings."""
+"""Accuracy with banded and independent noise, at equal epsilon and epochs, each with its own settings."""
 
 import argparse
 import copy

@@ -24,7 +24,7 @@ from dpgrad.checkpoint import Source
 from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks, tracker_in
-from dpgrad.mechanism.ledger import Ledger, Setup
+from dpgrad.mechanism.ledger import Ledger, Setup, Spent
 from dpgrad.provenance import earlier, pretrained
 from dpgrad.provenance.weights import hashes_of
 from dpgrad.training import accelerated, banding, spending
@@ -42,7 +42,7 @@ class PrivacyEngine:
 
     # For the report. An engine that an older dpgrad pickled has neither.
     _model: str | None = None
-    _other_data: tuple[dict[str, Any], ...] = ()
+    _earlier_units: tuple[str, ...] = ()
 
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         require_choice("secure_mode", secure_mode, (True, False))
@@ -146,6 +146,7 @@ class PrivacyEngine:
         run = run_behind(private)
         assert run.supply is not None
         self._model = pretrained.name_of(run.tracker.root)
+        pretrained.forget_adapter_reports(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
         loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), weakref.ref(run.tracker.topology))
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
@@ -235,19 +236,20 @@ class PrivacyEngine:
     ) -> None:
         """Count the steps of the starting weights, from their report, its file or its folder.
 
-        Call it before `make_private_with_epsilon`, whose target then covers them. No step counts twice.
+        Call it before `make_private_with_epsilon`, whose target then covers them. No step counts twice,
+        unless a report of version 1 is given both with and without its weights.
         With `disjoint_data` they were on other people's data: they are not counted, and the report says so.
         """
         require_choice("disjoint_data", disjoint_data, (True, False))
         found = earlier.report_at(report)
         left_out = found.get("other_data", [])
         if disjoint_data:
-            left_out = [*left_out, earlier.summary(found)]
-        else:
-            self._ledger.join(earlier.spent_by(found))
-            if left_out:
-                warnings.warn(earlier.LEFT_OUT, stacklevel=2)
-        self._other_data += tuple(entry for entry in left_out if entry not in self._other_data)
+            self._ledger.join(Spent([], other_data=(*left_out, earlier.summary(found))))
+            return
+        self._ledger.join(earlier.spent_by(found))
+        self._earlier_units += (found["unit"],)
+        if left_out:
+            warnings.warn(earlier.LEFT_OUT, stacklevel=2)
 
     def report(
         self,
@@ -278,10 +280,13 @@ class PrivacyEngine:
             model=self._model,
             weights=None if weights is None else hashes_of(Path(weights)),
             runs=self._ledger.runs,
-            other_data=self._other_data,
+            other_data=self._ledger.other_data,
             **vars(setup),
         )
         report["warnings"] += self._doubts_in_unit(setup)
+        for doubt in earlier.unit_doubts(self._earlier_units, report["unit"]):
+            warnings.warn(doubt, stacklevel=2)
+            report["warnings"].append(doubt)
         _check_delta(delta, setup.dataset_size, setup.by_users)
         return report
 

@@ -111,14 +111,14 @@ def test_each_run_counts_once_however_often_it_is_named(tmp_path):
 
 def test_a_report_of_version_1_counts_once_for_each_model(tmp_path):
     engine, steps = dpgrad.PrivacyEngine(), read_report(RELEASED)["steps"]
-    for name in ("model", "model", "adapter_model"):
+    for name in ("one", "one", "another"):
         folder = shutil.copytree(RELEASED, tmp_path / name, dirs_exist_ok=True)
-        (folder / f"{name}.safetensors").touch()
+        (folder / "model.safetensors").write_text(name)
         engine.account_for(folder)
     assert len(engine.accountant) == 2 * steps and not trained(1, engine).report(1e-5)["loss_checked"]
 
 
-def test_other_peoples_data_is_left_out_and_stays_on_record():
+def test_other_peoples_data_is_left_out_and_stays_on_record(tmp_path):
     earlier, engine = trained().report(1e-5), dpgrad.PrivacyEngine()
     engine.account_for(earlier, disjoint_data=True)
     report = trained(3, engine).report(1e-5)
@@ -127,7 +127,9 @@ def test_other_peoples_data_is_left_out_and_stays_on_record():
     engine = dpgrad.PrivacyEngine()
     with pytest.warns(UserWarning, match="still earlier training"):
         engine.account_for(report)
-    assert engine.report(1e-5)["other_data"] == report["other_data"]
+    engine.save_checkpoint(path=tmp_path / "saved.pt", module=nn.Linear(2, 1))
+    (resumed := dpgrad.PrivacyEngine()).load_checkpoint(path=tmp_path / "saved.pt", module=nn.Linear(2, 1))
+    assert resumed.report(1e-5)["other_data"] == report["other_data"]
 
 
 def test_records_and_users_do_not_add_up():

@@ -5,6 +5,7 @@ and those with the lowest to be out. Privacy limits how many guesses can be righ
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,8 @@ def audit(
 
 
 def _scores(name: str, given: Any) -> Floats:
+    if isinstance(given, Mapping):
+        raise ValueError(f"{name} is a dict, whose keys would be taken for the scores. Pass its values().")
     try:  # `tolist` also reads a tensor that has a gradient, or lies on a GPU.
         scores = np.array(given.tolist() if hasattr(given, "tolist") else list(given), dtype=np.float64)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -242,7 +242,7 @@ def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
     require_count("noise_bands", _whole(report.get("noise_bands", 1)))
     stated = report["epsilon"]
     return report | {
-        "epsilon": math.inf if stated == "inf" else require_number("epsilon", stated, zero=True),
+        "epsilon": math.inf if stated in ("inf", math.inf) else require_number("epsilon", stated, zero=True),
         "delta": require_delta("delta", report["delta"]),
         "history": [list(run) for run in history],
     }

@@ -26,36 +26,34 @@ _BY_HAND = (
 
 
 class Start:
-    """Has the engine count what the folders and adapters of the `models` say that they have spent.
+    """Has the engine count what a trainer's models say that they have spent."""
 
-    The first is the one that trains. Any other shapes its gradients, as DPO's reference does.
-    """
+    def __init__(self, engine: PrivacyEngine, privacy: PrivacyArguments) -> None:
+        self._engine, self._privacy = engine, privacy
+        self._origins: set[str] = set()
+        self._reports: list[earlier.Report] = []
+        self._brought = PrivacyEngine()  # Holds their steps, and none of the trainer's own.
 
-    def __init__(self, models: list[nn.Module], engine: PrivacyEngine, privacy: PrivacyArguments) -> None:
-        self._model, self._engine, self._privacy = models[0], engine, privacy
-        together = nn.ModuleList(models)
-        sources: list[Any] = [
-            *self._files(pretrained.origins(together)),
-            *pretrained.adapter_reports(together),
-        ]
-        for source in sources:
-            try:
-                engine.account_for(source, disjoint_data=privacy.disjoint_data)
-            except ValueError as error:
-                if not privacy.disjoint_data:
-                    raise PrivacyError(
-                        f"What the starting model has spent is unknown. {error} {_OTHER_PEOPLE}"
-                    ) from None
-        self._history, self._steps = list(engine.accountant.history), len(engine.accountant)
-        if (setup := ledger_of(engine).setup) is None or not self._steps:
+    def count(self, models: list[nn.Module]) -> None:
+        """Of the model that trains, and of any that shapes its gradients, as DPO's reference does."""
+        together, disjoint = nn.ModuleList(models), self._privacy.disjoint_data
+        origins = [origin for origin in pretrained.origins(together) if origin not in self._origins]
+        self._reports += self._read([*self._files(origins), *pretrained.adapter_reports(together)])
+        self._origins.update(origins)
+        known = len(self._engine.accountant)
+        for report in self._reports:
+            if disjoint or not earlier.is_left_out(report, self._reports):
+                self._engine.account_for(report, disjoint_data=disjoint)
+                self._brought.account_for(report, disjoint_data=disjoint)
+        if (setup := ledger_of(self._engine).setup) is None or len(self._engine.accountant) == known:
             return
-        if reason := earlier.other_unit(setup.by_users, privacy.user_ids is not None):
+        if reason := earlier.other_unit(setup.by_users, self._privacy.user_ids is not None):
             raise PrivacyError(
                 f"The starting model {reason} Give user_ids to both or to none. {_OTHER_PEOPLE}"
             )
         warnings.warn(
-            f"The starting model's {REPORT_NAME} has {self._steps} private steps, and this trainer's epsilon "
-            f"and target cover them. {_OTHER_PEOPLE}",
+            f"The starting model's {REPORT_NAME} has {len(self._brought.accountant)} private steps, and this "
+            f"trainer's epsilon and target cover them. {_OTHER_PEOPLE}",
             stacklevel=2,
         )
 
@@ -68,16 +66,27 @@ class Start:
                 if not self._privacy.disjoint_data:
                     warnings.warn(f"{doubt} {_BY_HAND}", stacklevel=2)
 
-    def check(self) -> None:
+    def _read(self, sources: list[Any]) -> Iterator[earlier.Report]:
+        for source in sources:
+            try:
+                if (report := earlier.report_at(source)) not in self._reports:
+                    yield report
+            except ValueError as error:
+                if not self._privacy.disjoint_data:
+                    raise PrivacyError(
+                        f"What the starting model has spent is unknown. {error} {_OTHER_PEOPLE}"
+                    ) from None
+
+    def check(self, model: nn.Module) -> None:
         """Before a training that is not resumed."""
         target, delta = self._privacy.target_epsilon, self._privacy.target_delta
-        if self._steps and target and (reason := earlier.used_up(self._history, target, delta)):
+        if target and (reason := earlier.used_up(self._brought.accountant.history, target, delta)):
             raise PrivacyError(
                 f"The starting model {reason} Raise target_epsilon, which covers both runs. {_OTHER_PEOPLE}"
             )
-        answered = self._privacy.disjoint_data or len(self._engine.accountant) > self._steps
-        known = pretrained.adapter_reports(self._model) or spending.is_tied(self._model)
-        if not (answered or known) and _has_trained_adapter(self._model):
+        by_hand = len(self._engine.accountant) > len(self._brought.accountant)
+        known = pretrained.adapter_reports(model) or spending.is_tied(model)
+        if not (self._privacy.disjoint_data or by_hand or known) and _has_trained_adapter(model):
             warnings.warn(
                 f"The model has a trained adapter, and PEFT does not remember from which folder. {_BY_HAND}",
                 stacklevel=2,

@@ -83,8 +83,12 @@ class PrivateTrainer(ShardingTrainer):
 
     def _finish_setting_up(self) -> None:
         self._refuse_options()
-        models = [model for model in (self.model, getattr(self, "ref_model", None)) if model is not None]
-        self._start = reports.Start(models, self.privacy_engine, self.privacy)
+        self._start = reports.Start(self.privacy_engine, self.privacy)
+        self._count_start()
+
+    def _count_start(self) -> None:
+        models = self.model, getattr(self, "ref_model", None)
+        self._start.count([model for model in models if model is not None])
 
     def _refuse_options(self) -> None:
         refusals.refuse(refusals.in_arguments(self.args))
@@ -184,8 +188,9 @@ class PrivateTrainer(ShardingTrainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader[Any], resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Slots]:
+        self._count_start()  # Again, as the model or an adapter may have been replaced.
         if resume_from_checkpoint is None:
-            self._start.check()
+            self._start.check(self.model)
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier evaluate() leaves this mark, and accelerate would then not apply DDP.
             self.model._is_accelerate_prepared = False

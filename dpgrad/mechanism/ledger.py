@@ -66,6 +66,7 @@ class Spent:
     draws: int = 0
     budget: Budget | None = None
     setup: Setup | None = None
+    other_data: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def parsed(cls, saved: dict[str, Any]) -> "Spent":
@@ -82,6 +83,7 @@ class Spent:
             and Setup(
                 **saved["setup"], loss_checked=loss_checked, max_records_per_user=most, noise_bands=bands
             ),
+            tuple(dict(entry) for entry in saved.get("other_data", ())),
         )
 
 
@@ -90,6 +92,8 @@ class Ledger:
 
     A pickled engine holds one, so its attributes are part of a stored format.
     """
+
+    other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
         self.accountant = accountant
@@ -194,11 +198,13 @@ class Ledger:
             "loss_checked": bool(setup and setup.pop("loss_checked")),
             **({"max_records_per_user": most} if most else {}),
             **({"noise_bands": bands} if bands > 1 else {}),
+            **({"other_data": list(self.other_data)} if self.other_data else {}),
         }
 
     def join(self, other: Spent) -> None:
         """Add what `other` spent and this ledger has not seen. A budget that was asked for here stays."""
         self.require_joinable(other)
+        self.other_data += tuple(entry for entry in other.other_data if entry not in self.other_data)
         self._streams = max(self._streams, other.streams)
         self._draws_used = max(self._draws_used, other.draws)
         if self.accountant is None:

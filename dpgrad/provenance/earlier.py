@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dpgrad.accounting import PLDAccountant
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.report import json_number, parsed_report, read_report
+from dpgrad.accounting.report import REPORT_NAME, json_number, parsed_report, read_report
 from dpgrad.errors import require_count, require_number
 from dpgrad.mechanism.ledger import History, Setup, Spent
 from dpgrad.provenance import weights
@@ -26,24 +26,35 @@ LEFT_OUT = (
 def report_at(source: Any) -> Report:
     """From a file, a folder that holds one, or a report itself. Its steps are filed by run."""
     if isinstance(source, Mapping):
-        return _filed(parsed_report(dict(source), "The given report"), [])
+        report = parsed_report(dict(source), "The given report")
+        return report if "runs" in report else _as_one_run(report, None)
     path = Path(source)
     report, folder = read_report(path), path if path.is_dir() else path.parent
-    if "runs" not in report and (state := folder / privacy_state.FILE_NAME).is_file():
+    if name := weights.changed(folder, report.get("weights") or {}):
+        raise ValueError(
+            f"{folder / name} has changed since its report was written, which may leave out later steps. "
+            f"Put the report of these weights beside them. {weights.UNTIE}"
+        )
+    return report if "runs" in report else _with_runs(report, folder)
+
+
+def _with_runs(report: Report, folder: Path) -> Report:
+    """Version 1 names no runs, but a trainer's checkpoint of the same steps does."""
+    for state in [
+        *folder.glob(privacy_state.FILE_NAME),
+        *folder.glob(f"checkpoint-*/{privacy_state.FILE_NAME}"),
+    ]:
         spent, _ = privacy_state.decoded(state.read_text(encoding="utf-8"))
         if spent.history == [tuple(run) for run in report["history"]]:
             return report | {"runs": spent.by_optimizer}
-    return _filed(report, [file.name for file in weights.files_in(folder)])
+    if (folder / REPORT_NAME).is_symlink():  # In the Hub's cache, whose weights may be yet to come.
+        return _as_one_run(report, folder.name)
+    return _as_one_run(report, weights.hashes(folder, weights.files_in(folder)))
 
 
-def _filed(report: Report, files: list[str]) -> Report:
-    """Version 1 names no runs. Its name here is the same at each reading, so that it counts once.
-
-    The `files` tell an adapter from a base that was tuned with the same settings.
-    """
-    if "runs" in report:
-        return report
-    name = hashlib.sha256(json.dumps([report, files], sort_keys=True).encode()).hexdigest()[:16]
+def _as_one_run(report: Report, model: object) -> Report:
+    """Its name is the same at each reading, and differs for another `model` with the same settings."""
+    name = hashlib.sha256(json.dumps([report, model], sort_keys=True).encode()).hexdigest()[:16]
     return report | {"runs": {name: report["history"]}}
 
 
@@ -62,13 +73,31 @@ def spent_by(report: Report) -> Spent:
         )
     except ValueError as error:
         raise ValueError(f"The earlier report is damaged. {error} Give the one that dpgrad wrote.") from None
-    return Spent(report["history"], report["runs"], setup=setup)
+    return Spent(
+        report["history"], report["runs"], setup=setup, other_data=tuple(report.get("other_data", ()))
+    )
 
 
 def summary(report: Report) -> Report:
     """What a later report says of this one, if that was about other people."""
     kept = {key: report.get(key) for key in ("model", "date", "delta", "unit", "steps")}
-    return {"epsilon": json_number(report["epsilon"]), **kept}
+    return {"epsilon": json_number(report["epsilon"]), **kept, "runs": sorted(report["runs"])}
+
+
+def is_left_out(report: Report, by: list[Report]) -> bool:
+    """Whether one of the later reports says that this one was about other people."""
+    entries = (entry for later in by for entry in later.get("other_data", ()))
+    return any(entry.get("runs") == sorted(report["runs"]) for entry in entries)
+
+
+def unit_doubts(earlier_units: Iterable[str], unit: str) -> list[str]:
+    named = {"record" if name == "record of the data file" else name for name in (*earlier_units, unit)}
+    if len(named) == 1:
+        return []
+    return [
+        f"The steps were taken for different units: {', '.join(map(repr, sorted(named)))}. Epsilon holds for "
+        f"one {unit} only if that was no more than one unit in each run."
+    ]
 
 
 def other_unit(earlier_by_users: bool, by_users: bool) -> str | None:

@@ -34,7 +34,11 @@ def name_of(model: Any) -> str:
 
 def report_file(origin: str) -> Path | None:
     if os.path.isdir(origin):
-        return path if os.path.lexists(path := Path(origin, REPORT_NAME)) else None
+        if os.path.lexists(path := Path(origin, REPORT_NAME)):
+            return path
+        if inner := next(Path(origin).glob(f"*/{REPORT_NAME}"), None):  # `subfolder=` is not remembered.
+            raise Unreachable(f"{origin} has no {REPORT_NAME}, but the model may be that in {inner.parent}.")
+        return None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
@@ -58,6 +62,13 @@ def adapter_configs(model: Any) -> list[Any]:
 def adapter_reports(model: Any) -> list[dict[str, Any]]:
     fields = (getattr(config, _FIELD, None) or {} for config in adapter_configs(model))
     return [field[_KEY] for field in fields if _KEY in field]
+
+
+def forget_adapter_reports(model: Any) -> None:
+    """Training outdates them, and PEFT would save them again with the new weights."""
+    for config in adapter_configs(model):
+        if _KEY in (field := getattr(config, _FIELD, None) or {}):
+            setattr(config, _FIELD, {key: value for key, value in field.items() if key != _KEY} or None)
 
 
 def note_in_adapters(folder: Path, report: dict[str, Any], writer: int = 0) -> None:

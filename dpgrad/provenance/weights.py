@@ -10,6 +10,7 @@ from dpgrad.accounting.report import REPORT_NAME
 _LOADED = ("*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin*", "adapter_model.bin")
 # A model's further adapters, and the Trainer's shards.
 _NESTED = ("[!.]*/adapter_model.*", "pytorch_model_fsdp*/*.distcp")
+UNTIE = 'If they were only merged or converted since, set "weights" to null in the report.'
 
 
 def files_in(folder: Path, *, nested: bool = True) -> list[Path]:
@@ -35,16 +36,17 @@ def hashes_of(path: Path) -> dict[str, str]:
     return hashes(path, found)
 
 
+def changed(folder: Path, named: dict[str, str]) -> str | None:
+    """The first of the `named` files that is there, and has another hash."""
+    return next((n for n in named if (folder / n).is_file() and _hash(folder / n) != named[n]), None)
+
+
 def difference(folder: Path, named: dict[str, str]) -> str | None:
     """Why the weights in `folder` are not the `named` ones, if they are not."""
-    for name, expected in named.items():
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        try:
-            if _hash(folder / name) != expected:
-                return f"{name} has another hash"
-        except OSError as error:
-            return f"{name} cannot be read ({error.strerror})"
+    if missing := [name for name in named if not (folder / name).is_file()]:
+        return f"{missing[0]} is missing"
+    if name := changed(folder, named):
+        return f"{name} has another hash"
     others = [path.name for path in files_in(folder, nested=False) if path.name not in named]
     return f"{others[0]} is not in the report, and could be loaded in their place" if others else None
 

@@ -73,6 +73,7 @@ def test_only_the_ranks_matter(members, others):
         ({"other_scores": [[1, 2]]}, "other_scores.*shape"),
         ({"other_scores": [1, math.nan]}, "NaN"),
         ({"member_scores": None}, "list of numbers"),
+        ({"member_scores": {7: 0.0}}, "values"),
         ({"delta": 1}, "delta is a probability"),
         ({"confidence": 95}, "confidence is a probability"),
         ({"guesses": 5}, "at most the 4"),

@@ -46,12 +46,14 @@ def stop_once(monkeypatch, after, *, noise=True):
 
 
 def test_the_weights_are_checked(tuned, tmp_path, capsys):
-    assert main(["epsilon", str(tuned)]) == 0 and "The weights of chat, saved on" in capsys.readouterr().out
+    assert main(["epsilon", str(tuned)]) == 0 and "tuned from chat on" in capsys.readouterr().out
     assert main(generate(tuned, tmp_path / "text", "--prompt", "Where?", "--count", 8, "--seed", 0)) == 0
     assert main(["epsilon", str(tmp_path / "text")]) == 0 and "were not checked" in capsys.readouterr().out
     changed = shutil.copytree(tuned, tmp_path / "changed")
     shutil.copy(tuned.parent / "chat" / "model.safetensors", changed)
     assert_refused(["epsilon", str(changed)], "model.safetensors has another hash", capsys)
+    again = finetune(tuned.parent, tmp_path / "next", "--model", changed, "--epsilon", 12)
+    assert_refused(again, "has changed since its report", capsys)
     assert_refused(generate(changed, tmp_path / "more", "--prompt", "Where?"), "another hash", capsys)
 
 

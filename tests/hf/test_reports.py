@@ -76,9 +76,9 @@ def test_the_target_covers_both_runs(first, tmp_path):
     assert report["steps"] == 3 and 1.99 * epsilon <= report["epsilon"] <= 2 * epsilon
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_resume_counts_no_step_twice(version, first, tmp_path):
-    start = shutil.copytree(first / "checkpoint-1", tmp_path / "start")
+@pytest.mark.parametrize(("version", "folder"), [(1, ""), (1, "checkpoint-1"), (2, "checkpoint-1")])
+def test_a_resume_counts_no_step_twice(version, folder, first, tmp_path):
+    start = shutil.copytree(first / folder, tmp_path / "start")
     if version == 1:
         report = {key: value for key, value in read_report(start).items() if key != "runs"}
         (start / "privacy.json").write_text(json.dumps(report | {"format_version": 1}))
@@ -114,6 +114,44 @@ def test_banded_noise_resumes_within_the_budget(kind, stop, steps, tmp_path):
     assert resumed["steps"] == steps and 7.97 <= resumed["epsilon"] <= 8
 
 
+def adapter_on(first, folder, **privacy):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
+    model = peft.get_peft_model(load(first), config)
+    tuned_to(folder, model, privacy=NOISY | privacy, learning_rate=0.1)
+    return peft.PeftModel.from_pretrained(load(first), folder, is_trainable=True)
+
+
+def test_an_adapter_that_trained_on_is_not_saved_with_its_old_report(first, tmp_path):
+    model = adapter_on(first, tmp_path / "adapter")
+    tuned_to(tmp_path / "next", model)
+    model.save_pretrained(tmp_path / "plain")
+    again = peft.PeftModel.from_pretrained(load(first), tmp_path / "plain", is_trainable=True)
+    with pytest.warns(UserWarning, match="trained adapter"):
+        tuned_to(tmp_path / "last", again)
+
+
+def test_a_base_that_was_left_out_stays_left_out(first, tmp_path):
+    model = adapter_on(first, tmp_path / "adapter", disjoint_data=True)
+    with pytest.warns(UserWarning, match="still earlier training"):
+        report = tuned_to(tmp_path / "next", model)
+    assert report["steps"] == 2 and len(report["other_data"]) == 1
+
+
+def test_a_model_that_is_swapped_in_later_counts(first, tmp_path):
+    trainer = trainer_for("plain", tmp_path, models.llama(), privacy=NOISY | {"unit": "patient"})
+    trainer.model = trainer.model_wrapped = load(first)
+    trainer.train()
+    with pytest.warns(UserWarning, match="different units"):
+        trainer.save_model()
+    assert read_report(tmp_path)["steps"] == 3 and "different units" in read_report(tmp_path)["warnings"][-1]
+
+
+def test_a_subfolder_is_pointed_out(first, tmp_path):
+    shutil.copytree(first / "checkpoint-1", tmp_path / "inner")
+    with pytest.warns(UserWarning, match="may be that in.*inner"):
+        trainer_for("plain", tmp_path, load(tmp_path, subfolder="inner"))
+
+
 def test_an_adapter_of_unknown_origin_is_pointed_out(first, tmp_path):
     with pytest.warns(UserWarning, match="trained adapter.*account_for"):
         tuned_to(tmp_path, lora())
@@ -129,6 +167,9 @@ def test_a_start_whose_history_cannot_be_used(first, tmp_path):
     with pytest.raises(dpgrad.PrivacyError, match=r"protect single records.*disjoint_data"):
         tuned_to(tmp_path, load(first), privacy=NOISY | {"user_ids": "who", "max_records_per_user": 1})
     start = shutil.copytree(first / "checkpoint-1", tmp_path / "start")
+    models.shaken(load(start)).save_pretrained(start)
+    with pytest.raises(dpgrad.PrivacyError, match="has changed since its report"):
+        tuned_to(tmp_path, load(start))
     (start / "privacy.json").write_text("{")
     model = load(start)
     with pytest.raises(dpgrad.PrivacyError, match=r"is unknown.*damaged"):

@@ -140,7 +140,7 @@ def _recompute(options: argparse.Namespace) -> None:
     if matching is False:
         raise Problem(
             f"{on_weights} Its epsilon says nothing about other weights. Restore those that were saved "
-            "with it, or copy the report elsewhere to check its arithmetic alone."
+            f"with it. {weights.UNTIE}"
         )
 
 
@@ -154,9 +154,9 @@ def _check_weights(path: Path, report: dict[str, Any]) -> tuple[bool | None, str
         return None, "Its weights are not beside it, and were not checked."
     if reason := weights.difference(folder, named):
         return False, f"The weights in {folder} are NOT those of the report: {reason}."
-    return (
-        True,
-        f"The weights of {report.get('model')}, saved on {report.get('date')}, match the report's hash.",
+    match = f"The weights, tuned from {report.get('model')} on {report.get('date')}, match the report's hash."
+    return True, match + " They are an adapter, whose base was not checked." * any(
+        "adapter" in n for n in named
     )
 
 

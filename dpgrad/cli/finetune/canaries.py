@@ -39,11 +39,13 @@ class Canaries:
         """The report, with the bound that follows from how far each canary's loss fell."""
         included = torch.tensor(self.included)
         result = dpgrad.audit(scores[included], scores[~included], delta=report["delta"])
+        perfect = dpgrad.audit([1] * int(included.sum()), [0] * int((~included).sum()), delta=result.delta)
+        caveat = f"{_CAVEAT} A perfect one would have shown {perfect.epsilon:.2f}."
         broken = result.epsilon > report["epsilon"]
         statement = (
             f"Audit with {result.canaries:,} canaries: epsilon is at least "
             f"{math.floor(result.epsilon * 1000) / 1000:.3f} with {result.confidence:.0%} confidence, and "
-            f"the promise is at most {report['epsilon']:.3f}. {_ALARM if broken else _CAVEAT}"
+            f"the promise is at most {report['epsilon']:.3f}. {_ALARM if broken else caveat}"
         )
         audit = dataclasses.asdict(result) | {"statement": statement}
         return report | {"audit": audit, "warnings": report["warnings"] + [_ALARM] * broken}

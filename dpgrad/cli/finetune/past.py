@@ -3,7 +3,9 @@
 import argparse
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from dpgrad.cli.finetune.output import RUN_FILE, saved_run
 from dpgrad.cli.problems import Problem
 
 _OTHER_PEOPLE = "If nobody is in both runs' data, pass --disjoint-data."
@@ -13,7 +15,7 @@ _OTHER_PEOPLE = "If nobody is in both runs' data, pass --disjoint-data."
 class Past:
     """`history` is what this run adds to. `doubt` says what its epsilon may leave out."""
 
-    report: Path | None = None
+    report: dict[str, Any] | None = None
     history: list[tuple[float, float, int]] = field(default_factory=list)
     doubt: str | None = None
 
@@ -43,11 +45,22 @@ def past_of(options: argparse.Namespace, delta: float) -> Past:
             return Past()
         raise Problem(f"What {options.model} has spent is unknown. {error} {_OTHER_PEOPLE}") from None
     if options.disjoint_data or not report["history"]:
-        return Past(file)
+        return Past(report)
     assert setup is not None
     history = [(sigma, rate, steps) for sigma, rate, steps in report["history"]]
     if reason := earlier.other_unit(setup.by_users, options.user_column is not None):
         raise Problem(f"{options.model} {reason} Give --user-column to both or to none. {_OTHER_PEOPLE}")
     if reason := earlier.used_up(history, options.epsilon, delta):
         raise Problem(f"{options.model} {reason} Raise --epsilon, which covers both runs. {_OTHER_PEOPLE}")
-    return Past(file, history, earlier.LEFT_OUT if report.get("other_data") else None)
+    doubts = [earlier.LEFT_OUT] * bool(report.get("other_data")) + _on_users(file.parent, options.user_column)
+    return Past(report, history, " ".join(doubts) or None)
+
+
+def _on_users(folder: Path, column: str | None) -> list[str]:
+    theirs = saved_run(folder).get("--user-column") if column and (folder / RUN_FILE).is_file() else None
+    if theirs in (None, column):
+        return []
+    return [
+        f"The starting model protected each {theirs!r}, and this run protects each {column!r}. Epsilon holds "
+        "only for someone who is one user in each."
+    ]

@@ -87,7 +87,7 @@ def _require_whole(model: str) -> None:
     if file_of(model, "adapter_config.json"):
         raise Problem(
             f"{model} is an adapter, and tuning starts from a whole model. Give its base as --model, or "
-            f"merge the two and keep any {REPORT} with the result."
+            f"merge the two and keep any {REPORT} with the result, with its key `weights` set to null."
         )
 
 

@@ -38,7 +38,9 @@ def train(job: Job, device: torch.device) -> None:
                 f"Checkpoints need an --output that every machine sees, and {output.folder} is not."
             )
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "delta=")  # The report holds it, and it is said once below.
+            warnings.filterwarnings(
+                "ignore", "delta=|The steps were taken"
+            )  # The report holds it, and it is said once below.
             warnings.filterwarnings("ignore", ".*is taken per record")  # The user has not written this loss.
             warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
             report = _fit(job, loaded, device)
@@ -142,6 +144,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         )
     model.to_standard_module()
     report = engine.report(unit=unit)
+    report["warnings"] += filter(None, [plan.past.doubt])
     return report if untuned is None else canaries.audited(report, untuned - tuned[1:])
 
 

@@ -36,8 +36,8 @@ class Tuned:
             raise Problem(f"{folder} holds no model. If its run was stopped, finish that with --resume.")
         if report.get("weights") and (reason := weights.difference(folder, report["weights"])):
             raise Problem(
-                f"The weights in {folder} are not those of its {REPORT}: {reason}. What they write would "
-                "have no guarantee. Give the folder as it was saved."
+                f"The weights in {folder} are not those of its {REPORT}: {reason}. Give the folder as it was "
+                f"saved. {weights.UNTIE}"
             )
         self._settings = saved_run(folder) if (folder / RUN_FILE).exists() else {}
         self.kind = kind or self._settings.get(KIND)
