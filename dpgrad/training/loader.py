@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.utils import data
@@ -16,6 +17,7 @@ from dpgrad.mechanism.sampling import Draw, Microbatch, Population
 from dpgrad.mechanism.shares import Share, shares
 from dpgrad.training import accelerated
 from dpgrad.training.collation import Collated, Collation
+from dpgrad.training.fetching import fetchers
 from dpgrad.training.supply import Supply
 
 KEPT_OPTIONS = (
@@ -85,9 +87,10 @@ class _Workers:
         options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
         self._grouped = microbatches.supply.sampling.population.most_records > 1
         rows = cut.limit if cut.pad else None
-        options["collate_fn"] = Collation(loader.collate_fn, rows, in_order=self._grouped)
+        collation = partial(Collation, rows=rows, in_order=self._grouped)
+        dataset, options["collate_fn"] = fetchers(loader.dataset, loader.collate_fn, collation)
         self._microbatches, self.source = microbatches, loader.collate_fn
-        self._loader = data.DataLoader(loader.dataset, batch_sampler=_Indices(), **options)
+        self._loader = data.DataLoader(dataset, batch_sampler=_Indices(), **options)
 
     def epoch(self) -> Iterator[tuple[Any, Microbatch]]:
         notes: deque[tuple[Draw, int, int, Share]] = deque()
