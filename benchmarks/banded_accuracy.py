@@ -32,9 +32,12 @@ class Task:
     test: TensorDataset
     steps_by_batch_size: dict[int, int]
     first_rate: float
+    schedules: tuple[str, ...]
 
 
-def fit(task: Task, bands: int | str, batch_size: int, rate: float, seed: int) -> tuple[nn.Module, int]:
+def fit(
+    task: Task, bands: int | str, batch_size: int, schedule: str, rate: float, seed: int
+) -> tuple[nn.Module, int]:
     torch.manual_seed(seed)
     model, steps = task.model(), task.steps_by_batch_size[batch_size]
     model, optimizer, loader = PrivacyEngine().make_private_with_epsilon(
@@ -49,28 +52,31 @@ def fit(task: Task, bands: int | str, batch_size: int, rate: float, seed: int) -
         noise_generator=torch.Generator().manual_seed(seed),  # Only because the data is public.
     )
     for inputs, labels in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
+        if schedule == "decaying":
+            optimizer.param_groups[0]["lr"] = rate * (1 - optimizer.steps / steps)
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
     return model.to_standard_module(), optimizer.noise_bands
 
 
-def search(task: Task, bands: int | str) -> tuple[int, float]:
-    """For each batch size, double or halve the learning rate until both neighbours are worse."""
-    scores: dict[tuple[int, float], float] = {}
+def search(task: Task, bands: int | str) -> tuple[int, str, float]:
+    """For each batch size and schedule, double or halve the learning rate until both neighbours are worse."""
+    scores: dict[tuple[int, str, float], float] = {}
     rate = task.first_rate
-    for size in task.steps_by_batch_size:
-        while untried := [near for near in (rate, 2 * rate, rate / 2) if (size, near) not in scores]:
-            scores[size, untried[0]] = accuracy(fit(task, bands, size, untried[0], 0)[0], task.choose_by)
-            print(f"  batch {size}, lr {untried[0]:g}: {scores[size, untried[0]]:.2%}", flush=True)
-            rate = max((key for key in scores if key[0] == size), key=scores.__getitem__)[1]
+    for setting in itertools.product(task.steps_by_batch_size, task.schedules):
+        while untried := [near for near in (rate, 2 * rate, rate / 2) if (*setting, near) not in scores]:
+            tried = (*setting, untried[0])
+            scores[tried] = accuracy(fit(task, bands, *tried, 0)[0], task.choose_by)
+            print("  batch {}, {} lr {:g}: {:.2%}".format(*tried, scores[tried]), flush=True)
+            rate = max((key for key in scores if key[:2] == setting), key=scores.__getitem__)[2]
     return max(scores, key=scores.__getitem__)
 
 
 def softmax_regression(folder: Path) -> Task:
     train, test = read_split(folder, "train"), read_split(folder, "t10k")
     model = lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10))  # noqa: E731
-    return Task(model, torch.optim.SGD, train, train, test, {59: 1024}, 0.5)
+    return Task(model, torch.optim.SGD, train, train, test, {59: 1024}, 1.0, ("constant", "decaying"))
 
 
 class Top(nn.Module):
@@ -113,7 +119,7 @@ def transformer(train_file: Path, test_file: Path) -> Task:
     held_out, train = Batches(*known[order[:1000]]), Batches(*known[order[1000:]])
     model = functools.partial(Top, block, encoder.config.hidden_size, len(classes))
     steps = {size: round(len(train) / size) for size in (64, 256, 1024)}
-    return Task(model, torch.optim.Adam, train, held_out, test, steps, 0.004)
+    return Task(model, torch.optim.Adam, train, held_out, test, steps, 0.008, ("decaying",))
 
 
 def main() -> None:
@@ -125,14 +131,12 @@ def main() -> None:
     except (OSError, KeyError) as error:
         parser.error(f"Cannot read the data: {error}")
     for bands in (1, "auto"):
-        size, rate = search(task, bands)
-        runs = [fit(task, bands, size, rate, seed) for seed in SEEDS]
+        size, schedule, rate = search(task, bands)
+        runs = [fit(task, bands, size, schedule, rate, seed) for seed in SEEDS]
         scores = [accuracy(model, task.test) for model, _ in runs]
         each = ", ".join(f"{score:.2%}" for score in scores)
-        print(
-            f"{runs[0][1]} bands, batch {size}, lr {rate:g}: {statistics.mean(scores):.2%} ({each})",
-            flush=True,
-        )
+        settings = f"{runs[0][1]} bands, batch {size}, {schedule} lr {rate:g}"
+        print(f"{settings}: {statistics.mean(scores):.2%} ({each})", flush=True)
 
 
 if __name__ == "__main__":

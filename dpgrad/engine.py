@@ -224,8 +224,7 @@ class PrivacyEngine:
         if require_count("group_size", group_size) == 1:
             epsilon = self.accountant.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
-            banded = self.accountant.banded or bool(self._ledger.setup and self._ledger.setup.noise_bands > 1)
-            epsilon = group_epsilon(self.accountant.history, delta, group_size, banded=banded)
+            epsilon = group_epsilon(self.accountant.history, delta, group_size, self._ledger.noise_bands)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
             self._doubts_in_unit(setup)
@@ -272,6 +271,7 @@ class PrivacyEngine:
                 raise ValueError("This engine has no budget to take delta from. Pass delta.")
             delta = budget.delta
         setup = setup.after(None) if self._ledger.foreign_steps else setup
+        setup = dataclasses.replace(setup, noise_bands=self._ledger.noise_bands)
         report = privacy_report(
             self.accountant,
             delta,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import Phase
 
-from dpgrad.accounting import groups
+from dpgrad.accounting import auditing, groups
 from dpgrad.distributed import Topology
 from dpgrad.flow import escapes, mean_losses, verdict, weights
 from dpgrad.forms.routed import RoutedForm
@@ -26,16 +26,19 @@ from dpgrad.marks import following
 from dpgrad.mechanism import agreement, clipping, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
-from dpgrad.mechanism.noise import IndependentNoise
+from dpgrad.mechanism.noise import IndependentNoise, banded
+from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
+from dpgrad.mechanism.sampling import Cyclic
+from dpgrad.provenance import earlier
 from dpgrad.training import matching, padding, row_order, spending, two_pass
 from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.habits import Habits
 from dpgrad.training.matching import Match
 from dpgrad.training.run import Run
-from tests import test_engine, test_optimizer
-from tests.accounting import test_groups
+from tests import test_engine, test_optimizer, test_provenance
+from tests.accounting import test_auditing, test_groups
 from tests.distributed import test_agreement, test_layouts, test_traffic
 from tests.flow import test_losses
 from tests.grad_sample import test_checks, test_replaced_forwards
@@ -44,6 +47,7 @@ from tests.sampling import test_sampling
 from tests.support import layouts
 from tests.support.ranks import run_on_ranks
 from tests.training import (
+    test_banded_noise,
     test_careless_user,
     test_habits,
     test_held_bytes,
@@ -95,9 +99,50 @@ skipping_is_refused = case(
     test_optimizer.test_a_misuse_is_refused_before_anything_changes,
     *(test_optimizer.skipped_microbatch, "Microbatch 2", 2, "one_pass"),
 )
+bands_are_right = case(test_banded_noise.test_the_covariance_is_the_strategys, 3, 4)
 
 # The function, what it reads, what it is made to read, and the test that must then fail.
 FAULTS = {
+    "bands in the wrong order": (BandedNoise.add, "(row - other - 1)", "(other - row)", bands_are_right),
+    "banded noise too small": (BandedNoise.add, "named, 1 / first", "named, 1", bands_are_right),
+    "banded noise reused": (BandedNoise.add, '"noise", step', '"noise", 0', bands_are_right),
+    "a cycle unpaid": (BandedNoise.admit, "steps % bands == 0", "steps == bands", bands_are_right),
+    "groups sampled above their rate": (
+        *(Cyclic.draw, "len(group), self.rate", "len(group), 2 * self.rate"),
+        test_banded_noise.test_groups_are_independent_and_sampled_at_the_accounted_rate,
+    ),
+    "groups go by the epoch": (
+        *(Cyclic._group, "turn.tick", "turn.position"),
+        case(test_banded_noise.test_no_record_comes_twice_within_the_bands, 0),
+    ),
+    "a batch skipped under bands": (
+        *(BandedNoise.admit, "if draw.turn.tick !=", "if draw.turn.tick <"),
+        test_banded_noise.test_a_skipped_batch_is_refused_and_a_new_loop_goes_on,
+    ),
+    "a scale changed under bands": (
+        *(BandedNoise.admit, "(noise_multiplier, bound) != so_far.scale", "False"),
+        case(test_banded_noise.test_the_scale_must_stay, "max_grad_norm"),
+    ),
+    "a broken correlation goes on": (
+        *(Run._release, "if self.banding and", "if False and"),
+        case(test_banded_noise.test_an_interruption_begins_a_new_cycle, (banded, "noised")),
+    ),
+    "a cycle's streams reused": (
+        *(Ledger._updates, "(self.noise_bands - 1)", "0"),
+        test_banded_noise.test_a_seeded_run_repeats_no_noise_of_a_history_that_it_is_given,
+    ),
+    "bands forgotten": (
+        *(Ledger.note_bands, "noise_bands = bands", "noise_bands = 1"),
+        test_banded_noise.test_group_epsilon_is_refused_wherever_the_history_goes,
+    ),
+    "an earlier unit forgotten": (
+        *(earlier.spent_by, 'report.get("max_records_per_user")', "1"),
+        test_provenance.test_records_and_users_do_not_add_up,
+    ),
+    "an audit's trials uncorrected": (
+        *(auditing.audit, "/ len(trials)", ""),
+        test_auditing.test_searching_costs_some_of_the_bound,
+    ),
     "noise halved": (release, "clipping.bound / total", "clipping.bound / 2 / total", noise_has_its_scale),
     "noise skipped": (IndependentNoise.add, "named, std,", "named, 0,", noise_has_its_scale),
     "noise ignores the bound": (release, "* clipping.bound / total", "/ total", noise_has_its_scale),

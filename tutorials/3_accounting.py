@@ -8,13 +8,17 @@
 # sample rate (batch size over records), and the number of steps.
 
 # %%
+import contextlib
+import io
+import json
 import math
 import os
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from dpgrad import create_accountant, get_noise_multiplier
+from dpgrad import audit, create_accountant, get_noise_multiplier
+from dpgrad.cli import main as command
 
 SHORT = os.environ.get("DPGRAD_TUTORIAL") == "short"
 POINTS = 2 if SHORT else 8
@@ -96,6 +100,34 @@ left.legend()
 plt.show()
 
 # %% [markdown]
+# ## Banded noise
+#
+# What harms a model is the noise that adds up in its weights. With `noise_bands=b`, each step takes back
+# some of the last b - 1 steps' noise. But the data is then split into b groups that take turns, so sampling
+# protects less. Few epochs gain much, and many gain little. `dpgrad calibrate` gives the figures.
+
+
+# %%
+def error_ratio(epochs, bands):
+    """The noise in the summed steps, over that of independent noise at the same epsilon."""
+    flags = f"--epsilon {EPSILON} --delta {DELTA} --steps 512 --sample-rate {epochs / 512}"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command(f"calibrate {flags} --noise-bands {bands} --json".split())
+    figures = json.loads(printed.getvalue())["banded"]
+    return figures["error"] / figures["independent_error"]
+
+
+figure, axes = plt.subplots(layout="constrained")
+for epochs in [64] if SHORT else [1, 4, 16, 64]:
+    tried = [bands for bands in (2, 4, 8, 16, 32, 64, 128) if bands <= 512 / epochs]
+    ratios = [error_ratio(epochs, bands) for bands in tried]
+    axes.semilogx([1, *tried], [1, *ratios], marker=".", base=2, label=f"epochs: {epochs}")
+axes.set(xlabel="bands", ylabel="error, over that of independent noise", ylim=0)
+axes.set_title(f"Noise left in the weights by 512 steps at epsilon {EPSILON:g}")
+axes.legend()
+plt.show()
+
+# %% [markdown]
 # ## Planning for several runs
 #
 # Every run on the same records spends from the same budget, trial runs too. Suppose that you try three
@@ -141,3 +173,30 @@ plt.show()
 found = 1 - run.get_tradeoff_curve([0.01])[0]
 print(f"An attack that accuses 1% of absent people finds at most {found:.1%} of those present.")
 print(f"Epsilon {EPSILON:g} alone would allow {0.01 * math.exp(EPSILON) + DELTA:.1%}.")
+
+# %% [markdown]
+# ## Checking the promise
+#
+# An audit goes the other way. A coin puts each of many made-up records, the canaries, in the data or not,
+# and an attack scores each. Its success bounds epsilon from below. Here the attack is the best possible on
+# one simulated step: a canary's score is its own coordinate of the noised sum.
+
+# %%
+chance = np.random.default_rng(0)
+sigma = noise_for(batch_size=RECORDS, steps=1)
+canaries = np.geomspace(100, 1000 if SHORT else 30_000, POINTS).round().astype(int)
+figure, axes = plt.subplots(layout="constrained")
+for label, share in {"the right noise": 1, "half of it": 1 / 2, "a quarter of it": 1 / 4}.items():
+    bounds = []
+    for count in canaries:
+        included = chance.random(count) < 0.5
+        scores = included + share * sigma * chance.normal(size=count)
+        bounds.append(audit(scores[included], scores[~included], delta=DELTA).epsilon)
+    axes.semilogx(canaries, bounds, marker=".", label=label)
+axes.axhline(EPSILON, color="grey", linestyle=":", label="the promise")
+axes.set(xlabel="canaries", ylabel="lower bound on epsilon", title="What an audit of one run can show")
+axes.legend()
+plt.show()
+
+# %% [markdown]
+# A bound above the promise shows a fault. A low one proves nothing: even halved noise can stay below it.

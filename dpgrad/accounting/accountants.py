@@ -12,10 +12,10 @@ from dpgrad.errors import PrivacyError, require_count, require_number
 _LARGEST_GROUP = 1_000_000
 
 
-def group_epsilon(history: list[Run], delta: float, size: int, *, banded: bool = False) -> float:
+def group_epsilon(history: list[Run], delta: float, size: int, noise_bands: int = 1) -> float:
     """What a history gives to someone who owns `size` of its units."""
     size = require_count("group_size", size)
-    if banded:
+    if noise_bands > 1:
         raise PrivacyError(
             "This run had banded noise, for which no group epsilon is known: one person's records could come "
             "in neighbouring steps. To protect people, train with user ids, or with noise_bands=1."
@@ -51,7 +51,7 @@ class RDPAccountant(IAccountant):
     ) -> float:
         """A group's epsilon is `PLDAccountant`'s."""
         if require_count("group_size", group_size) > 1:
-            return group_epsilon(self.history, delta, group_size, banded=self.banded)
+            return group_epsilon(self.history, delta, group_size, self.noise_bands)
         return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
 
     def get_delta(self, epsilon: float) -> float:
@@ -83,7 +83,7 @@ class PLDAccountant(IAccountant):
         if delta_error is not None:
             require_number("delta_error", delta_error)
         if require_count("group_size", group_size) > 1:
-            return group_epsilon(self.history, delta, group_size, banded=self.banded)
+            return group_epsilon(self.history, delta, group_size, self.noise_bands)
         runs = grouped(checked(self.history))
         if not runs:
             return 0.0

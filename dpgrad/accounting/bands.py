@@ -9,7 +9,7 @@ norm. One cycle of b steps therefore costs one ordinary step, at b times the sam
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from dpgrad.accounting.registry import create_accountant
 # The share of the target that a banded run leaves. After a resume in its last cycle, that pays for the rest.
 RESERVE = 0.002
 # The most that "auto" tries. Each step reads all the buffers, and the search takes steps times bands.
-_MOST_BANDS, _MOST_WORK = 256, 1 << 23
+_MOST_BANDS, _MOST_WORK = 256, 8_000_000
+LONGEST_RUN = _MOST_WORK // 2
 
 
 @dataclass(frozen=True)
@@ -34,33 +35,40 @@ class Goal:
     steps: int
     accountant: str = "pld"
     history: Sequence[Run] = ()
+    _runs: dict[int, Run] = field(default_factory=dict, init=False, repr=False, compare=False)  # By bands.
 
     @property
     def most_bands(self) -> int:
         return math.floor(round(1 / self.rate, 9))
 
-    def run(self, bands: int, *, reserve: float = RESERVE) -> Run:
+    @property
+    def is_down_to_reserve(self) -> bool:
+        spent = supposing(create_accountant(self.accountant), list(self.history)).get_epsilon(self.delta)
+        return spent > self.epsilon * (1 - 1.5 * RESERVE)
+
+    def run(self, bands: int) -> Run:
         """The entry of the history that meets the goal with so many bands."""
+        if bands in self._runs:
+            return self._runs[bands]
         rate, cycles = min(bands * self.rate, 1.0), math.ceil(self.steps / bands)
         noise_multiplier = get_noise_multiplier(
-            target_epsilon=self.epsilon * (1 - reserve) if bands > 1 else self.epsilon,
+            target_epsilon=self.epsilon * (1 - RESERVE) if bands > 1 else self.epsilon,
             target_delta=self.delta,
             sample_rate=rate,
             steps=cycles,
             accountant=self.accountant,
             history=self.history,
         )
-        return noise_multiplier, rate, cycles
+        return self._runs.setdefault(bands, (noise_multiplier, rate, cycles))
 
     def error(self, bands: int) -> float:
         """The root mean square of the noise in the running sums, in units of the bound."""
         squares, _ = _mean_square(np.array(strategy(bands, self.steps)), self.steps)
-        return self.run(bands, reserve=0)[0] * math.sqrt(squares)
+        return self.run(bands)[0] * math.sqrt(squares)
 
     def bands_for(self, wanted: int | str, most: float = math.inf) -> int:
         """`"auto"` is the power of two with the least error, up to `most`."""
-        spent = supposing(create_accountant(self.accountant), list(self.history)).get_epsilon(self.delta)
-        if spent > self.epsilon * (1 - 1.5 * RESERVE):
+        if self.is_down_to_reserve:
             return 1
         if isinstance(wanted, int):
             return min(wanted, self.steps)

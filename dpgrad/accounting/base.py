@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpgrad.accounting.history import Run, append, checked, checked_run
-from dpgrad.errors import require_number
+from dpgrad.errors import require_count, require_number
 
 Floats = NDArray[np.float64]
 
@@ -23,7 +23,7 @@ class IAccountant(ABC):
     A subclass needs to define only `get_epsilon`, as a function of `history`.
     """
 
-    banded = False  # Whether some of the steps are cycles of banded noise.
+    noise_bands = 1  # Above 1, a step may stand for a cycle of so many updates with banded noise.
 
     def __init__(self) -> None:
         self.history: list[Run] = []
@@ -82,7 +82,8 @@ class IAccountant(ABC):
         """Add what another run on the same records spent, given as its accountant or its `state_dict()`."""
         added = checked(other.history) if isinstance(other, IAccountant) else _stored_history(other)
         self.history = checked([*self.history, *added])
-        self.banded |= other.banded if isinstance(other, IAccountant) else bool(other.get("banded"))
+        bands = other.noise_bands if isinstance(other, IAccountant) else _stored_bands(other)
+        self.noise_bands = max(self.noise_bands, bands)
 
     def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> dict[str, Any]:
         """The history as plain values, which suit JSON and `torch.load(weights_only=True)`."""
@@ -90,7 +91,7 @@ class IAccountant(ABC):
             "format_version": STATE_VERSION,
             "mechanism": self.mechanism(),
             "history": [list(run) for run in checked(self.history)],
-            **({"banded": True} if self.banded else {}),
+            **({"noise_bands": self.noise_bands} if self.noise_bands > 1 else {}),
         }
         if destination is not None:
             destination.update(state)
@@ -98,7 +99,7 @@ class IAccountant(ABC):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the history by that of any accountant, ours or Opacus's. Bad input changes nothing."""
-        self.history, self.banded = _stored_history(state_dict), bool(state_dict.get("banded"))
+        self.history, self.noise_bands = _stored_history(state_dict), _stored_bands(state_dict)
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
         """A hook for `attach_step_hook`, for an optimizer that is used without a `PrivacyEngine`."""
@@ -121,6 +122,10 @@ def supposing(accountant: IAccountant, history: list[Run]) -> IAccountant:
     twin = copy.copy(accountant)
     twin.history = checked(history)
     return twin
+
+
+def _stored_bands(state: Mapping[str, Any]) -> int:
+    return require_count("noise_bands", state.get("noise_bands", 1))
 
 
 def _stored_history(state: object) -> list[Run]:

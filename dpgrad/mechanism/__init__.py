@@ -4,7 +4,7 @@
 - `shares` puts all that a unit brings into one microbatch of one rank.
 - `clipping` bounds each unit's gradient, and `clipped_sum` adds each microbatch of one draw once.
 - `release` has the ranks confirm their `agreement`, records the step in the `ledger`, adds `noise`, and
-  only then makes a gradient.
+  only then makes a gradient. Banded noise also needs `Cyclic` sampling, and admits its draws only in order.
 
 `randomness` holds the key. Nothing here knows about layers, hooks or loops.
 """

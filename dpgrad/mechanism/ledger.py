@@ -94,6 +94,7 @@ class Ledger:
     """
 
     other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
+    _own_steps = 0  # Those that `spend` recorded.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
         self.accountant = accountant
@@ -105,13 +106,23 @@ class Ledger:
         self._draws_begun = 0
 
     def next_draw(self) -> int:
-        number = max(self._draws_begun, self._draws_used, self.steps)
+        number = max(self._draws_begun, self._draws_used, self._updates)
         self._draws_begun = number + 1
         return number
 
     @property
     def next_stream(self) -> int:
-        return max(self._streams, self.steps)
+        return max(self._streams, self._updates)
+
+    @property
+    def brought_steps(self) -> int:
+        """Those that were taken elsewhere."""
+        return self.steps - self._own_steps
+
+    @property
+    def _updates(self) -> int:
+        """A history may come without its streams' and draws' numbers. They were below this."""
+        return self.steps + (self.noise_bands - 1) * self.brought_steps
 
     def require_budget(self, noise_multiplier: float, rate: float) -> None:
         """Refuse a step that would go past the budget."""
@@ -121,9 +132,10 @@ class Ledger:
             and budget is not None
             and not budget.allows(accountant, noise_multiplier, rate)
         ):
+            cycles = " (a cycle of banded noise is one, even if it was cut short)" * (self.noise_bands > 1)
             raise PrivacyError(
                 f"The privacy budget (epsilon {budget.epsilon:g} at delta {budget.delta:g}) is used up after "
-                f"{len(accountant)} steps, so this step was not taken. Stop here, or call "
+                f"{len(accountant)} steps{cycles}, so this step was not taken. Stop here, or call "
                 "make_private_with_epsilon again with a larger target_epsilon, which then covers the steps "
                 "so far too."
             )
@@ -148,6 +160,7 @@ class Ledger:
         if self.accountant is not None:
             self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
             self._by_optimizer.setdefault(name, Counter())[noise_multiplier, rate] += 1
+            self._own_steps += 1
 
     def take_stream(self, draw: int) -> int:
         """The number of the noise stream for a step on this draw. Neither is ever used again."""
@@ -155,10 +168,17 @@ class Ledger:
         self._streams, self._draws_used = stream + 1, max(self._draws_used, draw + 1)
         return stream
 
+    @property
+    def noise_bands(self) -> int:
+        """The most that any step had, also among those that were put into the accountant."""
+        return max(
+            self.accountant.noise_bands if self.accountant is not None else 1,
+            self.setup.noise_bands if self.setup else 1,
+        )
+
     def note_bands(self, bands: int) -> None:
-        if bands > 1 and self.accountant is not None and self.setup is not None:
-            self.accountant.banded = True
-            self.setup = dataclasses.replace(self.setup, noise_bands=max(bands, self.setup.noise_bands))
+        if self.accountant is not None and bands > self.accountant.noise_bands:
+            self.accountant.noise_bands = bands
 
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
@@ -186,7 +206,9 @@ class Ledger:
 
     def saved(self) -> dict[str, Any]:
         setup = None if self.setup is None else dataclasses.asdict(self.setup)
-        most, bands = setup and setup.pop("max_records_per_user"), setup.pop("noise_bands") if setup else 1
+        most, bands = setup and setup.pop("max_records_per_user"), self.noise_bands
+        if setup:
+            del setup["noise_bands"]
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
             "by_optimizer": self.runs,

@@ -93,7 +93,7 @@ def planned(wanted: int | str, goal: Goal, topology: Topology, indices: list[int
             f"noise_bands={bands} needs {bands - 1} buffers of {each / 1e9:.3g} GB on a rank, and the memory "
             f'has room for {int(room)}. Use fewer, or "auto".'
         )
-    if bands == 1 and isinstance(wanted, int) and goal.steps > 1:
+    if goal.is_down_to_reserve:
         warnings.warn(
             "The budget has no room for another cycle of banded noise, so the rest gets independent noise.",
             stacklevel=3,

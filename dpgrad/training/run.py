@@ -91,6 +91,7 @@ class Run:
         topology = tracker.topology
         noise = supply.banding.noise() if supply and supply.banding else IndependentNoise()
         self._mechanism = Mechanism(noise, randomness, ledger, Hosts(topology, randomness.name))
+        self._planned_after = ledger.brought_steps  # The steps from elsewhere that banded noise allows for.
         self.strategy = Strategy(strategy, max_held_bytes, tracker, self._mechanism.hosts)
         if topology.groups and topology.parameters[0].is_cuda:
             kernels.settle(topology.device, topology.on_all_ranks)
@@ -344,14 +345,20 @@ class Run:
         assert total is not None
         if total.indices != self._tied:
             self._tie(total.indices)
-        bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self._mechanism)
+        try:
+            bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self._mechanism)
+            if total.draw is not None and self.supply is not None:
+                self._position = total.draw.turn.position + 1
+                self.supply.stepped_on(total.draw)
+        except BaseException:
+            if self.banding and total.draw and total.draw.state is Draw.State.RELEASED:
+                # The buffers may be half written. A new correlation pays for a new cycle.
+                self._mechanism = dataclasses.replace(self._mechanism, noise=self.banding.noise())
+            raise
         self._total, self.stage = None, Stage.RELEASED
         self.steps, self._taken = self.steps + 1, self._taken + 1
         if bound is not None:
             self.settings = dataclasses.replace(settings, clipping=settings.clipping.with_bound(bound, []))
-        if total.draw is not None and self.supply is not None:
-            self._position = total.draw.turn.position + 1
-            self.supply.stepped_on(total.draw)
         self.gradients.note()
 
     def _tie(self, indices: list[int]) -> None:
@@ -424,10 +431,10 @@ class Run:
         assert self.supply is not None
         self.supply.banding, self.supply.sampling = banding, banding.sampling(self.supply.sampling)
         self._mechanism = dataclasses.replace(self._mechanism, noise=banding.noise())
+        self._planned_after = self.ledger.brought_steps
         self.settings = dataclasses.replace(self.settings, noise_multiplier=banding.noise_multiplier)
 
     def resume(self, spent: Spent | None, progress: Progress | None) -> None:
-        known = self.ledger.steps
         if progress is not None:
             self.steps, self._position = progress.steps, progress.position
             self._habits.excuse()
@@ -435,7 +442,7 @@ class Run:
                 self.supply.resume_at(progress.position)
         if spent is not None:
             self.ledger.join(spent)
-        if (banding := self.banding) is not None and self.ledger.steps > known:
+        if (banding := self.banding) is not None and self.ledger.brought_steps > self._planned_after:
             self.band(banding.resumed(self.ledger.history, self.steps))
 
     # What the batches are

@@ -21,7 +21,8 @@ from dpgrad.cli import main
 )
 def test_reference_errors(epochs, epsilon, independent, eight, best, bands):
     goal = Goal(epsilon, 1e-5, epochs / 2048, 2048)
-    assert goal.bands_for("auto") == bands
+    # What 2 bands gain in the last row is less than their reserve costs.
+    assert goal.bands_for("auto") == (1 if epochs == 64 else bands)
     found = goal.error(1), goal.run(1)[0], goal.error(8), goal.error(bands), goal.run(bands)[0]
     assert found == pytest.approx((*independent, eight, *best), rel=5e-3)
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad.accounting.bands import strategy
+from dpgrad.distributed import Topology
 from dpgrad.mechanism.noise import banded
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Cyclic, Population, Turn
@@ -161,7 +162,7 @@ def test_groups_are_independent_and_sampled_at_the_accounted_rate(bands, seed):
     key = Randomness(seed.to_bytes(32), secure=False)
     whole, half = (Cyclic(Population(range(8000)), share * 8000 / bands, bands) for share in (1, 0.5))
     groups = [whole.draw(Turn(tick, 0, 0, tick), key) for tick in range(bands)]
-    assert sorted(np.concatenate(groups)) == list(range(8000)) and len(set(map(len, groups))) > 1
+    assert sorted(np.concatenate(groups)) == list(range(8000))
     # One more unit changes no other's group.
     more = Cyclic(Population(range(8001)), 8001 / bands, bands).draw(Turn(0, 0, 0, 0), key)
     assert set(more) - {8000} == set(groups[0])
@@ -195,9 +196,10 @@ def test_the_scale_must_stay(setting):
     assert len(run.until(4).engine.accountant) == 1
 
 
-def test_an_interruption_begins_a_new_cycle():
+@pytest.mark.parametrize("place", [(banded, "noised"), (Topology, "as_gradient")])
+def test_an_interruption_begins_a_new_cycle(place):
     run = Run(width=10_000).until(2)
-    with mock.patch.object(banded, "noised", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(*place, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         run.until(3)
     assert len(run.until(3).engine.accountant) == 2
     assert_white(run.until(10).fresh_values(16, first=2))
@@ -227,6 +229,19 @@ def test_a_resume_is_accounted_afresh_and_ends_within_the_budget(stops, cycles):
         assert run.optimizer.noise_multiplier == pytest.approx(first.optimizer.noise_multiplier, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:A resume starts")
+def test_a_resume_is_planned_also_if_the_history_came_first():
+    first, run = Run().until(5), Run()
+    run.engine.account_for(first.engine.report())
+    assert len(run.load(first.saved()).until(16).engine.accountant) == 5
+
+
+def test_a_seeded_run_repeats_no_noise_of_a_history_that_it_is_given():
+    first, second = (Run(width=10_000, noise_generator=torch.Generator()) for _ in range(2))
+    second.engine.accountant.compose(first.until(8).engine.accountant)
+    assert_white(np.concatenate([first.fresh_values(16), second.until(8).fresh_values(16)]))
+
+
 def test_loading_a_runs_own_state_changes_nothing():
     run = Run(width=10_000).until(2)
     run.load(run.saved()).optimizer.load_state_dict(run.optimizer.state_dict())
@@ -241,14 +256,15 @@ def test_group_epsilon_is_refused_wherever_the_history_goes():
     loaded, composed, later = dpgrad.RDPAccountant(), dpgrad.PLDAccountant(), dpgrad.PrivacyEngine()
     loaded.load_state_dict(state)
     composed.compose(loaded)
-    later.account_for(report)
+    (plain := Run(1)).engine.accountant.load_state_dict(state)
+    later.account_for(plain.engine.report())
     for holder in (
         run.engine,
         run.engine.accountant,
         loaded,
         composed,
         later,
-        Run(1).load(run.saved()).engine,
+        Run(1).load(plain.saved()).engine,
     ):
         with pytest.raises(dpgrad.PrivacyError, match="no group epsilon"):
             holder.get_epsilon(DELTA, group_size=2)

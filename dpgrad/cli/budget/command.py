@@ -13,7 +13,7 @@ import numpy as np
 
 from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
-from dpgrad.accounting.bands import Goal
+from dpgrad.accounting.bands import LONGEST_RUN, Goal
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
@@ -97,7 +97,7 @@ def _banded(goal: Goal, bands: int, parameters: float | None) -> dict[str, Any] 
 
 def _on_bands(offer: dict[str, Any] | None) -> str:
     if offer is None:
-        return "Banded noise would gain nothing here."
+        return f"Banded noise shows no gain. It is tried for Poisson runs of up to {LONGEST_RUN:,} steps."
     bands, error, independent = offer["noise_bands"], offer["error"], offer["independent_error"]
     memory = (
         f"{offer['bytes'] / 1e9:.3g} GB"
@@ -218,8 +218,8 @@ def _for_group(result: dict[str, Any], size: int) -> dict[str, Any]:
     """The attack's rates are a single unit's, so a group's result has none."""
     if require_count("--group-size", size) == 1:
         return result
-    banded = result.get("noise_bands", 1) > 1
-    epsilon = json_number(group_epsilon(result["history"], result["delta"], size, banded=banded))
+    bands = result.get("noise_bands", 1)
+    epsilon = json_number(group_epsilon(result["history"], result["delta"], size, bands))
     return result | {"epsilon": epsilon, "group_size": size, "accountant": "pld", "best_attack": []}
 
 

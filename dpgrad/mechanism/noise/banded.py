@@ -60,8 +60,8 @@ class BandedNoise:
     def add(
         self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
     ) -> dict[Any, Tensor]:
-        # If this is interrupted, the next step begins a new correlation, and is accounted for it.
-        correlation, self._correlation = self._correlation, None
+        """After a failure in here, this object must not be used again."""
+        correlation = self._correlation
         assert correlation is not None
         first, rows = self._strategy[0], len(self._strategy) - 1
         row = correlation.steps % rows
@@ -85,7 +85,6 @@ class BandedNoise:
             summed = total.summed()
             results[name] = summed.add_(newest[name].view(summed.shape), alpha=std).to(dtype)
         correlation.steps += 1
-        self._correlation = correlation
         return results
 
 
