@@ -56,6 +56,8 @@ def test_accounting(run):
     assert names["final_noise"] > names["noise"]
     assert 2.9 < names["total"].get_epsilon(names["DELTA"]) <= 3
     assert 0.01 < names["found"] < 0.2
+    assert names["error_ratio"](1, 16) < 0.6 < min(names["ratios"])
+    assert names["bounds"][-1] > 1
 
 
 def test_fine_tune_a_llama(tmp_path):
