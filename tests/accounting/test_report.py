@@ -33,6 +33,14 @@ def test_a_stored_report_of_version_1_is_reproduced():
         assert fresh[key] == stored[key], key
 
 
+def test_a_stored_report_of_version_2_opens_whole():
+    path = STORED.with_name("report_v2.json")
+    stored = read_report(path)
+    assert stored == json.loads(path.read_text())
+    assert all(stored[key] for key in ("weights", "runs", "other_data", "audit"))
+    assert report_of(stored["history"])["epsilon"] == pytest.approx(stored["epsilon"], rel=1e-3)
+
+
 @pytest.mark.parametrize(("history", "epsilon"), [([], 0), ([(0, 0.5, 3)], math.inf)])
 def test_the_ends_of_the_range_are_strict_json(history, epsilon, tmp_path):
     report = report_of(history, max_grad_norm=torch.tensor([1.0, 2.0]))
