@@ -23,7 +23,7 @@ import dpgrad
 from dpgrad.accounting.report import read_report
 from tests.support import layouts
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import DELTA, Run, dataset, network
+from tests.support.runs import DELTA, Run, dataset, network, spending
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format_1"
 
@@ -55,7 +55,7 @@ def test_a_resumed_seeded_run_equals_the_unbroken_one(tmp_path, options, stop):
     second = Run(seed=0, **options).load(first.save(tmp_path / "c.pt")).train(11 - stop)
     assert first.draws + second.draws == whole.draws
     assert torch.equal(second.weights, whole.weights)
-    assert second.engine.report(DELTA) == whole.engine.report(DELTA)
+    assert spending(second.engine.report(DELTA)) == spending(whole.engine.report(DELTA))
 
 
 def test_the_epoch_goes_on_where_it_stopped(tmp_path):

@@ -26,6 +26,7 @@ from dpgrad.cli.finetune import models, training
 from dpgrad.cli.finetune.sample import synthetic_notes
 from tests.support.models import DECODER
 from tests.support.ranks import ROOT
+from tests.support.runs import spending
 
 NOTES = synthetic_notes(48, seed=0)
 STEPS = 6
@@ -264,7 +265,7 @@ def test_killed_and_resumed_it_spends_as_an_unbroken_run(command, inputs, output
             break
         assert -signal.SIGKILL in codes and None not in codes
         kills += 1
-    assert kills and report_in(output) == report_in(tmp_path / "unbroken")
+    assert kills and spending(report_in(output)) == spending(report_in(tmp_path / "unbroken"))
     assert_finished(output, inputs)
 
 

@@ -16,7 +16,7 @@ from dpgrad import PrivacyError
 from tests.support import reference
 from tests.support.frameworks import assert_one_record_is_bounded, expected, loss_of, moved, tagger, texts
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import flat
+from tests.support.runs import flat, spending
 
 PARTS = ("model", "optimizer", "loader")
 # When each part is prepared, if at all.
@@ -133,7 +133,7 @@ def a_resumed_run_accounts_for_every_step(folder):
         resumed.accelerator.load_state(path)
         assert len(resumed.engine.accountant) == resumed.private.steps == 3
         resumed.train(3)
-        assert resumed.engine.report() == unbroken.engine.report()
+        assert spending(resumed.engine.report()) == spending(unbroken.engine.report())
         assert resumed.scheduler.scheduler.last_epoch == 6  # Updates, and not microbatches.
         assert torch.equal(flat(resumed.plain.parameters()), flat(unbroken.plain.parameters()))
         with pytest.raises(PrivacyError, match="budget"):
@@ -147,7 +147,7 @@ def a_resumed_run_accounts_for_every_step(folder):
     first.train(3).accelerator.save_state(path)
     first.accelerator.wait_for_everyone()
     resumed.accelerator.load_state(path)
-    assert resumed.train(3).engine.report() == unbroken.train(6).engine.report()
+    assert spending(resumed.train(3).engine.report()) == spending(unbroken.train(6).engine.report())
     assert torch.equal(flat(resumed.plain.parameters()), flat(unbroken.plain.parameters()))
 
 

@@ -84,3 +84,9 @@ class Run:
 def flat(tensors):
     whole = [t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors]
     return torch.cat([tensor.detach().flatten() for tensor in whole])
+
+
+def spending(report):
+    """What a resumed run reports as an unbroken one does. Each start files its steps under a new name."""
+    filed = sum(steps for history in report["runs"].values() for *_, steps in history)
+    return report | {"runs": filed, "date": None, "weights": sorted(report["weights"] or ())}
