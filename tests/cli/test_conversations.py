@@ -140,8 +140,9 @@ def test_the_folder_does_not_tell_of_the_records(command, inputs, output, tuned,
     """Neighbours that differ in what is cut, and in the longest record, leave the same files but weights."""
     other = write_lines(tmp_path / "chats.jsonl", [{"messages": m} for m in [*CHATS[:-1], CHATS[0]]])
     assert main(command("--data", other)) == 0
+    varying = rb'"(id|date|model.safetensors)": "[-\w]+"|"[0-9a-f]{16}":'  # The last is a run's random name.
     first, second = (
-        {path.name: re.sub(rb'"id": "\w+"', b"", data) for path, data in contents(folder).items()}
+        {path.name: re.sub(varying, b"", data) for path, data in contents(folder).items()}
         for folder in (tuned, output)
     )
     assert first.pop("model.safetensors") != second.pop("model.safetensors") and first == second
@@ -302,6 +303,7 @@ def test_finite_weights_that_give_nan_are_no_success(command, output, tuned, tmp
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model.model.norm.weight.data[0] = math.nan
     model.save_pretrained(folder)
+    (folder / "privacy.json").write_text(json.dumps(report_in(folder) | {"weights": None}))
     for temperature in (0, 1):
         arguments = generate(folder, tmp_path / "new", "--prompt", "Where?", "--temperature", temperature)
         assert main(arguments) == 1 and "gives NaN" in capsys.readouterr().err

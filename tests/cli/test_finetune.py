@@ -249,7 +249,7 @@ def test_killed_and_resumed_it_spends_as_an_unbroken_run(command, inputs, output
         if moments == "times":
             limits = 1000, chance.uniform(0, duration * (0.5 + attempt / 4))
         else:
-            limits = 1 + attempt if ranks == 1 else chance.randint(8, 16), 600
+            limits = 1 + attempt if ranks == 1 else chance.randint(8, 16 + attempt), 600
         arguments = command("--save-every", 2, "--resume")
         port = free_port()
         processes = [
@@ -265,7 +265,8 @@ def test_killed_and_resumed_it_spends_as_an_unbroken_run(command, inputs, output
             break
         assert -signal.SIGKILL in codes and None not in codes
         kills += 1
-    assert kills and spending(report_in(output)) == spending(report_in(tmp_path / "unbroken"))
+    assert kills and codes == {0}
+    assert spending(report_in(output)) == spending(report_in(tmp_path / "unbroken"))
     assert_finished(output, inputs)
 
 

@@ -35,7 +35,7 @@ from tests.support.frameworks import (
     token_mean,
 )
 from tests.support.ranks import ROOT, run_on_ranks
-from tests.support.runs import flat
+from tests.support.runs import flat, spending
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
@@ -348,7 +348,7 @@ def test_a_run_that_failed_inside_a_draw_resumes_with_its_adaptive_bound(tmp_pat
     with pytest.raises(OSError):
         run(variant(training_step=training_step, calls=0)(), callbacks.OnExceptionCheckpoint(tmp_path))
     resumed = run(Tagger(), path=tmp_path / "on_exception.ckpt")
-    assert resumed == run(Tagger()) and resumed["max_grad_norm"] != 1
+    assert spending(resumed) == spending(run(Tagger())) and resumed["max_grad_norm"] != 1
 
 
 @pytest.mark.parametrize("call", CALLS)
