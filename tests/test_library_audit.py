@@ -55,6 +55,7 @@ def audited(rate=1.0, steps=2, records_each=1, sharded=False, bands=1):
         max_grad_norm=0.5,
         max_physical_batch_size=4096,
         noise_bands=bands,
+        noise_generator=torch.Generator().manual_seed(0),  # A tight bound misses in one run of 100.
         **users,
     )
     moves, drawn = [], torch.full((CANARIES,), -1)
