@@ -111,6 +111,14 @@ FAULTS = {
         *(Cyclic.draw, "len(group), self.rate", "len(group), 2 * self.rate"),
         test_banded_noise.test_groups_are_independent_and_sampled_at_the_accounted_rate,
     ),
+    "groups dealt out evenly": (
+        *(Cyclic._group, "(chances * self.bands)", "np.arange(len(chances))"),
+        test_banded_noise.test_a_groups_size_is_binomial,
+    ),
+    "the sum doubled under bands": (
+        *(BandedNoise.add, "total.summed()", "2 * total.summed()"),
+        test_banded_noise.test_the_gradient_under_the_noise_is_the_clipped_sum,
+    ),
     "groups go by the epoch": (
         *(Cyclic._group, "turn.tick", "turn.position"),
         case(test_banded_noise.test_no_record_comes_twice_within_the_bands, 0),

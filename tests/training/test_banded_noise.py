@@ -174,6 +174,14 @@ def test_groups_are_independent_and_sampled_at_the_accounted_rate(bands, seed):
     )
 
 
+def test_a_groups_size_is_binomial():
+    """Groups that are dealt out evenly have one size, and removing a unit would then move the others."""
+    sampling = Cyclic(Population(range(400)), 100, 4)
+    keys = (Randomness(seed.to_bytes(32), secure=False) for seed in range(500))
+    sizes = [len(sampling.draw(Turn(0, 0, 0, 0), key)) for key in keys]
+    assert np.mean(sizes) == pytest.approx(100, abs=2) and np.var(sizes) == pytest.approx(75, rel=0.3)
+
+
 def test_a_skipped_batch_is_refused_and_a_new_loop_goes_on():
     run = Run(width=10_000)
     batches = iter(run.loader)
