@@ -8,17 +8,16 @@
 # sample rate (batch size over records), and the number of steps.
 
 # %%
-import contextlib
-import io
 import json
 import math
 import os
+import subprocess
+import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
 
 from dpgrad import audit, create_accountant, get_noise_multiplier
-from dpgrad.cli import main as command
 
 SHORT = os.environ.get("DPGRAD_TUTORIAL") == "short"
 POINTS = 2 if SHORT else 8
@@ -111,9 +110,8 @@ plt.show()
 def error_ratio(epochs, bands):
     """The noise in the summed steps, over that of independent noise at the same epsilon."""
     flags = f"--epsilon {EPSILON} --delta {DELTA} --steps 512 --sample-rate {epochs / 512}"
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        command(f"calibrate {flags} --noise-bands {bands} --json".split())
-    figures = json.loads(printed.getvalue())["banded"]
+    arguments = f"-m dpgrad calibrate {flags} --noise-bands {bands} --json".split()
+    figures = json.loads(subprocess.check_output([sys.executable, *arguments]))["banded"]
     return figures["error"] / figures["independent_error"]
 
 
