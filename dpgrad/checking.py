@@ -12,8 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dpgrad import kernels, marks, trees
+from dpgrad import kernels, trees
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import watch
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator, lengths
 from dpgrad.grad_sample.inputs import Inputs
 from dpgrad.grad_sample.module import tracker_in
@@ -83,7 +84,7 @@ def check(
     done on a copy of the model, in float64 if it allows that, and with dropout off. `batch_first` and
     `loss_reduction` default to those of a `GradSampleModule`, and otherwise to True and "mean".
     """
-    first, reduction, batch = True, "mean", marks.unmarked(batch)
+    first, reduction = True, "mean"
     if isinstance(model, GradSampleModule):
         first, reduction = tracker_in(model).inputs.dim == 0, tracker_in(model).loss_reduction
     while isinstance(model, (GradSampleModule, DistributedDataParallel)):
@@ -95,6 +96,7 @@ def check(
     result = CheckResult(problems=[str(error) for error in ModuleValidator.validate(model)])
     if result.ok:
         with restoring(model, next(model.parameters()).device), torch.enable_grad():
+            batch = _without_traces(batch)
             trial = _Trial(model, loss_fn, batch, first if batch_first is None else batch_first)
             try:
                 trial.measure(result, loss_reduction or reduction)
@@ -104,6 +106,14 @@ def check(
     if verbose:
         print(result)
     return result
+
+
+def _without_traces(batch: Any) -> Any:
+    """A batch of the private loader is not being trained on here."""
+    with watch.paused():
+        return trees.with_tensors(
+            lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), batch
+        )
 
 
 class _Trial:
@@ -207,7 +217,7 @@ class _Trial:
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound
         result.error = float((found - expected).norm() / expected.norm().clamp(min=bound))
-        if not (result.error <= tolerance and result.sensitivity <= 1.01 + tolerance):
+        if not (result.error <= tolerance and result.sensitivity <= 1 + tolerance):
             result.problems.append(
                 f"As written, the loss is not a {reduction} of per-record terms, so one record changes the "
                 "others' gradients. A mean over all tokens, class weights, and contrastive or other "

@@ -17,6 +17,7 @@ from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import Goal
+from dpgrad.accounting.base import supposing
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
@@ -30,7 +31,8 @@ from dpgrad.provenance.weights import hashes_of
 from dpgrad.training import accelerated, banding, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
-from dpgrad.training.optimizer import DPOptimizer, FromEngine, plain_optimizer, run_behind
+from dpgrad.training.optimizer import DPOptimizer, FromEngine, give_loader, plain_optimizer, run_behind
+from dpgrad.training.record_order import RecordOrder
 from dpgrad.training.records import sampling_for
 
 _DENSE_MODES = ("hooks", "functorch", "ew")
@@ -83,6 +85,7 @@ class PrivacyEngine:
         defer_reduction: bool = False,
         user_ids: Any = None,
         max_records_per_user: int | None = None,
+        trust_loss: bool = False,
         **adaptive: float,
     ) -> tuple[Any, ...]:
         """Return the model, the optimizer and the loader to train with, in the usual loop.
@@ -93,6 +96,9 @@ class PrivacyEngine:
 
         With `user_ids`, one for each item of the data set, the guarantee is for users. The batch size then
         counts users, and the mean gradient of at most `max_records_per_user` of each one's is clipped as one.
+
+        A plain loop's step is refused unless it is shown to be sound. With `trust_loss`, you vouch for one that
+        cannot be followed, and the report says so. `optimizer.updates` needs no such word.
         """
         if "noise_bands" in adaptive:
             raise TypeError(
@@ -137,6 +143,7 @@ class PrivacyEngine:
                 strategy=strategy,
                 max_held_bytes=max_held_bytes,
                 defer_reduction=defer_reduction,
+                trust_loss=trust_loss,
                 _engine=FromEngine(self._ledger, sampling, cut.limit, model),
                 **adaptive,
             )
@@ -149,6 +156,8 @@ class PrivacyEngine:
         pretrained.forget_adapter_reports(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
         loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), weakref.ref(run.tracker.topology))
+        give_loader(private, loader)
+        run.supply.require_same_records = RecordOrder(data_loader.dataset, run.supply).require
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
         return model if wrap_model else Hooks(model), private, *ghosts, loader
 
@@ -222,13 +231,23 @@ class PrivacyEngine:
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
         if require_count("group_size", group_size) == 1:
-            epsilon = self.accountant.get_epsilon(delta)
+            epsilon = self._certain.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
-            epsilon = group_epsilon(self.accountant.history, delta, group_size, self._ledger.noise_bands)
+            epsilon = group_epsilon(self._certain.history, delta, group_size, self._ledger.noise_bands)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
             self._doubts_in_unit(setup)
         return epsilon
+
+    @property
+    def _certain(self) -> IAccountant:
+        """The accountant, with no noise for a step that is yet to be confirmed."""
+        name = self._ledger.unconfirmed
+        return (
+            self.accountant
+            if name is None
+            else supposing(self.accountant, self._ledger.history_without_noise(name))
+        )
 
     def account_for(
         self, report: str | os.PathLike[str] | Mapping[str, Any], *, disjoint_data: bool = False
@@ -273,7 +292,7 @@ class PrivacyEngine:
         setup = setup.after(None) if self._ledger.foreign_steps else setup
         setup = dataclasses.replace(setup, noise_bands=self._ledger.noise_bands)
         report = privacy_report(
-            self.accountant,
+            self._certain,
             delta,
             unit=unit,
             budget=budget,

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import operator
+import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 BatchNorm = _BatchNorm
@@ -79,7 +81,10 @@ def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
 @functools.lru_cache(16)
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of `torch.nn.functional` that skips its own override check, so its inner calls show."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    scope = {
+        **function.__globals__,
+        **dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False),
+    }
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
 
 
@@ -203,13 +208,111 @@ def leave_out_of_pickles(tensor: Tensor, name: str) -> Callable[[], object]:
     return lambda: attributes.pop("__getstate__", None)
 
 
-def admit_to_compiled_code(cls: type[Tensor]) -> None:
-    """A compiled function's first call fails on a tensor of any class that torch has not listed."""
-    from torch._functorch._aot_autograd import runtime_wrappers
+def put_modes(function_mode: Any, dispatch_mode: Any, *, on: bool) -> None:
+    """Put the two at the bottom of this thread's stacks, or take them out. A default device stays lowest."""
+    functions = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    functions = [mode for mode in reversed(functions) if mode is not function_mode]
+    lowest = bool(functions) and isinstance(functions[0], DeviceContext)
+    for mode in (*functions[:lowest], *[function_mode] * on, *functions[lowest:]):
+        torch._C._push_on_torch_function_stack(mode)
+    _put_dispatch_mode(dispatch_mode, on=on)
 
-    listed = vars(runtime_wrappers).get("HANDLED_TYPES")
-    if listed is not None and cls not in listed:
-        vars(runtime_wrappers)["HANDLED_TYPES"] = (*listed, cls)
+
+def _put_dispatch_mode(own: Any, *, on: bool) -> bool:
+    """The result says whether it was on."""
+    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    for mode in (*[own] * on, *(mode for mode in reversed(modes) if mode is not own)):
+        torch._C._push_on_torch_dispatch_stack(mode)
+    return any(mode is own for mode in modes)
+
+
+@contextlib.contextmanager
+def without_mode(dispatch_mode: Any) -> Iterator[None]:
+    was_on = _put_dispatch_mode(dispatch_mode, on=False)
+    try:
+        yield
+    finally:
+        _put_dispatch_mode(dispatch_mode, on=was_on)
+
+
+def run_compiled_code_eagerly() -> Callable[[], None]:
+    """Until the result is called. The public `set_stance` may not be called from inside compiled code."""
+    from torch._dynamo import eval_frame
+
+    earlier, eval_frame._stance = eval_frame._stance, eval_frame.DynamoStance("force_eager")
+    own = eval_frame._stance
+    return lambda: setattr(
+        eval_frame, "_stance", earlier if eval_frame._stance is own else eval_frame._stance
+    )
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    undo = run_compiled_code_eagerly()
+    try:
+        yield
+    finally:
+        undo()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` made it, or its own `compile` was called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def keywords_of_running_call() -> dict[str, Any]:
+    """For a global forward pre-hook, which torch gives only the positional arguments."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__") != nn.Module.__module__:
+        frame = frame.f_back
+    return dict(frame.f_locals["kwargs"])
+
+
+def forward_hooks(module: nn.Module) -> tuple[Sized, Sized]:
+    """The module's live tables of forward hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    hooks = parameter._backward_hooks, getattr(parameter, "_post_accumulate_grad_hooks", None)
+    return [hook for table in hooks if table for hook in table.values()]
+
+
+def autograd_nodes_so_far() -> int:
+    """How many this thread has made."""
+    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def is_operator(func: Any) -> bool:
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is one of the wrappers of `torch.vmap` and `torch.func`."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def recover(units: Sequence[Any]) -> None:
+    """After an exception in a pass, make FSDP2's units ready for the next. torch 2.11 has no call for that."""
+    for unit in units:
+        state = unit._get_fsdp_state()
+        if hasattr(unit, "reset_iter_state"):
+            unit.reset_iter_state() if state._is_root else None
+            continue
+        state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        state._training_state = type(state._training_state).IDLE
+        if (group := state._fsdp_param_group) is not None:
+            group._training_state = state._training_state
+            group._post_forward_indices.clear()
+        unit.reshard()
+
+
+def mersenne_state(words: Any) -> Tensor:
+    """A state for a CPU's generator, from 624 words of 32 bits. `manual_seed` takes only one such word."""
+    with real_tensors():
+        state = torch.Generator().manual_seed(0).get_state()
+        state.numpy()[24 : 24 + 8 * 624].view("uint64")[:] = words
+    return state
 
 
 def let_compiled_backward_repeat() -> None:
@@ -217,11 +320,6 @@ def let_compiled_backward_repeat() -> None:
     from torch._functorch import config
 
     config.donated_buffer = False
-
-
-def is_view_of(tensor: Tensor, other: Tensor) -> bool:
-    """Whether the two share their storage."""
-    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -98,3 +98,11 @@ def with_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
     return mapped(convert, tree)
+
+
+def pinned(tree: Any) -> Any:
+    """In page-locked memory, as far as it knows how."""
+    if hasattr(tree, "pin_memory"):
+        return tree.pin_memory()
+    parts = children(tree) or {}
+    return changed(tree, {key: new for key, old in parts.items() if (new := pinned(old)) is not old})

@@ -34,9 +34,9 @@ _BANDED = (
     "can draw a given {unit}."
 )
 _LOSS = {
-    True: "Checked: every step followed the records to the loss, which was a sum of per-record terms.",
-    False: "Not checked: the records could not be followed to the loss in every step. The guarantee holds "
-    "only if it was a sum of per-record terms.",
+    True: "Checked: in every step, the loss was shown to be a sum of per-record terms, or ran on one unit at a time.",
+    False: "Not checked: for some steps the caller vouched for the loss (trust_loss), or an older dpgrad could not "
+    "follow it. The guarantee holds only if it was a sum of per-record terms.",
 }
 _OTHER_DATA = (
     "Anyone who was also in the earlier private training that other_data lists. That nobody was is the "
@@ -169,7 +169,7 @@ def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
         "Other uses of the same data that are not in the history, such as tuning, evaluation, "
         "preprocessing or building a vocabulary.",
         "The data on which the starting weights were trained.",
-        "A branch in the training code, or a value from outside torch, that depends on other records."
+        "Code inside the model or the data set that keeps records, and schedules that go by figures without noise."
         if loss_checked
         else "A loss, written outside the model, in which one record's term depends on other records.",
         "Anyone who knows the random seed or which records were drawn, or who can watch the machine.",

@@ -93,8 +93,8 @@ class DPDataLoader(PrivateLoader):
 
 def _without_padding(loader: PrivateLoader, dim: int) -> Iterator[tuple[Any, bool]]:
     """Each batch, and whether it ends its draw. No engine would give a padding row its weight of 0."""
-    for batch, microbatch in collated(loader):
-        yield batch if microbatch.real else _emptied(batch, dim), microbatch.last
+    for made, microbatch in collated(loader):
+        yield made.batch if microbatch.real else _emptied(made.batch, dim), microbatch.last
 
 
 def _emptied(batch: Any, dim: int) -> Any:

@@ -4,6 +4,7 @@ They travel on gloo connections of their own. So ranks that are out of step cann
 the model's collectives, and a job that has only NCCL takes the same path as one on CPUs.
 """
 
+import datetime
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -39,8 +40,11 @@ class Hosts:
         """Its messages have tags of their own, and so are never taken for those of `extremes`."""
         return value if self.alone else self.extremes([value], first_tag=64)[0][1]
 
-    def extremes(self, values: Sequence[float], first_tag: int = 0) -> list[tuple[float, float]]:
-        """Each value's lowest and highest over all ranks, in log2(ranks) exchanges."""
+    def extremes(
+        self, values: Sequence[float], first_tag: int = 0, seconds: float | None = None
+    ) -> list[tuple[float, float]]:
+        """Each value's lowest and highest over all ranks, in log2(ranks) exchanges. It waits `seconds` at most."""
+        limit = [] if seconds is None else [datetime.timedelta(seconds=seconds)]
         highest = np.array([values, [-value for value in values]], dtype=np.float64)
         theirs = np.empty_like(highest)
         with torch_private.real_tensors():
@@ -50,8 +54,8 @@ class Hosts:
                     tag = first_tag + turn
                     receiving = link.recv([torch.from_numpy(theirs)], (rank - 2**turn) % ranks, tag)
                     sending = link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, tag)
-                    sending.wait()
-                    receiving.wait()
+                    sending.wait(*limit)
+                    receiving.wait(*limit)
                     self._recent.append((sending, receiving))
                     np.maximum(highest, theirs, out=highest)
         return list(zip((-highest[1]).tolist(), highest[0].tolist(), strict=True))

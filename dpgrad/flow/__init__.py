@@ -5,12 +5,24 @@ A followed tensor has a `Trace`, which says for each of its entries whose it is.
 shows them. When backward starts, `verdict.py` asks whether the loss is still a sum of per-record terms, and
 `weights.py` whether each record's weight in it is free of the others.
 
-An operator without a rule loses the records. That is reported, and never refused.
+An operator without a rule loses the records, and nothing is shown of a loss that depends on its result.
+`watch.py` shows them the user's code, and `recipes.py` has the rule for values that leave torch.
 """
 
-from dpgrad.flow.calls import followed
+from dpgrad.flow import watch
 from dpgrad.flow.follower import Follower
-from dpgrad.flow.scope import Memory, Scope
+from dpgrad.flow.scope import Memory, Program, Scope, Verdict
 from dpgrad.flow.trace import Trace, aliased, set_trace, trace_of
 
-__all__ = ["Follower", "Memory", "Scope", "Trace", "aliased", "followed", "set_trace", "trace_of"]
+__all__ = [
+    "Follower",
+    "Memory",
+    "Program",
+    "Scope",
+    "Trace",
+    "Verdict",
+    "aliased",
+    "set_trace",
+    "trace_of",
+    "watch",
+]

@@ -105,8 +105,7 @@ def _as_terms(op: Operation, value: Any) -> Terms:
     by_size, pooled = place[1:] in scope.size_reads, any(t.worst == TOTAL for t in op.traces.values())
     if by_size and pooled and not isinstance(value, Tensor) and value == scope.rows > 4:
         return (Term(1),)  # As in `loss * len(x)`. A smaller number could be anything.
-    watched = bool(by_size or scope.spilled) and pooled
-    return (Term(0, ((Factor(value, place, watched, op.suspects.get(id(value))), 1),)),)
+    return (Term(0, ((Factor(value, place, by_size and pooled), 1),)),)
 
 
 @rule_for("where masked_fill")

@@ -1,111 +1,103 @@
-"""A call of one of torch's functions on followed tensors, outside the model."""
+"""A call of one of torch's functions outside the model, while the records are watched."""
 
 import contextlib
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.flow import mean_losses, places, verdict, weights
+from dpgrad.flow import constants, learners, mean_losses, places, verdict, weights
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import Follower, tensors_in
 from dpgrad.flow.owners import LOST, TOTAL
-from dpgrad.flow.scope import Escape, Verdict
-from dpgrad.flow.trace import Cause, Trace, set_trace, trace_of
+from dpgrad.flow.recipes import Note, uses_behind
+from dpgrad.flow.scope import Scope, Verdict
+from dpgrad.flow.trace import Cause, Past, Trace, note_of, set_note, set_trace, trace_of
 
-_SIZES = {"shape", "size", "__len__", "numel", "nelement"}
-_NUMBERS = {"item", "__int__", "__float__", "__index__"}
-_ARRAYS = {"tolist", "numpy", "__array__", "__dlpack__"}
 # The getters whose results hold the tensor's own values.
 VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
-_PASSIVE = {"grad", "dim", "is_floating_point", "__repr__", "__format__"}
-_MOST_ESCAPES = 64
+_PASSIVE = {"dim", "is_floating_point", "stride", "is_contiguous", "_set_grad_enabled", "__hash__"}
+_PRINTING = {"__repr__", "__format__"}
 
 
-def followed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`func(*args, **kwargs)`, with traces on what it makes or changes."""
+def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`func(*args, **kwargs)`, with traces and notes on what it makes or changes. `follower` is on."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         getter, name = name == "__get__", getattr(func.__self__, "__name__", "")
         if not getter and name == "data":
-            set_trace(args[0], trace_of(args[1]))
-        if not getter or name not in VIEWS | _SIZES:
+            _like(args[0], args[1])
+        if getter and name == "grad" and (gradient := func(*args)) is not None and trace_of(args[0]):
+            return _like(gradient, args[0])
+        if not getter or not (name in VIEWS or name == "shape"):
             return func(*args, **kwargs)
     # In backward, only what a checkpoint computes again belongs to the loss.
-    if name in _PASSIVE or (
-        torch_private.in_backward() and (name == "backward" or not torch.is_grad_enabled())
-    ):
+    if name in _PASSIVE or (torch_private.in_backward() and not torch.is_grad_enabled()):
         return func(*args, **kwargs)
-    if name == "register_hook":
-        return func(args[0], _watched(*args[1:], *kwargs.values(), trace=trace_of(args[0])))
-    if name == "backward":
-        return _backward(func, args, kwargs)
-    if name in _SIZES or name in _NUMBERS or name in _ARRAYS or name == "__bool__":
+    if name in constants.SIZES:
         result = func(*args, **kwargs)
         if args and (trace := trace_of(args[0])) is not None:
-            _note_leaving(name, trace, result)
+            with torch_private.without_torch_function():
+                constants.note_size(trace, args[0], name, (*args[1:], *kwargs.values()))
         return result
-    _note_plain_tensors(name, tensors_in((*args, *kwargs.values())), kwargs)
-    if func in mean_losses.FUNCTIONS and (loss := _mean_loss(func, args, kwargs)) is not None:
-        return loss
-    given = (*args, *kwargs.values())
-    if name == "new_tensor" and isinstance(given[1], Tensor):  # It copies without an operator.
-        set_trace(made := func(*args, **kwargs), trace_of(given[1]))
-        return made
-    with Follower(name, [value for value in given if type(value) in (int, float, Tensor)]):
+    if name in constants.VALUES or name in _PRINTING:
+        return _leaving(func, name, args, kwargs)
+    if name == "register_hook":
+        return func(args[0], _watched(*args[1:], *kwargs.values(), trace=trace_of(args[0])))
+    if name == "__deepcopy__":
+        with torch_private.without_dispatch_modes():
+            return _like(copy.deepcopy(*args), args[0])
+    with follower.calling(name, (*args, *kwargs.values())) as note:
+        result = _mean_loss(func, args, kwargs) if func in mean_losses.FUNCTIONS else None
+        result = func(*args, **kwargs) if result is None else result
+    if note is not None and (scope := follower.scope_for(map(trace_of, tensors_in((result, *args))))):
+        with torch_private.without_torch_function():
+            made = tensors_in([args[0] if name == "__setitem__" else result])
+            if note.parents or places.calling_frame() is places.users_frame():
+                note.uses += constants.uses_of(scope, func, name, (args, kwargs), made, follower.foreign)
+            for tensor in made:  # A subclass, `vmap` or a mean loss may have wrapped what the operators gave.
+                if type(tensor) is not torch.nn.Parameter and note_of(tensor) is None and note.parents:
+                    set_note(tensor, note)
+        scope.recomputes |= not torch_private.is_plain_autograd()
+    return result
+
+
+def _like(tensor: Tensor, source: Tensor) -> Tensor:
+    set_trace(tensor, trace_of(source))
+    set_note(tensor, note_of(source))
+    return tensor
+
+
+def _leaving(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    traced = [(trace, tensor) for tensor in tensors_in(args) if (trace := trace_of(tensor))]
+    if not traced:
         return func(*args, **kwargs)
-
-
-def _note_leaving(name: str, trace: Trace, result: Any) -> None:
-    scope, place = trace.scope, places.here(name)
-    if name in _SIZES:
-        scope.size_reads.add(place[1:])
-    elif name == "__bool__":
-        if not trace.is_clean:
-            scope.branch(place, result)
-    elif type(result) in (int, float) and trace.worst != LOST:
-        if not trace.is_clean and len(scope.escapes) < _MOST_ESCAPES:
-            from_ranks = trace.cause is not None and trace.cause.kind == "ranks"
-            scope.escapes.append(Escape(result, place, from_ranks=from_ranks))
-        elif scope.rows == 1 < scope.ranks and len(scope.own_figures) < _MOST_ESCAPES:
-            scope.own_figures.append(Escape(result, place))
-    else:
-        scope.spilled = scope.spilled or place
-        if name == "tolist" and trace.owners.ndim == 1 and all(type(item) is int for item in result):
-            scope.escapes += [Escape(sum(result), place, "count")][: _MOST_ESCAPES - len(scope.escapes)]
+    with torch_private.without_dispatch_modes():
+        result = func(*args, **kwargs)
+        with torch_private.without_torch_function():
+            for trace, tensor in traced if name not in _PRINTING else ():
+                constants.note_value(trace, tensor, name, result)
+    return result
 
 
 def _watched(hook: Any, *, trace: Trace | None) -> Any:
     """No rule sees what a hook does to a gradient."""
+    if trace is None:
+        return hook
     place = places.here("register_hook")
 
     def watching(gradient: Tensor) -> Any:
+        version = gradient is not None and torch_private.version(gradient)
         changed = hook(gradient)
-        if changed is not None and changed is not gradient and trace and trace.scope.running:
-            trace.scope.running = trace.scope.running._replace(doubt=f"{place} changes a gradient")
+        written = gradient is not None and torch_private.version(gradient) != version
+        if written or (changed is not None and changed is not gradient):
+            trace.scope.doubt = f"{place} changes a gradient"
         return changed
 
     return watching
-
-
-def _note_plain_tensors(name: str, tensors: list[Tensor], kwargs: dict[str, Any]) -> None:
-    """Once the records' values have left torch, a plain tensor in the loss may be any function of them.
-
-    Class weights are suspect even after a count was read, because they are often made from the batch's.
-    """
-    live = next((trace for t in tensors if t.requires_grad and (trace := trace_of(t))), None)
-    if live is None:
-        return
-    scope, left = live.scope, live.scope.spilled
-    suspects = [tensor for tensor in tensors[name == "__setitem__" :] if tensor.ndim] if left else []
-    counts = [
-        escape.place for escape in scope.escapes if not escape.kind and float(escape.value).is_integer()
-    ]
-    if counts and not left:
-        left, suspects = counts[0], tensors_in(kwargs.get(key) for key in ("weight", "pos_weight"))
-    if any(trace_of(tensor) is None for tensor in suspects):
-        scope.doubt = f"{places.here(name)} takes a plain tensor, after the records left torch in {left}"
 
 
 def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -121,37 +113,117 @@ def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         memory.note(("partial", place), arrangement is None)
     if arrangement is None or memory.recall(("partial", place)):
         return None
-    parts = [
-        trace_of(arguments[key]) for key in ("input", "target", "weight") if arguments.get(key) is not None
-    ]
-    loss = mean_losses.per_record(func, arguments, scope.rows, arrangement, memory)
+    given = [arguments[key] for key in ("input", "target", "weight") if arguments.get(key) is not None]
+    parts, past = [trace_of(tensor) for tensor in given], Past.NOTHING
+    loss = mean_losses.per_record(func, arguments, scope.rows, arrangement)
+    for part in filter(None, parts):
+        past |= part.past
     worst = min((part for part in parts if part), key=lambda part: part.worst)
-    if not worst.is_clean:
-        code = LOST if worst.worst == LOST else own.COUPLED
-        cause = worst.cause
-        if cause is not None and worst.worst == TOTAL:
-            cause = Cause(place, cause.place, cause.kind if cause.kind == "ranks" else "")
-        set_trace(loss, Trace(scope, own.everywhere(code, 0), cause=cause))
-    elif parts[0] is None or any(part.scope is not scope for part in parts if part):
-        set_trace(loss, Trace(scope, own.everywhere(LOST, 0), cause=Cause(place)))
-    else:
-        terms = weights.pooled(weights.UNIT, place, mean=True)
-        set_trace(loss, Trace(scope, own.everywhere(TOTAL if scope.rows > 1 else 0, 0), terms, Cause(place)))
+    terms, code, cause = (
+        weights.pooled(weights.UNIT, place, mean=True),
+        TOTAL * (scope.rows > 1),
+        Cause(place),
+    )
+    if any(part.scope is not scope for part in parts if part):
+        code, cause = own.COUPLED, Cause(place, kind="batches")
+    elif not worst.is_clean and worst.cause is not None:
+        code, cause = LOST if worst.worst == LOST else own.COUPLED, worst.cause
+        if worst.worst == TOTAL:
+            cause = Cause(place, cause.place, cause.kind if cause.is_foreign else "")
+    elif parts[0] is None:
+        code = LOST
+    set_trace(loss, Trace(scope, own.everywhere(code, 0), terms, cause, past=past))
     return loss
 
 
-def _backward(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Each scope holds the verdict on its loss while backward runs, for the model's outputs to ask."""
+def backward(
+    follower: Follower,
+    running: Callable[[bool], contextlib.AbstractContextManager[Any]],
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    """Each scope holds the verdict on its loss while backward runs, for the model's outputs to ask.
+
+    It runs inside `running(watched)`.
+    """
     losses, start = tensors_in(args[:1]), places.here("backward")
-    given = args[1] if len(args) > 1 else kwargs.get("gradient", kwargs.get("grad_tensors"))
+    name = "gradient" if func is Tensor.backward else "grad_tensors"
+    given = args[1] if len(args) > 1 else kwargs.get(name)
     seeds = list(given) if isinstance(given, (list, tuple)) else [given] * len(losses)
+    outside: list[Tensor] = []
     with contextlib.ExitStack() as stack:
+        scope = None
         for loss, seed in zip(losses, seeds, strict=False):
-            with Follower("backward"), torch.no_grad():
-                trace = trace_of(loss if seed is None else (loss * seed).sum())
-            if trace is not None and trace.scope.memory is not None:
-                scope, found = trace.scope, verdict.on(loss, trace, start)
-                earlier = scope.running or Verdict()
-                scope.running = Verdict(earlier.refusal or found.refusal, earlier.doubt or found.doubt)
+            with follower.calling("backward", ()), torch.no_grad():
+                whole = loss if seed is None else (loss * seed).sum()
+            if (trace := trace_of(whole)) is None:
+                continue
+            scope, leaves = trace.scope, learners.leaves_behind(loss)
+            outside += leaves * (Past.RECORDS in trace.past)
+            if scope.memory is not None:
+                _judge(scope, loss, trace, note_of(whole), start)
                 stack.callback(setattr, scope, "running", None)
-        return func(*args, **kwargs)
+        if (
+            scope is not None
+            and len(losses) == 1
+            and given is None
+            and (seed := _boost(scope, losses[0], leaves))
+        ):
+            args, kwargs = args[:1], {**kwargs, name: seed[0]}
+        with running(scope is not None and scope.recomputes):
+            result = func(*args, **kwargs)
+    if scope is not None:
+        learners.note(outside, scope, start)
+    return result
+
+
+def _judge(scope: Scope, loss: Tensor, trace: Trace, note: Note | None, start: places.Place) -> None:
+    with torch_private.without_dispatch_modes():
+        scope.running = (scope.running or Verdict()).joined(verdict.on(loss, trace, start))
+    scope.uses, scope.from_records = uses_behind(note), Past.RECORDS in trace.past
+
+
+def _boost(scope: Scope, loss: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    """The gradient to start from, if not 1.
+
+    In 16 bits, a weight of 1 / rows rounds in another way for each number of rows, so one record would move
+    all the others' gradients. The first backward pass settles it, as they all have one scale.
+    """
+    if scope.boosted is None:
+        scope.boosted = 1.0
+        if scope.boost and not leaves:
+            rounded = torch.tensor(float(scope.boost), dtype=loss.dtype, device="cpu")
+            scope.boosted = scope.boost * float(rounded / scope.boost)
+        else:
+            scope.boost = None
+    return [torch.full_like(loss, scope.boost)] if scope.boost else []
+
+
+def gradients(
+    unwatched: Callable[[], contextlib.AbstractContextManager[Any]],
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
+    """`torch.autograd.grad`. In a sum of per-record terms, each row's gradient is its record's."""
+    outputs, inputs = tensors_in(args[:1]), tensors_in(args[1:2] or [kwargs.get("inputs")])
+    trace = min(filter(None, map(trace_of, outputs)), key=lambda trace: trace.worst, default=None)
+    with unwatched():
+        found = func(*args, **kwargs)
+        note = Note(parents=filter(None, map(note_of, outputs)))
+        for source, gradient in zip(inputs, found, strict=False) if trace else ():
+            if gradient is not None and trace is not None:
+                set_trace(gradient, _of_gradient(trace, source))
+                set_note(gradient, note)
+    return found
+
+
+def _of_gradient(loss: Trace, source: Tensor) -> Trace:
+    scope = loss.scope
+    if loss.worst >= TOTAL and (trace := trace_of(source)):
+        return trace
+    if loss.worst >= TOTAL and source.shape[:1] == (scope.rows,):
+        return Trace(scope, own.along(range(scope.rows), source.shape, 0), past=loss.past)
+    code = min(loss.worst, LOST) if scope.rows > 1 else 0
+    return Trace(scope, own.everywhere(code, source.ndim), cause=loss.cause, past=loss.past)

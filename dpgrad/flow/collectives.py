@@ -17,7 +17,7 @@ def received(op: Operation) -> list[Trace | None]:
     if ranks == 1 and op.name in _IN_PLACE:  # Any other rank has the same records.
         return before
     if not 1 < ranks == dist.get_world_size():  # Its group may be one of tensor parallelism.
-        return [op.lost(out.ndim) for out in op.outputs]
+        return sent(op)
     found: list[Trace | None] = []
     for out, old in zip(op.outputs, before, strict=True):
         if old is not None and old.worst < TOTAL and out.requires_grad:
@@ -29,6 +29,12 @@ def received(op: Operation) -> list[Trace | None]:
 
 
 def sent(op: Operation) -> list[Trace | None]:
-    """What comes back for it is a plain tensor."""
-    op.scope.spilled = op.scope.spilled or op.place()
-    return [op.trace(out) or op.lost(out.ndim) for out in op.outputs]
+    """What comes back for it may hold any rank's records."""
+    op.scope.leave(op.place(), {})
+    if op.scope.ranks == 1:
+        return [op.trace(out) or op.lost(out.ndim) for out in op.outputs]
+    op.scope.from_others, cause = op.place(), Cause(op.place(), kind="ranks")
+    return [
+        op.trace(out) if op.name == "send" else Trace(op.scope, own.everywhere(TOTAL, out.ndim), UNIT, cause)
+        for out in op.outputs
+    ]

@@ -1,5 +1,6 @@
 """Shows each of torch's operators to its rule, and keeps the results' traces."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,16 +11,15 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private
-from dpgrad.flow import arithmetic, collectives, escapes, moves, places
+from dpgrad.flow import arithmetic, collectives, constants, moves, places
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
-from dpgrad.flow.owners import COUPLED, LOST, TOTAL
+from dpgrad.flow.owners import COUPLED, LOST
 from dpgrad.flow.places import Place
+from dpgrad.flow.recipes import Note
 from dpgrad.flow.scope import Scope
-from dpgrad.flow.trace import Cause, Past, Trace, set_trace, trace_of, write
+from dpgrad.flow.trace import Cause, Past, Trace, note_of, set_note, set_trace, trace_of, write
 
-# A plain tensor with a longer history than this is taken to come from the model.
-_LONGEST_HISTORY = 32
 # How loops find lengths and positions in a mask, or in ids.
 _LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
 
@@ -30,6 +30,7 @@ class _Operator(NamedTuple):
     written: list[str]
     rule: Rule | None
     computes: bool = False  # Whether an entry of its result may come from several, of one argument.
+    draws: bool = False
 
 
 @functools.lru_cache(4096)
@@ -48,102 +49,135 @@ def _operator(func: Any) -> _Operator:
         name in ("unfold", "sort", "as_strided")
         or getattr(rule, "__module__", moves.__name__) != moves.__name__
     )
-    return _Operator(name, parameters, [] if torch.Tag.inplace_view in func.tags else written, rule, computes)
+    written = [] if torch.Tag.inplace_view in func.tags else written
+    return _Operator(
+        name, parameters, written, rule, computes, torch.Tag.nondeterministic_seeded in func.tags
+    )
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
-    """`asked` is the function that the user called, and `plain` has its numbers and tensors.
+    """While any scope is `open`, it also notes how each tensor was made, and makes random draws secret."""
 
-    Inside a model, a plain tensor with a gradient comes from parameters. Outside, it may be a lost output.
-    """
-
-    def __init__(self, asked: str = "", plain: Sequence[Any] = (), *, inside: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.asked, self.plain, self.inside = asked, plain, inside
-        numbers = [value for value in plain if not isinstance(value, Tensor)]
+        self.open: Iterable[Scope] = ()
+        self.foreign: list[Tensor] = []  # The running call's arguments that were made unwatched.
+        self._asked, self._literals = "", list[Any]()
+        self._note: Note | None = None
+
+    @property
+    def scope(self) -> Scope | None:
+        """The batch that is being worked on, for a call that takes none of its tensors."""
+        newest = max(self.open, key=_number, default=None)
+        own = (scope for scope in self.open if newest and scope.program is newest.program)
+        return max(own, key=lambda s: (s.memory is not None, s.left is not None, s.number), default=None)
+
+    def scope_for(self, traces: Iterable[Trace | None]) -> Scope | None:
+        scopes = (trace.scope for trace in traces if trace and not trace.scope.done)
+        return (max(scopes, key=_number, default=None) or self.scope) if self.open else None
+
+    @contextlib.contextmanager
+    def calling(self, name: str, given: Sequence[Any]) -> Iterator[Note | None]:
+        """The operators meanwhile are those of one function that the user called."""
+        earlier = self._asked, self._literals, self._note
+        numbers = [value for value in given if type(value) in (int, float)]
         frame = places.users_frame() if numbers else None
-        self.literals = [number for number in numbers if frame and places.is_literal(number, frame)]
+        self._asked, self._literals = name, [n for n in numbers if frame and places.is_operand(n, frame)]
+        self._note = Note() if self.open else None
+        foreign = [t for t in tensors_in(given) if not (note_of(t) or trace_of(t))] if self.open else []
+        try:
+            yield self._note
+        finally:
+            self._asked, self._literals, self._note, self.foreign = *earlier, foreign
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not torch_private.is_operator(func) or (
+            torch_private.in_backward() and self.open and not torch.is_grad_enabled()
+        ):
+            return func(*args, **kwargs)
         with torch_private.without_torch_function():
-            tensors = tensors_in((*args, *kwargs.values()))
+            operator, tensors = _operator(func), tensors_in((*args, *kwargs.values()))
             traces = {id(tensor): trace for tensor in tensors if (trace := trace_of(tensor))}
-            result = func(*args, **kwargs)
-            if traces:
-                self._follow(_operator(func), args, kwargs, tensors, traces, result)
+            current = self.scope_for(traces.values())
+            if current is not None and operator.draws and (traces or _goes_by_row(args, current.rows)):
+                with current.program.chance("operator"):
+                    result = func(*args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
+            if current is not None:
+                self._add_unseen(current, func, tensors, traces)
+            if traces or current is not None:
+                arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
+                written = tensors_in(arguments[name] for name in operator.written)
+                outputs = tensors_in([result]) or written
+                if current is not None:
+                    self._note_outputs(current, operator.name, tensors, outputs, written)
+                if traces and outputs:
+                    self._follow(operator, arguments, traces, outputs, written)
         return result
 
-    def _follow(
-        self, operator: _Operator, args: Any, kwargs: Any, tensors: list[Tensor], traces: Any, result: Any
+    def _add_unseen(self, scope: Scope, func: Any, tensors: list[Tensor], traces: dict[int, Trace]) -> None:
+        """Give a trace to each argument that has none, but may depend on the records."""
+        if func.namespace == "c10d" and scope.left is not None and scope.ranks > 1:
+            scope.from_others = scope.from_others or places.here(self._asked or "a collective")
+        for tensor in tensors if scope.memory is not None else ():
+            if type(tensor) is Tensor and tensor.grad_fn and id(tensor) not in traces and not note_of(tensor):
+                cause = Cause(Place("a tensor that the model did not return", "", 0))
+                traces[id(tensor)] = Trace(scope, own.everywhere(LOST, tensor.ndim), cause=cause)
+
+    def _note_outputs(
+        self, scope: Scope, name: str, tensors: list[Tensor], outputs: list[Tensor], written: list[Tensor]
     ) -> None:
-        arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
-        written = tensors_in(arguments[name] for name in operator.written)
-        outputs = tensors_in([result]) or written
-        if not outputs:
-            return
+        note = self._note or Note()
+        note.parents += [parent for t in tensors if (parent := note_of(t)) is not None and parent is not note]
+        if name == "lift_fresh" and outputs and (not self._asked or self._asked in constants.TAKE_DATA):
+            note.uses.append(constants.use_of_data(scope, outputs[0]))
+        for tensor in outputs:
+            if not isinstance(tensor, torch.nn.Parameter):
+                set_note(tensor, note)
+        for tensor in written:
+            if (base := torch_private.base_of(tensor)) is not None and not isinstance(
+                base, torch.nn.Parameter
+            ):
+                set_note(base, Note(parents=filter(None, (note, note_of(base)))))
+
+    def _follow(
+        self, operator: _Operator, arguments: Any, traces: Any, outputs: list[Tensor], written: list[Tensor]
+    ) -> None:
         if "out" in operator.written:
             traces.pop(id(arguments.pop("out")), None)
-        scope = _scope_of(traces.values())
-        op = Operation(operator.name, self.asked, arguments, outputs, traces, scope, self.literals)
-        if scope is not None:
-            self._add_strangers(op, tensors)
+        scope: Any = max((trace.scope for trace in traces.values()), key=_number, default=None)
+        op = Operation(operator.name, self._asked, arguments, outputs, traces, scope, self._literals)
+        for key, trace in list(traces.items()):
+            if trace.scope is not scope:
+                cause = (
+                    trace.cause
+                    if trace.cause and trace.cause.is_foreign
+                    else Cause(op.place(), kind="batches")
+                )
+                traces[key] = Trace(scope, own.everywhere(COUPLED, trace.owners.ndim), cause=cause)
         for output, trace in zip(outputs, _by_rule(operator.rule, op), strict=True):
-            if op.doubt and trace is not None and trace.worst != COUPLED:
-                trace = _lost(scope, output, op.doubt)
             trace = trace and _with_past(op, trace, computes=operator.computes)
             (write if any(output is tensor for tensor in written) else set_trace)(output, trace)
 
-    def _add_strangers(self, op: Operation, tensors: list[Tensor]) -> None:
-        """Give a trace to each argument that has none of this scope, but may depend on the records."""
-        scope = op.scope
-        for tensor in tensors:
-            trace = op.trace(tensor)
-            if trace is not None and trace.scope is not scope:
-                op.traces[id(tensor)] = _lost(scope, tensor, "a value from another batch")
-            elif trace is None and scope.memory and not self.inside and _may_come_from_model(tensor.grad_fn):
-                reason = "a tensor that the model did not return, or that compiled code made"
-                op.traces[id(tensor)] = _lost(scope, tensor, reason)
-        if scope.escapes or scope.own_figures:
-            self._add_escapes(op)
 
-    def _add_escapes(self, op: Operation) -> None:
-        scope = op.scope
-        for name, value in op.arguments.items():
-            if (number := self._number(value, op)) is None:
-                continue
-            place, single = op.place(), getattr(value, "ndim", 0) == 0
-            # A loop may divide each record by its own length, which equals some count by chance.
-            factor = op.name in ("mul", "div") and not all(map(_is_one_row, op.traces.values()))
-            found = escapes.behind(scope, number, place, factor=factor) if single else None
-            if found is not None and found.proved:
-                cause = Cause(
-                    found.escape.place, kind="ranks" if found.escape.from_ranks else found.escape.kind
-                )
-                op.traces[id(value)] = Trace(scope, own.everywhere(TOTAL, 0), cause=cause)
-            elif found is not None:
-                op.suspects[id(value)] = found.escape
-            elif read := escapes.varies(scope, number, (place, op.name, name)):
-                op.doubt = f"{place}, which takes a value that may come from {read}"
+def _goes_by_row(args: Any, rows: int) -> bool:
+    """Whether a draw may have values for each record. Other draws stay the program's own."""
+    if isinstance(args[0], torch.nn.Parameter):
+        return False
+    shapes = (value.shape if isinstance(value, Tensor) else value for value in args)
+    return any(
+        size % rows == 0
+        for shape in shapes
+        if isinstance(shape, (tuple, list))
+        for size in shape[:2]
+        if type(size) is int
+    )
 
-    def _number(self, value: Any, op: Operation) -> float | None:
-        """What stands for an argument that the user gave as a number or as a plain tensor."""
-        if isinstance(value, Tensor):  # `where` makes tensors of its numbers.
-            given = op.name == "where" or any(value is argument for argument in self.plain)
-        else:
-            given = any(type(argument) is type(value) and argument == value for argument in self.plain)
-        if not given:
-            return None
-        if isinstance(value, Tensor):
-            worth_reading = value.ndim == 0 or any(not escape.kind for escape in op.scope.escapes)
-            usable = worth_reading and value.numel() and (value.is_floating_point() or value.ndim == 0)
-            return (
-                float(value.double().mean())
-                if usable and not (value.requires_grad or op.trace(value))
-                else None
-            )
-        is_arithmetic = op.name in ("mul", "div", "add", "sub", "rsub")
-        return value if value not in self.literals and (is_arithmetic or isinstance(value, float)) else None
+
+def _number(scope: Scope) -> int:
+    return scope.number
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -167,35 +201,18 @@ def history(node: Node | None, ends: Callable[[Node], bool] = lambda _: False) -
             waiting += [following for following, _ in node.next_functions]
 
 
-def note_output(tensor: Tensor) -> None:
-    """The loss's own part of the graph ends at this tensor."""
+def note_output(tensor: Tensor, inputs: Sequence[Node] = ()) -> None:
+    """The loss's own part of the graph ends at this tensor, and goes on at the model's `inputs`."""
     if tensor.grad_fn is not None:
-        tensor.grad_fn.metadata["dpgrad output"] = True  # type: ignore[index]
+        tensor.grad_fn.metadata["dpgrad output"] = inputs  # type: ignore[index]
 
 
 def is_output(node: Node) -> bool:
     return "dpgrad output" in node.metadata  # type: ignore[operator]
 
 
-def _may_come_from_model(node: Node | None) -> bool:
-    return any(
-        count >= _LONGEST_HISTORY
-        or is_output(earlier)
-        or isinstance(earlier, torch.autograd.function.BackwardCFunction)
-        for count, earlier in enumerate(history(node))
-    )
-
-
-def _is_one_row(trace: Trace) -> bool:
-    return trace.is_clean and not trace.ragged and len(own.rows_in(trace.owners)) == 1
-
-
-def _scope_of(traces: Iterable[Trace]) -> Any:
-    return max((trace.scope for trace in traces), key=lambda scope: scope.number, default=None)
-
-
-def _lost(scope: Scope, tensor: Tensor, reason: str) -> Trace:
-    return Trace(scope, own.everywhere(LOST, tensor.ndim), cause=Cause(Place(reason, "", 0)))
+def inputs_of(output: Node) -> Sequence[Node]:
+    return output.metadata["dpgrad output"]  # type: ignore[index]
 
 
 def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
@@ -220,7 +237,10 @@ def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:
             if len(traces) == len(op.outputs):
                 return [_fitted(op, *pair) for pair in zip(traces, op.outputs, strict=True)]
     arguments = tensors_in(op.arguments.values())
-    coupled = [t for a in arguments if (t := op.trace(a)) and t.worst == COUPLED and a.requires_grad]
+    sources = ((op.trace(argument), argument.requires_grad) for argument in arguments)
+    coupled = [
+        t for t, live in sources if t and t.cause and (t.cause.is_foreign or (live and t.worst == COUPLED))
+    ]
     if coupled:
         return [
             Trace(op.scope, own.everywhere(COUPLED, out.ndim), cause=coupled[0].cause) for out in op.outputs

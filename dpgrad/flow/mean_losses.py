@@ -15,14 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dpgrad.flow import owners as own
-from dpgrad.flow import places
 from dpgrad.flow.owners import NOBODY, Owners
-from dpgrad.flow.scope import Memory
 from dpgrad.flow.trace import Trace, trace_of
 
 _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 FUNCTIONS = tuple(_SIGNATURES)
-_TOPIC = "mean losses"
 
 # Which record each target belongs to: the records follow each other, or take turns, or as an array says.
 RECORDS_FIRST, TIME_FIRST = "records first", "time first"
@@ -87,9 +84,10 @@ def per_record(
     arguments: dict[str, Any],
     rows: int,
     arrangement: Arrangement,
-    memory: Memory | None,
+    *,
+    in_trial: bool = False,
 ) -> Tensor:
-    """The mean over the records of each one's own mean. With a `memory`, a changed value is told once."""
+    """The mean over the records of each one's own mean."""
     target, weight = arguments["target"], arguments.get("weight")
     soft = target.is_floating_point()
     if soft:
@@ -97,28 +95,13 @@ def per_record(
     else:
         counted = target != arguments.get("ignore_index", -100)
     counts_B = _by_record(counted.long(), rows, arrangement)
-    if memory is not None and not torch.compiler.is_compiling() and _may_ask(target, memory):
-        even = bool(counts_B.min() == counts_B.max() > 0)
-        if even and (soft or weight is None or bool((weight == 1).all())):
-            return function(**arguments)
-        memory.warn_once(
-            _TOPIC,
-            f"{places.here(function.__name__)} is taken per record, so that no record scales another's "
-            "gradient: each record's mean over its own targets, with class weights left out of the divisor, "
-            "and then the mean over the records. Its value differs from torch's mean over the whole batch.",
-        )
+    # Where it costs nothing to ask, a loss that this would not change stays the same to the bit.
+    free = not (in_trial or torch.compiler.is_compiling()) and type(target) is Tensor and target.is_cpu
+    if free and counts_B.min() == counts_B.max() > 0 and (soft or weight is None or (weight == 1).all()):
+        return function(**arguments)
     losses = function(**{**arguments, "reduction": "none"})
     sums_B = _by_record(losses.to(torch.promote_types(losses.dtype, torch.float32)), rows, arrangement)
     return (sums_B / counts_B.clamp(min=1)).mean().to(losses.dtype)
-
-
-def _may_ask(target: Tensor, memory: Memory) -> bool:
-    """Asking stalls an accelerator, so there it happens once."""
-    if target.is_cpu:
-        return type(target) is Tensor
-    asked = memory.recall(_TOPIC)
-    memory.note(_TOPIC)
-    return not asked and type(target) is Tensor and not target.is_meta
 
 
 def _by_record(values: Tensor, rows: int, arrangement: Arrangement) -> Tensor:

@@ -19,7 +19,6 @@ from dpgrad.flow import weights
 from dpgrad.flow.arithmetic import summed
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, NOBODY, TOTAL, Owners
-from dpgrad.flow.scope import Escape
 from dpgrad.flow.trace import Cause, Past, Trace
 
 _MASKS = (torch.bool, torch.uint8)
@@ -228,8 +227,6 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
     by = own.widened(functools.reduce(own.added, bys), rank)
     by = by.reshape((1,) * before + by.shape + (1,) * (op.out.ndim - rank - before))
     if ragged:
-        count = Escape(len(arrays[0]), op.place(), "count")
-        op.scope.escapes += [count, count._replace(value=op.out.numel())][: 1 + (op.out.ndim > 1)]
         return _picked(op, source, own.widened(values, by.ndim), by, complete=False, ragged=True)
     past = _past_of(op, op.trace(source), values) if by.max(initial=NOBODY) < 0 else Past.NOTHING
     return _picked(op, source, own.widened(values, by.ndim), by, complete=_covers(values, owners), past=past)
@@ -272,7 +269,6 @@ def in_order(op: Operation) -> list[Trace | None]:
 def repeats(op: Operation) -> Trace:
     """The index by which each entry is repeated as often as the first argument says."""
     owners = np.broadcast_to(op.owners(op.first), op.first.shape)[_values(op.out)]
-    op.scope.escapes.append(Escape(len(op.out), op.place(), "count"))
     return op.result(own.bent(owners), ragged=True)
 
 
@@ -281,8 +277,6 @@ def positions(op: Operation) -> Trace:
     owners = np.broadcast_to(op.owners(op.first), op.first.shape)[tuple(_values(op.out).T)]
     several = op.owners(op.first).size > 1
     op.scope.picked_tokens |= op.first.numel() > op.scope.rows
-    if several:
-        op.scope.escapes.append(Escape(len(op.out), op.place(), "count"))
     return op.result(own.bent(owners)[:, None], ragged=several)
 
 

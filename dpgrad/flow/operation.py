@@ -1,7 +1,7 @@
 """One call of one of torch's operators, as a rule sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from dpgrad.flow import owners as own
 from dpgrad.flow import places
 from dpgrad.flow.owners import LOST, NOBODY, TOTAL, Owners
 from dpgrad.flow.places import Place
-from dpgrad.flow.scope import Escape, Scope
+from dpgrad.flow.scope import Scope
 from dpgrad.flow.trace import Cause, Trace
 from dpgrad.flow.weights import UNIT, Terms
 
@@ -27,10 +27,6 @@ class Operation:
     traces: dict[int, Trace]  # By the id of each followed argument.
     scope: Scope
     literals: Sequence[Any]
-    suspects: dict[int, Escape] = field(
-        default_factory=dict
-    )  # The figure that an argument may be, by its id.
-    doubt: str | None = None  # Why the results count as lost.
 
     def __getitem__(self, name: Any) -> Any:
         return self.arguments.get(name)
@@ -68,12 +64,16 @@ class Operation:
         kind = flags.pop("kind", "")
         trace = Trace(self.scope, np.asarray(owners), terms, **flags)
         if not trace.is_clean and trace.cause is None:
-            worst = min(sources, key=lambda source: source.worst)
+            worst = min(
+                sources, key=lambda source: (source.worst, not (source.cause and source.cause.is_foreign))
+            )
             if worst.worst <= trace.worst and worst.cause is not None:
                 trace.cause = worst.cause
             else:
                 pools = [s.cause for s in sources[::-1] if s.cause and s.worst == TOTAL]
-                pool = max(pools, key=lambda cause: cause.kind == "parameter", default=None)
+                pool = max(
+                    pools, key=lambda cause: (cause.is_foreign, cause.kind == "parameter"), default=None
+                )
                 trace.cause = Cause(self.place(), pool and pool.place, kind or (pool.kind if pool else ""))
         return trace
 

@@ -6,6 +6,7 @@ a row, also where the loop has made several rows of it.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +51,24 @@ def padded(
     owners = spread(owners, shape, [dim]).copy()
     owners[tuple(index)] |= 1
     return owners
+
+
+def packed(order: NDArray[Any], sorted_indices: Any, batch_sizes: Any, ndim: int) -> Owners:
+    """For the data of a `PackedSequence` whose sequences have these records."""
+    rows = order if sorted_indices is None else order[sorted_indices.tolist()]
+    codes = 2 * np.concatenate([rows[:count] for count in batch_sizes.tolist()]).astype(np.int32)
+    return codes.reshape(-1, *[1] * (ndim - 1))
+
+
+def padded_dims(owners: Owners) -> list[int]:
+    """Those along which a record has both positions of its own and padding."""
+    real, padding = (owners >= 0) & (owners & 1 == 0), (owners >= 0) & (owners & 1 == 1)
+    return [
+        dim
+        for dim, size in enumerate(owners.shape)
+        if size > 1
+        and (real.any(dim) & padding.any(dim) & (folded(owners, [dim], linear=True).squeeze(dim) >= 0)).any()
+    ]
 
 
 def widened(owners: Owners, ndim: int) -> Owners:

@@ -1,14 +1,17 @@
-"""Where in the user's code an operation was asked for."""
+"""Where in the user's code an operation was asked for, and what that code says."""
 
 import dis
 import functools
 import itertools
 import linecache
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _LIBRARIES = ("dpgrad.", "torch.", "contextlib.")
+# Between a call and the mode that sees it.
+_PLUMBING = ("dpgrad.flow.", "torch.overrides.", "torch._tensor.", "torch._dynamo.", "torch._compile.")
 
 
 class Place(NamedTuple):
@@ -23,11 +26,42 @@ class Place(NamedTuple):
         return f"`{self.operation}` at {self.file}:{self.line}" + (f" (`{source}`)" if source else "")
 
 
-def users_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+class Site(NamedTuple):
+    """One expression of the source. Without a line, `file` describes something else."""
+
+    file: str
+    line: int = 0
+    span: Any = None
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip() if self.line else ""
+        return self.file + f":{self.line}" * bool(self.line) + (f" (`{source}`)" if source else "")
+
+
+def package_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def _outside(frame: FrameType, packages: tuple[str, ...]) -> FrameType:
+    while frame.f_back and package_of(frame).startswith(packages):
         frame = frame.f_back
     return frame
+
+
+def calling_frame() -> FrameType:
+    """That of the code which called torch's function, though it be torch's own."""
+    return _outside(sys._getframe(1), _PLUMBING)
+
+
+def users_frame(start: FrameType | None = None) -> FrameType:
+    return _outside(start or sys._getframe(1), _LIBRARIES)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        if not package_of(frame).startswith(_LIBRARIES):
+            yield frame
+        frame = frame.f_back
 
 
 def here(operation: str) -> Place:
@@ -35,19 +69,75 @@ def here(operation: str) -> Place:
     return Place(operation.strip("_"), frame.f_code.co_filename, frame.f_lineno)
 
 
-def is_literal(number: Any, frame: FrameType) -> bool:
-    """Whether the number stands in the source. Small integers are shared, so those go by their position."""
-    if isinstance(number, float):
-        return any(number is constant for constant in frame.f_code.co_consts)
-    return _constants_before(frame.f_code).get(frame.f_lasti) is number
+def site_of(frame: FrameType) -> Site:
+    """By its columns, because Python 3.11 moves an instruction's offset as the code warms up."""
+    return Site(frame.f_code.co_filename, frame.f_lineno, _code(frame.f_code).spans[frame.f_lasti // 2])
 
 
-@functools.lru_cache(256)
-def _constants_before(code: CodeType) -> dict[int, Any]:
-    """By an instruction's offset, the constant that is its last operand."""
+class _Code(NamedTuple):
+    spans: list[Any]
+    numbers: frozenset[float]
+    operands: dict[int, Any]  # By an instruction's offset, the constant that is its last operand.
+    branches: list[tuple[int, int | None]]  # The offset and the line of each, but for an assertion's.
+
+
+@functools.lru_cache(1024)
+def _code(code: CodeType) -> _Code:
     steps = list(dis.get_instructions(code))
-    return {
+    jumps = (step for step in steps if "_IF_" in step.opname and step.positions)
+    lines = ((step.offset, step.positions.lineno) for step in jumps if step.positions)
+    branches = [(offset, line) for offset, line in lines if not is_assertion(code, line or 0)]
+    constants = (value for own in code.co_consts for value in (own if type(own) is tuple else [own]))
+    numbers = frozenset(value for value in constants if type(value) in (int, float))
+    operands = {
         step.offset: before.argval
         for before, step in itertools.pairwise(steps)
         if before.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and not step.is_jump_target
     }
+    return _Code(list(code.co_positions()), numbers, operands, branches)
+
+
+def is_assertion(code: CodeType, line: int) -> bool:
+    return linecache.getline(code.co_filename, line).lstrip().startswith(("assert ", "assert("))
+
+
+def is_literal(number: float, frame: FrameType) -> bool:
+    """Whether the number stands in the source of the running function."""
+    return number in _code(frame.f_code).numbers
+
+
+def is_operand(number: float, frame: FrameType) -> bool:
+    """Whether it stands in the running expression. Small integers are shared, so they go by their position."""
+    if isinstance(number, float):
+        return any(number is constant for constant in frame.f_code.co_consts)
+    return _code(frame.f_code).operands.get(frame.f_lasti) is number
+
+
+def is_constant(number: float, frame: FrameType) -> bool:
+    """Whether this very object stands in the source of a running function. Small integers are shared."""
+    return type(number) is float and any(number is own for f in stack(frame) for own in f.f_code.co_consts)
+
+
+def decides(frame: FrameType) -> bool:
+    """Whether the running line goes on to a branch."""
+    return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).branches)
+
+
+Offsets = dict[tuple[int, CodeType], int]
+
+
+def offsets(frame: FrameType) -> Offsets:
+    """How far each running function of the user's has come."""
+    return {(id(each), each.f_code): each.f_lasti for each in stack(frame)}
+
+
+def has_branched(frame: FrameType, since: Offsets) -> bool:
+    """Whether the user's code has passed a branch on its way from there to here."""
+    for each in stack(frame):
+        start = since.get((id(each), each.f_code))
+        low, high = sorted((start or 0, each.f_lasti))
+        if any(low < at < high for at, _ in _code(each.f_code).branches):
+            return True
+        if start is not None:
+            return False
+    return False

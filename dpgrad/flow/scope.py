@@ -1,19 +1,43 @@
 """What is known about one microbatch's loss, and what a run remembers of its earlier ones."""
 
+import contextlib
 import itertools
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dpgrad.flow.places import Place
+from torch import Tensor, nn
+
+from dpgrad.flow.places import Offsets, Place
+from dpgrad.flow.recipes import Use
 
 _MOST_REMEMBERED = 1024
 _numbers = itertools.count()
 
 
 class Verdict(NamedTuple):
-    refusal: str | None = None
-    doubt: str | None = None  # Why the loss could not be checked.
+    """With neither a refusal nor a doubt, the loss is shown to be a sum of per-record terms."""
+
+    refusal: str | None = None  # It is shown to couple the records.
+    doubt: str | None = None  # Why neither is shown.
+    misweighted: bool = False  # The refusal is only for a weight that goes with the number of rows.
+    earlier: bool = False  # It holds for steps that were taken already.
+
+    def joined(self, other: "Verdict") -> "Verdict":
+        first = other if other.refusal and (self.misweighted or not self.refusal) else self
+        return first._replace(doubt=self.doubt or other.doubt, earlier=self.earlier or other.earlier)
+
+
+@dataclass(eq=False)
+class Program:
+    """The code around the model, over all its microbatches."""
+
+    # Meanwhile random draws are secret. It is told what they are for.
+    chance: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # Gets a module that is called on records, and its arguments. If the call need not be followed, the
+    # result gives its output its traces.
+    shortcut: Callable[["Scope", nn.Module, Any], Callable[[Any], None] | None] = lambda *_: None
+    left: Place | None = None  # Where a value of the records first left torch.
 
 
 @dataclass(eq=False)
@@ -23,7 +47,6 @@ class Memory:
     reduction: str
     rows_vary: bool = False
     _notes: dict[Any, Any] = field(default_factory=dict)
-    _warned: set[str] = field(default_factory=set)
 
     @property
     def power(self) -> int:
@@ -38,20 +61,6 @@ class Memory:
         if len(self._notes) > _MOST_REMEMBERED:
             del self._notes[next(iter(self._notes))]
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
-
-
-class Escape(NamedTuple):
-    """A figure of the whole batch that became a Python number, which carries no trace."""
-
-    value: float
-    place: Place
-    kind: str = ""  # As in a `Cause`. It is empty for a value that the user read.
-    from_ranks: bool = False  # Whether other ranks' records are in it.
-
 
 @dataclass(eq=False)
 class Scope:
@@ -59,22 +68,41 @@ class Scope:
 
     rows: int
     ranks: int = 1  # Among which its draw is shared out.
+    program: Program = field(default_factory=Program)
+    microbatch: Any = None  # The loader's, if one made it.
     memory: Memory | None = None
-    escapes: list[Escape] = field(default_factory=list)
-    own_figures: list[Escape] = field(default_factory=list)  # Read from its only row, with other ranks about.
-    spilled: Place | None = None  # Where the records' values left torch. Any plain tensor may hold them now.
+    owned: bool = False  # Whether the library runs the loss, and so knows where that ends.
+    done: bool = False  # Whether a step has taken it, or will not.
+    number: int = field(default_factory=lambda: next(_numbers))  # Where two meet, the later one counts.
+
+    # What has left torch.
+    left: Place | None = None
+    left_at: Offsets = field(default_factory=dict)
+    branch: Place | None = None  # Where the user's code went by it.
+    from_others: Place | None = None  # Where that may hold values of other ranks or batches.
+    sizes: set[int] = field(default_factory=set)  # Those that were read, and that no record's values decide.
+    counts: dict[int, str] = field(default_factory=dict)  # The others, each with what it counts.
+    longest: set[int] = field(default_factory=set)  # Of such listed tensors as differ in size.
+    own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
+    shared: list[tuple[Tensor, Tensor, Place]] = field(default_factory=list)  # With NumPy, and as they were.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
+
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
     own_shares: set[tuple[int, ...]] = field(default_factory=set)  # Of tensors that were then taken apart.
     picked_tokens: bool = False  # Whether a mask has picked among several entries for each row.
+    recomputes: bool = False  # Whether backward will run a part of the loss again.
     doubt: str | None = None
-    late: bool = False  # Whether a fault has shown only now, and so held for earlier steps too.
-    running: Verdict | None = None  # On the loss from which backward is running.
-    number: int = field(default_factory=lambda: next(_numbers))  # Where two meet, the later one counts.
 
-    def branch(self, place: Place, outcome: bool) -> None:
-        """The user's code asked a question about several records. A guard gets one answer throughout."""
-        if self.memory is not None:
-            if self.memory.recall(("branch", place)) not in (None, outcome):
-                self.doubt = f"the branch on {place} goes by several records, and has gone both ways"
-            self.memory.note(("branch", place), outcome)
+    # While backward runs: the verdict on its loss, that loss's recipe, and whether the records are in it.
+    running: Verdict | None = None
+    uses: set[Use] = field(default_factory=set)
+    from_records: bool = False
+    # In 16 bits, backward starts from this multiple of the loss, by which each row has the weight 1.
+    boost: int | None = None
+    boosted: float | None = None  # The multiple that it came to.
+
+    def leave(self, place: Place, at: Offsets) -> None:
+        """A value of these records has left torch."""
+        self.program.left = self.program.left or place
+        if self.left is None:
+            self.left, self.left_at = place, at

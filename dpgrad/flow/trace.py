@@ -2,11 +2,11 @@
 
 import enum
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -14,7 +14,9 @@ from dpgrad import torch_private
 from dpgrad.flow import owners as own
 from dpgrad.flow.owners import LOST, NOBODY, Owners
 from dpgrad.flow.places import Place
+from dpgrad.flow.recipes import Note
 from dpgrad.flow.scope import Scope
+from dpgrad.flow.table import Table, storage_of
 from dpgrad.flow.weights import UNIT, Terms
 
 # A write that changes the owners of a part of a larger storage loses the records.
@@ -29,6 +31,11 @@ class Cause(NamedTuple):
     pool: Place | None = None
     kind: str = ""  # Names the remedy, if the usual one does not fit.
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the other records lie outside the microbatch, so that running one alone is no cure."""
+        return self.kind in ("ranks", "batches", "weights")
+
 
 class Past(enum.Flag):
     """What happened to a tensor, or to any that it was made from, and does not show in its owners."""
@@ -36,6 +43,8 @@ class Past(enum.Flag):
     NOTHING = 0
     OVER_PADDING = enum.auto()  # An entry was computed from padded positions and real ones.
     BY_PLACE = enum.auto()  # Some records were picked by their places in the batch.
+    LISTED = enum.auto()  # It comes from a list that has a tensor for each record.
+    RECORDS = enum.auto()  # It comes from the loader's tensors, and not just from a GAN's fakes, say.
 
 
 @dataclass(eq=False)
@@ -78,22 +87,46 @@ class _Written(NamedTuple):
     itemsize: int
 
 
-_traces = WeakIdKeyDictionary()  # By tensor: its trace, and the number of writes that its storage had then.
+# By tensor: its trace, and the number of writes that its storage had then.
+_traces = Table[tuple[Trace | None, int]]()
 _written = WeakIdKeyDictionary()
+_notes = Table[Note | None]()
 
 
 def trace_of(tensor: Tensor) -> Trace | None:
     trace, number = _traces.get(tensor) or (None, 0)
     if _written and (written := _written.get(storage_of(tensor))) and written.number != number:
         trace = _seen_through(written, tensor, trace)
-        _traces[tensor] = trace, written.number
+        _traces.set(tensor, (trace, written.number))
     return trace
 
 
 def set_trace(tensor: Tensor, trace: Trace | None) -> None:
     written = _written.get(storage_of(tensor)) if _written else None
-    if trace is not None or written is not None or tensor in _traces:
-        _traces[tensor] = trace, 0 if written is None else written.number
+    if trace is not None or written is not None or _traces.get(tensor):
+        _traces.set(tensor, (trace, 0 if written is None else written.number))
+
+
+def traced_tensors() -> Iterator[tuple[Tensor, Trace]]:
+    return ((tensor, trace) for tensor, (trace, _) in _traces.items() if trace is not None)
+
+
+def note_of(tensor: Tensor) -> Note | None:
+    return _notes.get(tensor)
+
+
+def set_note(tensor: Tensor, note: Note | None) -> None:
+    if note is not None or _notes.get(tensor):
+        _notes.set(tensor, note)
+
+
+def forget_constants() -> None:
+    """After a step, only the batches that still wait keep their recipes."""
+    global _notes
+    earlier, _notes = _notes, Table()
+    for tensor, note in earlier.items():
+        if (trace := trace_of(tensor)) is not None and not trace.scope.done:
+            _notes.set(tensor, note)
 
 
 def aliased(tensor: Tensor, cls: type[Tensor]) -> Any:
@@ -120,15 +153,6 @@ def write(tensor: Tensor, new: Trace | None) -> None:
                 1 + (earlier.number if earlier else 0), codes, model, tensor.element_size()
             )
     set_trace(tensor, new)
-
-
-def storage_of(tensor: Tensor) -> Any:
-    """The tensor itself stands in for a storage that it does not have."""
-    with torch_private.without_torch_function():
-        try:
-            return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
-        except RuntimeError:
-            return tensor
 
 
 def _same(first: Owners, second: Owners) -> bool:

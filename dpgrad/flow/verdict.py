@@ -4,39 +4,47 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from dpgrad import torch_private
-from dpgrad.flow import weights
+from dpgrad.flow import constants, weights
 from dpgrad.flow.follower import history, is_output
 from dpgrad.flow.owners import COUPLED, LOST
 from dpgrad.flow.places import Place
 from dpgrad.flow.scope import Verdict
 from dpgrad.flow.trace import Cause, Trace
 
-_WITHIN_RECORDS = "`loss = ((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()`"
+WITHIN_RECORDS = "`loss = ((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()`"
 REMEDY = (
     "Compute one loss for each record from that record alone, apply any root, clamp or nan_to_num to those, "
-    f"and average last. For losses and a mask of shape [records, tokens]: {_WITHIN_RECORDS}. Terms that "
+    f"and average last. For losses and a mask of shape [records, tokens]: {WITHIN_RECORDS}. Terms that "
     "compare records, such as in-batch negatives, have to go, or to take what they compare from within the "
     "record."
 )
+IN_COLLATE = (
+    "Let collate_fn only pad and stack. Transform each record by itself, with statistics from public data, as "
+    "in `default_collate([transform(item) for item in items])`."
+)
+
+
+def outside_weights(backward: Place) -> str:
+    return (
+        f"A parameter outside the private model learns from the records: {backward} gave it a gradient that is "
+        "neither clipped nor noised. Put it in the model and use it in forward(), or freeze it with "
+        "`requires_grad_(False)`."
+    )
 
 
 def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
     scope, memory = trace.scope, trace.scope.memory
     assert memory is not None
-    if trace.worst == COUPLED and trace.cause and (scope.rows > 1 or trace.cause.kind == "ranks"):
-        return Verdict(refusal(trace.cause), weights.EARLIER_STEPS if scope.late else None)
+    if trace.worst == COUPLED and trace.cause and (scope.rows > 1 or trace.cause.is_foreign):
+        return Verdict(refusal(trace.cause))
     if trace.worst == LOST:
         assert trace.cause is not None
         return Verdict(doubt=f"the records were lost at {trace.cause.place}")
-    found = Verdict()
-    if scope.rows > 1:
-        if suspect := weights.by_escape(trace.terms, memory):
-            return Verdict(refusal(Cause(suspect[0], suspect[1].place, suspect[1].kind)))
-        found = weights.judged(trace.terms, scope, memory, start)
+    found = weights.judged(trace.terms, scope, memory, start) if scope.rows > 1 else Verdict()
     own_backward = (n for n in history(loss.grad_fn, is_output) if isinstance(n, BackwardCFunction))
     if (node := next((n for n in own_backward if not torch_private.is_ddp_sink(n)), None)) is not None:
         return found._replace(doubt=f"`{node.name()}` has a backward of its own")
-    return found._replace(doubt=found.doubt or scope.doubt)
+    return found._replace(doubt=found.doubt or constants.changed_outside(scope))
 
 
 def refusal(cause: Cause) -> str:
@@ -44,7 +52,17 @@ def refusal(cause: Cause) -> str:
     if cause.kind == "padding":
         return (
             "The loss depends on how far a record was padded, which the batch's longest record decides: "
-            f"{place} counts the padding. Average over each record's own positions: {_WITHIN_RECORDS}."
+            f"{place} counts the padding. Average over each record's own positions: {WITHIN_RECORDS}."
+        )
+    if cause.kind == "collate":
+        return f"The loss couples the records: {pool or place}. {IN_COLLATE}"
+    if cause.kind == "weights":
+        return outside_weights(pool or place)
+    if cause.kind == "batches":
+        return (
+            f"The loss keeps state between batches: {pool or place} takes a value of an earlier one, so one "
+            "record changes the gradients of later ones. Put a constant in its place, as in "
+            "`loss = losses.mean() / 2.0`, or a schedule that goes by `optimizer.steps`."
         )
     if cause.kind == "parameter":
         return (

@@ -13,10 +13,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dpgrad.flow.places import Place
-from dpgrad.flow.scope import Escape, Memory, Scope, Verdict
+from dpgrad.flow.scope import Memory, Scope, Verdict
 
 _MOST_TERMS, _MOST_FACTORS = 64, 16
-EARLIER_STEPS = "the refusal holds for steps that were taken already"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +25,6 @@ class Factor:
     source: float | Tensor
     place: Place
     watched: bool = False  # Whether a change from batch to batch would not be a schedule's.
-    suspect: Escape | None = None  # A figure of the batch that it equals.
 
     def value(self) -> float:
         source = self.source
@@ -72,15 +70,6 @@ def pooled(terms: Terms, place: Place, *, mean: bool) -> Terms:
     return together([tuple(Term(t.power + bool(t.pool) - mean, t.factors, t.pool or place) for t in terms)])
 
 
-def by_escape(terms: Terms, memory: Memory) -> tuple[Place, Escape] | None:
-    """A factor that equals a figure of the batch, in a term that nothing else divides by the rows."""
-    for term in terms:
-        suspects = [(factor.place, factor.suspect) for factor, _ in term.factors if factor.suspect]
-        if suspects and term.power != memory.power and len(suspects) == len(term.factors):
-            return suspects[0]
-    return None
-
-
 def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
     """One microbatch shows a missing division. A factor that only looks like one shows over several."""
     wanted, rows, doubt = memory.power, scope.rows, None
@@ -94,7 +83,7 @@ def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
         if not all(value and math.isfinite(value) for value, _ in values):
             continue
         if needed and memory.rows_vary and not any(_may_supply(needed, *pair, scope) for pair in values):
-            return Verdict(_refusal(term, start, needed, memory))
+            return Verdict(_refusal(term, start, needed, memory), misweighted=True)
         if counts[key] > 1:
             continue
         weight = math.prod(value**exponent for value, exponent in values)
@@ -107,7 +96,9 @@ def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
         elif before != rows and memory.rows_vary:
             strikes = 0 if shown == needed else strikes + (4 if not shown else 2 if watched else 1)
             if strikes > 3:  # A schedule may keep pace with the rows for a while, by chance.
-                return Verdict(_refusal(term, start, needed - (shown or 0), memory), EARLIER_STEPS)
+                return Verdict(
+                    _refusal(term, start, needed - (shown or 0), memory), misweighted=True, earlier=True
+                )
         memory.note(key, (rows, weight, strikes))
     return Verdict(doubt=doubt)
 
@@ -120,8 +111,8 @@ def _may_supply(needed: int, value: float, exponent: int, scope: Scope) -> bool:
     """Whether the factor could be a multiple of `rows ** needed`."""
     count = value ** (exponent * (1 if needed > 0 else -1))
     if _equal(count, round(count)) and round(count) % scope.rows == 0:
-        return value.is_integer() or bool(scope.size_reads or scope.spilled)
-    return not value.is_integer() and bool(scope.size_reads or scope.spilled)
+        return value.is_integer() or bool(scope.size_reads or scope.left)
+    return not value.is_integer() and bool(scope.size_reads or scope.left)
 
 
 def _refusal(term: Term, start: Place, needed: int, memory: Memory) -> str:

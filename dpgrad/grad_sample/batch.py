@@ -13,7 +13,8 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import Scope
+from dpgrad.flow import Scope, Verdict
+from dpgrad.flow.recipes import Use
 from dpgrad.forms import (
     Form,
     cheapest,
@@ -55,11 +56,11 @@ class Batch:
     ) -> None:
         self.topology, self.indices, self.rows, self.grouping = topology, indices, rows, grouping
         self.units, self.real = rows, slice(rows) if real is None else real
-        self.scale: int | Tensor = scale  # One for all units, or `[B]`.
+        self._scale: float | Tensor = scale  # One for all units, or `[B]`.
         if grouping is not None:
             self.units, self.real = len(grouping.records_each), grouping.real
             scales = [scale / count for count in grouping.records_each]
-            self.scale = torch.tensor(scales, dtype=self._dtype, device="cpu").to(
+            self._scale = torch.tensor(scales, dtype=self._dtype, device="cpu").to(
                 topology.device, non_blocking=True
             )
         self.calls = 0
@@ -76,11 +77,21 @@ class Batch:
         self.settled: dict[int, Tensor] = {}  # The final measures `[2, B]` of single parameters.
         self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.
         self.refusal: str | None = None
-        self.doubt: str | None = "no gradient came through the model's outputs"  # Why the loss is unchecked.
-        self.judged = False
+        # On the losses whose gradients have come: the verdict, their recipe, and whether the records are in any.
+        self.verdict, self.judged = Verdict(doubt="no gradient came through the model's outputs"), False
+        self.uses: set[Use] = set()
+        self.from_records = False
         self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
         self._versions: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}
+
+    @property
+    def scale(self) -> float | Tensor:
+        return self._scale if self.scope.boosted in (None, 1) else self._scale / (self.scope.boosted or 1)
+
+    def unscale(self) -> None:
+        """From now on its forms are the units' own gradients."""
+        self._scale = self.scope.boosted or 1
 
     @property
     def real_records(self) -> int:
@@ -215,7 +226,9 @@ class Batch:
             values = sum((form.dense() for form in forms[1:]), forms[0].dense())
             scale = self.scale
             values = values * (
-                scale if isinstance(scale, int) else scale.to(values).view(-1, *[1] * (values.ndim - 1))
+                scale
+                if not isinstance(scale, Tensor)
+                else scale.to(values).view(-1, *[1] * (values.ndim - 1))
             )
         if isinstance(self.real, slice):
             values[self.real.stop :] = 0

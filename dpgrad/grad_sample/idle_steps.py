@@ -1,4 +1,6 @@
-"""Catches a plain optimizer that steps on a tapped model, which leaves it no gradient to train with."""
+"""Catches a plain optimizer that steps on a tapped model, which leaves it no gradient to train with,
+or on the gradients that the records gave to weights outside that model.
+"""
 
 import functools
 import warnings
@@ -13,7 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample.tracker import waiting_trackers
+from dpgrad.flow import learners, verdict
+from dpgrad.grad_sample.tracker import tracker_of, waiting_trackers
 
 
 @functools.lru_cache(1)
@@ -26,6 +29,9 @@ def watch() -> None:
 @torch.compiler.disable
 def _check(optimizer: Optimizer, *_: Any, stepped: bool) -> None:
     """A step without gradients is judged when it is over: it may run a closure, or wrap a `DPOptimizer`."""
+    outside = (p for group in optimizer.param_groups for p in group["params"] if tracker_of(p) is None)
+    if not stepped and (backward := learners.among(outside)):
+        raise PrivacyError(verdict.outside_weights(backward))
     for tracker in waiting_trackers():
         own = {id(parameter) for parameter in tracker.topology.parameters if parameter.requires_grad}
         held: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]

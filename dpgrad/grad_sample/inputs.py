@@ -120,6 +120,16 @@ def sizes_per_row(arguments: Any, rows: int) -> list[int]:
     return [t.numel() // (rows if rows and rows in t.shape else 1) for t in trees.tensors(arguments)]
 
 
+def numbers(arguments: Any, rows: int) -> list[Any]:
+    """Those that the model is given, other than its tensors' sizes."""
+    sizes = {
+        rows,
+        *(size for tensor in trees.tensors(arguments) if not tensor.is_nested for size in tensor.shape),
+    }
+    leaves = trees.leaves(arguments, _is_column)
+    return [leaf for leaf in leaves if type(leaf) is float or (type(leaf) is int and leaf not in sizes)]
+
+
 def signature(arguments: Any) -> tuple[Any, ...]:
     """What a model might branch on in its arguments. Sizes and numbers are left out."""
     leaves = trees.leaves(arguments, _is_column)

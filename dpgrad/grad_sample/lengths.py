@@ -23,17 +23,18 @@ class Trimmed(NamedTuple):
     doubt: str | None = None  # Why the run proves nothing.
 
 
-def without(padding: Padding, arguments: Any, rows_dim: int) -> Iterator[Any]:
+def without(padding: Padding, arguments: Any, rows_dim: int, *, seen: bool = False) -> Iterator[Any]:
     """The padded record's arguments without its padding, in the ways that might be meant, likeliest first.
 
     A tensor may be as wide by chance, as a translation's labels may. So those go first that hold the padding.
+    `seen` says that some argument is known to.
     """
     tests: list[Callable[[Tensor], bool]] = [
         lambda values: len(values) == 1 and (values.dtype == torch.bool or values.item() in padding.values),
         lambda values: len(values) == 1,  # The loop may have transformed it.
         lambda _: True,  # Position ids run on.
     ]
-    found, leaves = False, list(zip(trees.paths(arguments), trees.leaves(arguments), strict=True))
+    found, leaves = seen, list(zip(trees.paths(arguments), trees.leaves(arguments), strict=True))
     for number, holds_padding in enumerate(tests):
         cut = functools.partial(_cut, padding, rows_dim, holds_padding)
         parts = (leaf if path in padding.spared else trees.with_tensors(cut, leaf) for path, leaf in leaves)

@@ -1,19 +1,22 @@
 """Gives the model's outputs their traces, so that the records are followed on to the loss."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.utils.rnn import PackedSequence
 
-from dpgrad import flow, marks, torch_private, trees
+from dpgrad import flow, torch_private, trees
+from dpgrad.flow import constants
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import note_output
 from dpgrad.flow.places import Place
-from dpgrad.flow.scope import Escape, Verdict
-from dpgrad.flow.trace import Cause, Past
+from dpgrad.flow.recipes import Note, uses_behind
+from dpgrad.flow.scope import Verdict
+from dpgrad.flow.trace import Cause, Past, note_of, set_note
 from dpgrad.flow.weights import Term
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.call import Call
@@ -26,41 +29,47 @@ def named(path: Path) -> str:
     return f"model's output `{'.'.join(map(str, path))}`" if path else "model's output"
 
 
-def read_rows(call: Call, arguments: Any) -> None:
-    """Take the rows' order from the inputs' traces, and let the loss be judged."""
-    batch, problem, whole = call.batch, None, []
+class Source(NamedTuple):
+    """What a forward pass's outputs take over from its inputs."""
+
+    note: Note
+    past: Past
+    nodes: list[Node]
+
+    @classmethod
+    def of(cls, scope: flow.Scope, arguments: Any) -> "Source":
+        tensors, past = trees.tensors(arguments), Past.NOTHING
+        for trace in filter(None, map(flow.trace_of, tensors)):
+            past |= trace.past & Past.RECORDS
+        nodes = [get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad]
+        return cls(constants.note_of_call(scope, arguments), past, nodes)
+
+    def give(self, alias: Tensor, trace: flow.Trace | None) -> None:
+        if trace is not None:
+            trace.past |= self.past
+        flow.set_trace(alias, trace)
+        set_note(alias, self.note)
+
+
+def read_inputs(scope: flow.Scope, arguments: Any) -> None:
+    """Note why the inputs may not be their records' own, where no trial can tell."""
     for tensor in trees.tensors(arguments):
-        trace = flow.trace_of(tensor) if type(tensor) is marks.Marked else None
-        if trace is None or call.rows not in tensor.shape:
-            continue
-        if trace.scope.rows == call.rows and batch.scope.memory is None and not batch.calls:
-            batch.scope = trace.scope
-        if trace.scope is not batch.scope:
-            continue
-        batch.scope.doubt = _doubt_in(trace) or batch.scope.doubt
-        if trace.scope.rows != call.rows or trace.ragged:
-            continue
-        # Integers with one dimension may be offsets, which say where each record's own entries are.
-        if trace.cause and trace.worst != own.LOST and (tensor.ndim > 1 or tensor.is_floating_point()):
-            if trace.cause.kind == "padding":
-                problem = f"depends on how far the others have it padded, through {trace.cause.place}"
-            elif call.rows > 1 or trace.cause.kind == "ranks":
-                problem = f"depends on other records, through {trace.cause.pool or trace.cause.place}"
-        elif trace.is_clean:
-            rows = own.rows_in(trace.owners)
-            whole.append(len(rows) >= batch.real_records)
-            if (order := own.compact(trace.owners >> 1)).size == call.rows == len(rows):
-                call.order = order.reshape(-1).tolist()
-    if whole and not any(whole) and call.rows > 1:
-        problem = "repeats another, in the place of its own record"
-    if problem and call.memory:
-        batch.refuse(
-            f"A row of the model's inputs {problem}, so one record's influence is not bounded. Transform "
-            "each record by itself, and with statistics from public data."
-        )
-    if not call.is_even:
-        batch.scope.escapes.append(Escape(call.rows, Place("the number of rows", "", 0), "count"))
-    batch.scope.memory = call.memory
+        if (trace := flow.trace_of(tensor)) is not None:
+            scope.doubt = (_doubt_in(trace) if trace.scope is scope else None) or scope.doubt
+        elif use := next((use for use in uses_behind(note_of(tensor)) if use.suspect and use.by_row), None):
+            scope.doubt = f"{use.suspect}, and the model takes a tensor from Python, made at {use.site}"
+    scope.doubt = constants.changed_outside(scope) or scope.doubt
+
+
+def of_one_record(scope: flow.Scope, source: Source, output: Any) -> Any:
+    """The output of a plain forward pass, with traces."""
+
+    def traced(tensor: Tensor) -> Tensor:
+        alias = tensor.as_subclass(Tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
+        source.give(alias, flow.Trace(scope, own.everywhere(0, tensor.ndim)))
+        return alias
+
+    return trees.with_tensors(traced, output)
 
 
 def _doubt_in(trace: flow.Trace) -> str | None:
@@ -78,12 +87,12 @@ def _doubt_in(trace: flow.Trace) -> str | None:
 def read_verdict(call: Call) -> None:
     """Backward has reached an output."""
     batch = call.batch
-    verdict = batch.scope.running or Verdict(
-        doubt="backward() began at a plain tensor, such as compiled code makes"
-    )
-    if verdict.refusal:
-        batch.refuse(verdict.refusal)
-    batch.doubt, batch.judged = verdict.doubt or (batch.doubt if batch.judged else None), True
+    scope = batch.scope
+    verdict = scope.running or Verdict(doubt="backward() began at a tensor that was made unwatched")
+    batch.verdict, batch.judged = batch.verdict.joined(verdict) if batch.judged else verdict, True
+    if scope.running is not None:
+        batch.uses |= scope.uses
+        batch.from_records |= scope.from_records
 
 
 def means_over_rows(call: Call, output: Any) -> set[Path]:
@@ -111,7 +120,7 @@ def pooled_copies_expanded(call: Call, output: Any) -> Any:
     )
 
 
-def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) -> Any:
+def followed(call: Call, source: Source, output: Any, trials: list[Trimmed], uneven: set[Path]) -> Any:
     """There are `trials` if this batch was used to test that padding does not matter.
 
     `uneven` is what `means_over_rows` found.
@@ -122,12 +131,12 @@ def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) 
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
         if type(leaf) in (int, float):  # The count of its tokens, say.
-            call.batch.scope.escapes.append(Escape(leaf, Place(f"the {named(path)}", "", 0), "count"))
+            call.batch.scope.leave(Place(f"the {named(path)}", "", 0), {})
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
         if type(tensor).__name__ == "AsyncCollectiveTensor" and not has_loss:
             tensor = tensor.clone()  # Tensor parallelism's pending result.
         if isinstance(tensor, RecordCopies):
-            note_output(tensor.copies)
+            note_output(tensor.copies, source.nodes)
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
             continue
         known = call.plan.outputs.get(path)
@@ -136,16 +145,12 @@ def followed(call: Call, output: Any, trials: list[Trimmed], uneven: set[Path]) 
         trace = _trace(call, known, path, leaf)
         if trace is not None and id(leaf) not in made:
             alias = tensor.as_subclass(Tensor)
-            note_output(tensor)
-            if not call.is_even and tensor.ndim > 1 and tensor.requires_grad:
-                call.batch.scope.escapes.append(
-                    Escape(tensor.numel(), Place("the outputs' size", "", 0), "count")
-                )
+            note_output(tensor, source.nodes)
             if alias.requires_grad and (lists := [p for p in call.plan.unsplit if path[: len(p)] == p]):
                 alias.register_hook(functools.partial(_refuse_list, call, lists[0]))
             for trimmed in (trimmed for trimmed in trials if path in trimmed.dims):
                 trace = _with_padding(call, trace, alias, trimmed, *trimmed.dims[path])
-            marks.traced(alias, trace)
+            source.give(alias, trace)
             made[id(leaf)] = PackedSequence(alias, *leaf[1:]) if isinstance(leaf, PackedSequence) else alias
         leaves[place] = made.get(id(leaf), leaf)
     return trees.rebuilt(output, leaves)
@@ -163,9 +168,8 @@ def _refuse_list(call: Call, path: Path, gradient: Tensor | None) -> None:
 def _trace(call: Call, known: Output | None, path: Path, leaf: Any) -> flow.Trace | None:
     scope, order = call.batch.scope, call.order
     if isinstance(leaf, PackedSequence):
-        rows = np.asarray(order)[slice(None) if leaf.sorted_indices is None else leaf.sorted_indices.tolist()]
-        codes = 2 * np.concatenate([rows[:count] for count in leaf.batch_sizes.tolist()]).astype(np.int32)
-        return flow.Trace(scope, codes.reshape(-1, *[1] * (leaf.data.ndim - 1)), ragged=True)
+        codes = own.packed(np.asarray(order), leaf.sorted_indices, leaf.batch_sizes, leaf.data.ndim)
+        return flow.Trace(scope, codes, ragged=True)
     place = Place(f"the {named(path)}", "", 0)
     if call.rows == 1:
         return flow.Trace(scope, own.everywhere(0, leaf.ndim))
@@ -187,13 +191,12 @@ def _with_padding(
 ) -> flow.Trace:
     """The padded positions of one record must get no gradient, and must not count in a mean."""
     padding, rows_dim = trimmed.padding, trace.dim_of(call.order, tensor.shape) if trace.is_clean else None
-    scope, place = trace.scope, Place("the padded length", "", 0)
+    scope = trace.scope
     if rows_dim is None:
         scope.doubt = "the padded positions of the model's outputs could not be found"
         return trace
     where = tensor.shape, rows_dim, padding.row, call.rows, dim, count
     flags = own.padded(np.zeros_like(trace.owners), *where, left=padding.left)
-    scope.escapes += [Escape(padding.width - shift, place, "padding") for shift in (0, 1)]
 
     spans = zip(flags.shape, flags.nonzero(), strict=True)
     positions = tuple(slice(None) if size == 1 else slice(at.min(), at.max() + 1) for size, at in spans)

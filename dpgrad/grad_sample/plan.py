@@ -143,6 +143,8 @@ class Plan:
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
     checked_at: int = 0  # The last step at which the model was found not to mix records.
+    states: list[Any] = field(default_factory=list)  # The latest attributes and numbers with which it was.
+    node_counts: set[int] = field(default_factory=set)  # Of the autograd graphs that it was checked to make.
     # For each forward pass on a microbatch: the lengths at which each padding did not matter.
     widest: dict[int, dict[int, int]] = field(default_factory=dict)
     rows: int = 0  # Of the batch on which it was made.

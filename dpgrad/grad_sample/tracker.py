@@ -1,23 +1,26 @@
 """Follows a model's forward and backward passes, and collects each batch's forms."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dpgrad import marks, torch_private, trees
+from dpgrad import torch_private, trees
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import Memory
+from dpgrad.flow import Memory, Scope, watch
+from dpgrad.flow.places import Site
+from dpgrad.flow.recipes import Use
 from dpgrad.grad_sample import inputs, outputs
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.grad_sample.lengths import Trimmed
-from dpgrad.grad_sample.plan import Structure
+from dpgrad.grad_sample.plan import Plan, Structure
 from dpgrad.grad_sample.probe.plan_cache import Occasion, PlanCache
 from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
 from dpgrad.grad_sample.taps.installed import Taps
@@ -47,10 +50,13 @@ class Owner(Protocol):
     memory: Memory | None  # Without one, the loss is not judged.
 
     def occasion(self, arguments: Any, rows: int) -> Occasion:
-        """A forward pass begins. Its arguments still have their marks."""
+        """A forward pass begins."""
 
-    def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
-        """That pass has a plan now."""
+    def batch_for(self, rows: int, plan: Plan) -> tuple[Batch, Sequence[int] | None]:
+        """That pass has a plan now. Also gives each row's record, if that is known."""
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        """What the pass runs in."""
 
     def output_for(self, call: Call, arguments: Any, output: Any) -> Any:
         """What the forward pass is to return."""
@@ -84,6 +90,10 @@ class Tracker:
         self._trimmed: list[Trimmed] = []  # What that pass's batch gave without its padding.
         self._again = False  # Whether that pass has to be repeated.
         self._finishing = False
+        self._inside = contextlib.ExitStack()  # Until that pass ends.
+        self._now, self._first_node = Occasion(), 0  # Its occasion, and the autograd nodes before it.
+        self._source: outputs.Source | None = None
+        self._rehearsed: Scope | None = None
         self._on_weights = _Hook()
         self._undo = self._attach()
 
@@ -155,51 +165,90 @@ class Tracker:
         if self._undo and self.taps.restore():
             self.plans.forget()
 
-    def _before(self, _: nn.Module, *given: Any) -> Any:
-        if self.plans.probing:
-            return None
-        arguments = marks.unmarked(given)
-        if self.taps.call is not None and torch_private.in_backward():
-            return arguments
+    @property
+    def in_trial(self) -> bool:
+        """Whether the model is running to be checked, and not to be trained."""
+        return self.plans.probing or self._rehearsed is not None
+
+    @contextlib.contextmanager
+    def rehearsing(self, scope: Scope) -> Iterator[None]:
+        """Meanwhile the model is a plain one, whose outputs are those of the scope's one record."""
+        self._rehearsed = scope
+        try:
+            yield
+        finally:
+            self._rehearsed = None
+            self._inside.close()
+            self.topology.reshard()
+
+    def _before(self, _: nn.Module, *arguments: Any) -> None:
+        if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
+            return
+        self._inside.close()
         self.taps.activate(None)
         self._finishing = self._again = False
-        if not torch.is_grad_enabled() or not (indices := self.trainable()):
-            return arguments
-        self._arguments, self._again = given, not self.taps.is_in_place(self.root)
-        self.restore_taps()
-        if self._again:  # The root's `forward` was looked up before this hook could put its tap back.
-            return arguments
+        self._arguments = self._source = None
+        if not torch.is_grad_enabled():
+            return
+        self._inside.enter_context(watch.paused())
+        if self._rehearsed is not None:
+            self._inside.enter_context(torch_private.eagerly())
+            self._source = self._source_of(self._rehearsed, arguments)
+        elif indices := self.trainable():
+            self._arguments, self._again = arguments, not self.taps.is_in_place(self.root)
+            self.restore_taps()
+            if not self._again:  # Otherwise the root's `forward` was looked up before its tap was put back.
+                self._begin(arguments, indices)
+
+    def _begin(self, arguments: Any, indices: list[int]) -> None:
         rows, owner = self.inputs.rows(arguments), self._owner
-        now = Occasion() if owner is None else owner.occasion(given, rows)
+        self._now = now = Occasion() if owner is None else owner.occasion(arguments, rows)
+        rows = 1 if now.one_unit else rows
         plan, self._trimmed = self.plans.get(arguments, rows, indices, now)
-        batch = self._own_batch(rows, indices) if owner is None else owner.batch_for(given, rows, indices)
-        call = Call(
-            self.structure,
-            plan,
-            batch,
-            self.loss_reduction,
-            self._on_backward,
-            None if owner is None else owner.memory,
+        batch, order = (
+            (self._own_batch(rows, indices), None) if owner is None else owner.batch_for(rows, plan)
         )
-        outputs.read_rows(call, given)
+        memory = None if owner is None else owner.memory
+        call = Call(self.structure, plan, batch, self.loss_reduction, self._on_backward, memory)
+        call.order, batch.scope.memory = order or call.order, memory
+        outputs.read_inputs(batch.scope, arguments)
+        self._source = self._source_of(batch.scope, arguments)
+        if owner is not None:
+            self._inside.enter_context(owner.forward_context())
         self.taps.activate(call)
-        return arguments
+        self._first_node = torch_private.autograd_nodes_so_far()
+
+    def _source_of(self, scope: Scope, arguments: Any) -> outputs.Source:
+        """A number that the loop hands over in an attribute is a constant of the loss like any other."""
+        source, attributes = outputs.Source.of(scope, arguments), self.plans.attributes
+        if attributes is not None and not scope.owned:
+            source.note.uses.append(Use(Site("an attribute of the model"), attributes.numbers))
+        return source
 
     def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if self.plans.probing:
             return None
         call, given, again = self.taps.call, self._arguments, self._again
-        self._arguments, self._again = None, False
-        if again and output is not None:
+        if call is not None and not call.running:  # A checkpoint computes it again.
+            return None
+        source, self._source, self._arguments, self._again = self._source, None, None, False
+        nodes = torch_private.autograd_nodes_so_far() - self._first_node
+        with self._inside:
+            if call is not None:
+                call.running = False
+                self.taps.activate(None)
+            if output is None:  # The forward pass raised.
+                return None
+            if source is not None and self._rehearsed is not None:
+                return outputs.of_one_record(self._rehearsed, source, output)
+            if call is not None and source is not None and not call.failures:
+                self.plans.after_forward(call.plan, given, call.rows, nodes, self._now)
+                return self._returned(call, source, (args, kwargs), output)
+        if again:
             return self.root(*given[0], **given[1])
-        if call is None or not call.running:
-            return None
-        call.running = False
-        self.taps.activate(None)
-        if output is None:  # The forward pass raised.
-            return None
-        if call.failures:
-            return self._retried(call, *given)
+        return None if call is None else self._retried(call, *given)
+
+    def _returned(self, call: Call, source: outputs.Source, arguments: Any, output: Any) -> Any:
         call.batch.calls += 1
         uneven = outputs.means_over_rows(call, output)
         output = outputs.pooled_copies_expanded(call, output)
@@ -208,10 +257,13 @@ class Tracker:
                 tensor.register_hook(lambda _: self._at_output(call))
                 call.returned = True
         if self._owner is not None:
-            output = self._owner.output_for(call, (args, kwargs), output)
-        elif not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
+            output = self._owner.output_for(call, arguments, output)
+        # Without a verdict to reach, only a parameter's copies need to know where the loss has the rows.
+        if call.memory is None and not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
             return output
-        return outputs.followed(call, output, self._trimmed, uneven) if call.rows else output
+        if not call.batch.scope.done:
+            watch.begin(call.batch.scope)
+        return outputs.followed(call, source, output, self._trimmed, uneven) if call.rows else output
 
     def _retried(self, call: Call, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""
@@ -269,6 +321,7 @@ class Tracker:
             return
         batch.backlog.catch_up()
         if self._owner is None:
+            watch.end(batch.scope)
             self.refuse_faults(batch)
         batch.measure_groups()
         if self.dense:
@@ -297,8 +350,19 @@ class Tracker:
         if batch.refusal:
             raise PrivacyError(batch.refusal)
 
+    def refuse_hooks(self, indices: list[int]) -> None:
+        for index in indices:
+            hooks = torch_private.gradient_hooks(self.topology.parameters[index])
+            if any(not getattr(hook, "__module__", "").startswith("dpgrad.") for hook in hooks):
+                raise PrivacyError(
+                    f"`{self.topology.names[index]}` has a hook on its gradient, which would never run, because "
+                    "backward gives it none. Remove it, and change or read the noised gradient instead, as in "
+                    "`optimizer.attach_step_hook(lambda _: weight.grad[0].zero_())`."
+                )
+
     def discard(self) -> None:
         """Forget the gradients that no step has taken, as `zero_grad` should."""
+        self._inside.close()
         self._finishing = False  # A backward pass that raised has dropped its callbacks.
         if self._owner is not None:
             self._owner.discard()

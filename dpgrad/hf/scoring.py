@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpgrad import marks
+from dpgrad.flow import watch
 
 IGNORED = -100
 
@@ -52,7 +52,8 @@ class Scorer:
         if self._squares:
             values = logits.detach()[:, :-1]
             squares = ((2 * values).logsumexp(-1) - 2 * values.logsumexp(-1)) * mask
-        figures = _figures(*marks.unmarked((logits.detach(), targets)))
+        with watch.paused():
+            figures = _figures(logits.detach(), targets)
         self.scores = Scores(-losses.view_as(targets)[:, :-1], mask, squares, *figures)
         return self.scores
 

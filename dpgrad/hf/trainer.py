@@ -28,12 +28,14 @@ from dpgrad.hf import refusals, reports, users
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.figures import Figures
 from dpgrad.hf.sharding import ShardingTrainer
-from dpgrad.hf.slots import Slot, Slots
+from dpgrad.hf.slots import Slots
+from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.provenance import pretrained
 from dpgrad.training import privacy_state, spending
 from dpgrad.training.declared import with_copies
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
+from dpgrad.training.updates import Loss, Updates
 
 STATE_NAME = privacy_state.FILE_NAME
 _LOADER_OPTIONS = (
@@ -77,6 +79,7 @@ class PrivateTrainer(ShardingTrainer):
         self.privacy = privacy
         self.privacy_engine = PrivacyEngine(accountant=privacy.accountant, secure_mode=privacy.secure_mode)
         self._private: GradSampleModule | None = None
+        self._updates: Updates | None = None
         self._user_ids: list[Any] | None = None
         self._user_count: int | None = None
         self._figures = Figures()
@@ -106,6 +109,9 @@ class PrivateTrainer(ShardingTrainer):
             with _resuming_without_skipping():
                 return super().train(*args, **kwargs)
         finally:
+            if self._updates is not None:
+                self._updates.close()
+                self._updates = None
             if self._private is not None:
                 self._private.to_standard_module()
                 self._private = None
@@ -215,6 +221,7 @@ class PrivateTrainer(ShardingTrainer):
         self._noised_norm = torch.zeros((), device=self.args.device)
         self._last_loss = torch.zeros((), device=self.args.device)
         self.callback_handler.train_dataloader = loader
+        self._updates = Updates(run_behind(optimizer), loader)
         if self.is_world_process_zero():
             print(CHECKING, flush=True)
         # Asking the loader itself for its length would look like a loop that stops at it.
@@ -268,21 +275,48 @@ class PrivateTrainer(ShardingTrainer):
         """Every draw is fresh, so there is nothing to skip."""
         return dataloader
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Slot], num_batches: int, device: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Iterator[bool], num_batches: int, device: Any) -> Any:
         """No tokens are counted over the batch. A finished run takes no further step when it is resumed."""
         finished = self.state.global_step >= self.state.max_steps
         return [] if finished else [next(epoch_iterator) for _ in range(num_batches)], None
 
-    def training_step(self, model: nn.Module, inputs: Slot, num_items_in_batch: Any = None) -> Tensor:
-        """Forward and backward on each microbatch of a slot. Returns the mean loss of its records."""
+    def training_step(self, model: nn.Module, inputs: bool, num_items_in_batch: Any = None) -> Tensor:
+        """In a step's last slot, sum the clipped gradients of its whole batch. Returns its records' mean loss."""
+        if not inputs:
+            return torch.zeros_like(self._last_loss)
+        assert self._updates is not None
         self.current_gradient_accumulation_steps = 1  # The engine does the dividing.
-        total, records = torch.zeros_like(self._last_loss), None
-        for microbatch, real in inputs:
-            loss = super().training_step(model, microbatch)
-            total, records = total + loss * real, (records or 0) + real
-        if records:  # After an empty draw, the log repeats the last loss.
-            self._last_loss = total / records
-        return total if records is None else self._last_loss
+        model.train()
+        if callable(train := getattr(self.optimizer, "train", None)):
+            train()
+        losses: list[tuple[Tensor, int]] = []
+
+        def compute(batch: Any) -> Tensor:
+            with self.compute_loss_context_manager():
+                return self.compute_loss(model, self._prepare_inputs(batch))
+
+        def taken(loss: Tensor, microbatch: Microbatch) -> None:
+            losses.append((loss, microbatch.real))
+            self._end_microbatch(counts=microbatch.real > 0)
+
+        def again() -> None:
+            losses.clear()
+            self._end_microbatch(counts=False)
+
+        self._updates.sum(Loss(compute, trial=self._unlogged, taken=taken, again=again))
+        if records := sum(real for _, real in losses):  # After an empty draw, the log repeats the last loss.
+            self._last_loss = sum(loss * real for loss, real in losses) / records
+        return self._last_loss
+
+    def _end_microbatch(self, *, counts: bool) -> None:
+        """What `compute_loss` has logged since the last call `counts`, or is dropped."""
+
+    @contextlib.contextmanager
+    def _unlogged(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._end_microbatch(counts=False)
 
     def _clip_noised(self, optimizer: DPOptimizer) -> None:
         bound = self.args.max_grad_norm

@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from trl import DPOTrainer, SFTTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
-from dpgrad import declare_rows, marks
+from dpgrad import declare_rows
 from dpgrad.engine import ledger_of
+from dpgrad.flow import watch
 from dpgrad.hf import refusals, trl_refusals
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.scoring import Scorer
 from dpgrad.hf.sharding import ReadingWhole, finish_head, is_sharded
-from dpgrad.hf.slots import Slot
 from dpgrad.hf.trainer import PrivateTrainer
 from dpgrad.training import spending
+from dpgrad.training.optimizer import run_behind
 
 
 class _PrivateTRL(PrivateTrainer):
@@ -30,6 +31,9 @@ class _PrivateTRL(PrivateTrainer):
 
     _metrics: dict[str, Any]
     _total_train_tokens: int
+    _logged: tuple[
+        dict[str, int], int
+    ]  # How many values each metric had, and the tokens, after the last microbatch.
 
     def __init__(self, *given: Any, privacy: PrivacyArguments, **named: Any) -> None:
         build = super(PrivateTrainer, self).__init__
@@ -55,17 +59,17 @@ class _PrivateTRL(PrivateTrainer):
         twice = self._given_twice and given is self.eval_dataset
         return twice or refusals.is_among(self._given_set, given) or super()._holds_training_set(given)
 
-    def training_step(self, model: nn.Module, inputs: Slot, num_items_in_batch: Any = None) -> Tensor:
-        return super().training_step(model, self._with_padding_unlogged(inputs))
+    def training_step(self, model: nn.Module, inputs: bool, num_items_in_batch: Any = None) -> Tensor:
+        self._end_microbatch(counts=True)
+        return super().training_step(model, inputs)
 
-    def _with_padding_unlogged(self, slot: Slot) -> Slot:
-        for inputs, real in slot:
-            before = self._metrics["train"], self._total_train_tokens
-            if not real:
-                self._metrics["train"] = defaultdict(list)
-            yield inputs, real
-            if not real:
-                self._metrics["train"], self._total_train_tokens = before
+    def _end_microbatch(self, *, counts: bool) -> None:
+        metrics = self._metrics["train"]
+        if not counts:
+            lengths, self._total_train_tokens = self._logged
+            kept = {name: metrics[name][:length] for name, length in lengths.items()}
+            metrics = self._metrics["train"] = defaultdict(list, kept)
+        self._logged = {name: len(values) for name, values in metrics.items()}, self._total_train_tokens
 
     @contextlib.contextmanager
     def _scoring(self, model: nn.Module, **options: Any) -> Iterator[Scorer]:
@@ -98,8 +102,8 @@ class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
         with self._scoring(model) as scorer:
             scores = scorer(**inputs, use_cache=False)
             # For TRL's metrics. Its loss is a mean over the whole batch's tokens, and is left unused.
-            plain_scores, plain_inputs = marks.unmarked((scores, inputs))
-            super().compute_loss(lambda **_: plain_scores, plain_inputs)
+            with watch.paused():
+                super().compute_loss(lambda **_: scores, inputs)
         terms = -scores.log_probs
         if self.args.loss_type == "dft":
             terms = terms * scores.log_probs.detach().exp()
@@ -145,8 +149,8 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
         with contextlib.ExitStack() as stack:
             scorer = stack.enter_context(self._scoring(model, squares=self.use_weighting))
             sft_weight = stack.enter_context(self._without_sft_term())
-            if self.ref_model is not None:  # It is frozen, and the checks on the model hold for it too.
-                stack.enter_context(self.ref_model.register_forward_pre_hook(_unmarked, with_kwargs=True))
+            # The reference is frozen, and the checks on the model hold for it too.
+            run_behind(self.optimizer).helpers.vouched.update(filter(None, (self.ref_model, self.model)))
             loss = super()._compute_loss(scorer, inputs, False)
         if sft_weight is not None:
             chosen, _ = scorer.scores.record_means(-scorer.scores.log_probs).chunk(2)
@@ -175,7 +179,3 @@ def _pairs(collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
 
 def _same(value: Any, **_: Any) -> Any:
     return value
-
-
-def _unmarked(_: nn.Module, *arguments: Any) -> Any:
-    return marks.unmarked(arguments)

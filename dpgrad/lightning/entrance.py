@@ -33,7 +33,7 @@ def called_by(step: Callable[[], object], module: nn.Module, device: torch.devic
         raise _Entered
 
     with contextlib.ExitStack() as stack:
-        stack.callback(_remembered(module))
+        stack.callback(remembered(module))
         stack.enter_context(restoring(module, device))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for part in filter(trainable_in, module.modules()):
@@ -51,7 +51,7 @@ def trainable_in(module: nn.Module) -> set[int]:
 def in_trial(module: nn.Module) -> bool:
     """Whether the engine is running the model to check it, and not to train it."""
     tracker = first_tracker(module.parameters())
-    return tracker is not None and tracker.plans.probing
+    return tracker is not None and tracker.in_trial
 
 
 class WholeStep(nn.Module):
@@ -88,7 +88,7 @@ class WholeStep(nn.Module):
 
     def training_step(self, *arguments: Any) -> Any:
         """What the module's own returns. Its metrics and lists keep nothing of the trial runs."""
-        self._forget_trials = _remembered(self.self)
+        self._forget_trials = None if in_trial(self) else remembered(self.self)
         try:
             loss = self(*arguments)
             return {**self._output, "loss": loss} if isinstance(self._output, Mapping) else loss
@@ -96,7 +96,7 @@ class WholeStep(nn.Module):
             self._forget_trials = self._output = None
 
 
-def _remembered(module: nn.Module) -> Callable[[], None]:
+def remembered(module: nn.Module) -> Callable[[], None]:
     """Calling the result puts back what steps collect: metrics' states, and the module's own containers."""
     saved = [(attributes, name, attributes[name]) for attributes, name in _collections(module)]
     contents = [_copied(value) for _, _, value in saved]

@@ -14,16 +14,15 @@ from dpgrad.training.run import Run, Stage
 
 
 class Watch(contextlib.ExitStack):
-    """Watches until it is closed. `cut` says whether a draw can have several microbatches."""
+    """Watches until it is closed."""
 
-    def __init__(self, trainer: Any, run: Run, *, cut: bool) -> None:
+    def __init__(self, trainer: Any, run: Run) -> None:
         super().__init__()
         self._trainer, self._run, self._plain_move = trainer, run, trainer.strategy.batch_to_device
         self._in_step = self._released = False
         self._hooked: dict[int, object] = {}
         self._moved: list[tuple[Any, int | None]] | None = None  # The last batch, after its transfer hooks.
-        if cut:
-            self.enter_context(replaced(trainer.strategy, "batch_to_device", self._move))
+        self.enter_context(replaced(trainer.strategy, "batch_to_device", self._move))
 
     def begin_draw(self) -> None:
         """Layers may have been unfrozen since the last one, or the optimizer replaced."""
@@ -61,11 +60,10 @@ class Watch(contextlib.ExitStack):
         self._moved = _contents(batch) if self._trainer.training else None
         return batch
 
-    def refuse_edits(self, batch: Any) -> None:
-        """`on_train_batch_start` gets only the first microbatch, and other records decide who is in that."""
+    def was_edited(self, batch: Any) -> bool:
+        """Whether a hook has changed it since its transfer."""
         before, self._moved = self._moved, None
-        if before is not None and _identities(before) != _identities(_contents(batch)):
-            raise PrivacyError(refusals.EDITED)
+        return before is not None and _identities(before) != _identities(_contents(batch))
 
 
 def _contents(batch: Any) -> list[tuple[Any, int | None]]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from dpgrad import marks
 from dpgrad.lightning.entrance import in_trial
 
 
@@ -39,8 +38,11 @@ class HeldLogs:
         for call in calls:
             name, value, size = call.pop("name"), call.pop("value"), call.pop("batch_size", None)
             entry = self._entries.setdefault(name, _Entry(call))
-            entry.values.append(marks.unmarked(value).detach() if isinstance(value, Tensor) else value)
-            entry.weights.append(real if size is None else marks.unmarked(size) * real // rows)
+            entry.values.append(value.detach() if isinstance(value, Tensor) else value)
+            entry.weights.append(real if size is None else size * real // rows)
+
+    def clear(self) -> None:
+        self._entries, self._calls = {}, []
 
     def write(self) -> None:
         entries, self._entries = self._entries, {}

@@ -1,12 +1,11 @@
 """Makes each step of Lightning's loop a private one.
 
-Lightning runs a draw's first microbatch as it runs any batch. The others follow inside its call of
-`backward`, which ends with the release. So every later hook, gradient clipping and the module's own optimizer
-find the noised gradient in `p.grad`.
+Its call of `training_step` sums the whole draw through `Updates`, and its call of `backward` is the release. So
+every later hook, gradient clipping and the module's own optimizer find the noised gradient in `p.grad`.
 """
 
 import contextlib
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -14,16 +13,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from dpgrad import marks, torch_private
+from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import watch
 from dpgrad.grad_sample import ModuleValidator
 from dpgrad.lightning import entrance, refusals, stores
 from dpgrad.lightning.hooks import Watch
 from dpgrad.lightning.logs import HeldLogs
 from dpgrad.lightning.patches import replaced
 from dpgrad.mechanism.sampling import Microbatch
-from dpgrad.training.loader import PrivateLoader, microbatches_of, with_microbatches
+from dpgrad.training.loader import microbatches_of
 from dpgrad.training.optimizer import DPOptimizer, run_behind
+from dpgrad.training.updates import Loss, Updates
 
 
 class Steps:
@@ -36,9 +37,9 @@ class Steps:
     ) -> None:
         self._trainer, self._module, strategy = trainer, trainer.lightning_module, trainer.strategy
         self._logs, self._taken = HeldLogs(self._module), 0
-        self._microbatch: Microbatch | None = None  # The running one, until its draw is released.
-        self._arguments: tuple[Any, ...] = ()  # Those of `training_step` after the batch.
-        self._plain_step, self._plain_backward = strategy.training_step, trainer.precision_plugin.backward
+        self._first: Any = None  # The draw's first microbatch as Lightning got it, until that is summed.
+        self._summed = False  # Whether the draw waits for its release.
+        self._plain_step, self._plain_backward = strategy.training_step, strategy.backward
         ModuleValidator.validate(self._module, strict=True)
         strategy.model = self._module  # Lightning's DDP would wait for gradients that are never computed.
         self._model = self._model_called(loader) or entrance.WholeStep(self._module)
@@ -46,14 +47,14 @@ class Steps:
         private, self.optimizer, private_loader = make_private(
             module=_parallel(self._model, trainer), optimizer=trainer.optimizers[0], data_loader=loader
         )
-        self._stream = _endless(private_loader)
+        self._updates = Updates(run_behind(self.optimizer), private_loader, places=False)
+        self._is_cut = microbatches_of(private_loader).cut.limit is not None
         self._undo = contextlib.ExitStack()
         self._undo.callback(private.to_standard_module)
-        self._undo.callback(self._stream.close)
-        cut = microbatches_of(private_loader).cut.limit is not None
-        self._watch = self._undo.enter_context(Watch(trainer, run_behind(self.optimizer), cut=cut))
+        self._undo.callback(self._updates.close)
+        self._watch = self._undo.enter_context(Watch(trainer, run_behind(self.optimizer)))
         self._undo.enter_context(replaced(strategy, "training_step", self._training_step))
-        self._undo.enter_context(replaced(trainer.precision_plugin, "backward", self._backward))
+        self._undo.enter_context(replaced(strategy, "backward", self._backward))
 
     def _model_called(self, loader: DataLoader[Any]) -> nn.Module | None:
         """By the data set's first records, which are the same on every rank."""
@@ -91,53 +92,89 @@ class Steps:
             stores.refuse_records(self._module)
         self._watch.begin_draw()
         self.optimizer.zero_grad()
-        batch, self._microbatch = next(self._stream)
-        return batch
+        self._first = [self._updates.peek()]
+        return self._first[0]
 
     def refuse_skipped_draw(self) -> None:
-        if self._microbatch is not None:
+        if self._first is not None or self._summed:
             raise PrivacyError(refusals.SKIPPED)
 
-    def _training_step(self, batch: Any, *arguments: Any) -> Any:
-        if (microbatch := self._microbatch) is None:
+    def _training_step(self, given: Any, *arguments: Any) -> Any:
+        """Returns what the first microbatch gave, without its graph."""
+        if self._first is None:
             raise PrivacyError(refusals.REPEATED)
-        self._watch.refuse_edits(batch)
-        self._arguments = arguments
-        with self._watch.in_step(), contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self._module, "log", self._logs.log))
-            if self._check_is_due:
+        refusals.refuse(refusals.in_step(self._trainer))
+        (first,), edited, outputs = self._first, self._watch.was_edited(given), list[Any]()
+        with watch.paused():
+            forget = entrance.remembered(self._module)
+
+        def compute(batch: Any) -> Tensor:
+            in_trial = entrance.in_trial(self._module)
+            if edited and (self._is_cut or not (batch is first or in_trial)):
+                raise PrivacyError(refusals.EDITED)
+            output = self._run(
+                given if batch is first else torch_private.transferred(self._trainer, batch), arguments
+            )
+            if not (outputs or in_trial):
+                outputs.append(output)
+            return _loss_in(output)
+
+        def backward(loss: Tensor) -> None:
+            self._plain_backward(loss, self._trainer.optimizers[0])
+
+        def taken(_: Tensor, microbatch: Microbatch) -> None:
+            self._logs.end_microbatch(microbatch.real, microbatch.rows)
+
+        def again() -> None:
+            outputs.clear()
+            self._logs.clear()
+            forget()
+
+        plugin = self._trainer.precision_plugin
+        with (
+            self._watch.in_step(),
+            replaced(self._module, "log", self._logs.log),
+            replaced(plugin, "post_backward", lambda loss, *_: loss),
+        ):
+            self._updates.sum(Loss(compute, None, backward, self._trial, taken, again))
+        self._logs.write()
+        self._first, self._summed = None, True
+        loss = _loss_in(outputs[0]).detach()
+        return {**outputs[0], "loss": loss} if isinstance(outputs[0], Mapping) else loss
+
+    def _run(self, batch: Any, arguments: tuple[Any, ...]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self._check_is_due and not entrance.in_trial(self._module):
                 stack.enter_context(stores.refused(self._module, self._model))
             if isinstance(self._model, entrance.WholeStep):
                 stack.enter_context(self._trainer.precision_plugin.train_step_context())
                 if self._trainer.world_size > 1:
                     stack.enter_context(replaced(self._trainer.strategy, "all_gather", refusals.gathering))
-                scope = marks.scope_of(microbatch)
-                read = next((escape.place for escape in scope.escapes), scope.spilled)
+                scope = watch.current()
+                read = scope and scope.left
                 output = self._model.training_step(batch, *arguments)
-                scope.doubt = self._model.doubt(batch, read) or scope.doubt
+                if scope is not None:
+                    scope.doubt = self._model.doubt(batch, read) or scope.doubt
             else:
                 output = self._plain_step(batch, *arguments)
         if _loss_in(output) is None:
             raise PrivacyError(refusals.NO_LOSS)
-        self._logs.end_microbatch(microbatch.real, microbatch.rows)
         return output
 
-    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        assert self._microbatch is not None
-        with self._watch.in_step(), run_behind(self.optimizer).dropping_on_failure():
-            refusals.refuse(refusals.in_step(self._trainer))
-            self._plain_backward(loss, *args, **kwargs)
-            while not self._microbatch.last:
-                self.optimizer.pre_step()
-                batch, self._microbatch = next(self._stream)
-                output = self._training_step(
-                    torch_private.transferred(self._trainer, batch), *self._arguments
-                )
-                loss = self._trainer.precision_plugin.pre_backward(_loss_in(output), self._module)
-                self._plain_backward(loss, *args, **kwargs)
-            self._logs.write()
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[None]:
+        forget = entrance.remembered(self._module)
+        try:
+            yield
+        finally:
+            forget()
+
+    def _backward(self, loss: Tensor, *_: Any, **__: Any) -> Tensor:
+        """The release, and then the hooks that follow backward."""
+        with self._watch.in_step():
             self.optimizer.pre_step()
-        self._microbatch, self._taken = None, self._taken + 1
+        self._summed, self._taken = False, self._taken + 1
+        return self._trainer.precision_plugin.post_backward(loss, self._module)
 
 
 def _loss_in(output: Any) -> Any:
@@ -149,9 +186,3 @@ def _parallel(model: nn.Module, trainer: Any) -> nn.Module:
     if trainer.world_size == 1:
         return model
     return DistributedDataParallel(model, device_ids=trainer.strategy.determine_ddp_device_ids())
-
-
-def _endless(loader: PrivateLoader) -> Generator[tuple[Any, Microbatch], None, None]:
-    """Poisson draws are independent, so Lightning's epochs need not line up with the loader's."""
-    while True:
-        yield from with_microbatches(loader)

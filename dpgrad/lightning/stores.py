@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpgrad import flow, marks, trees
+from dpgrad import flow, trees
 from dpgrad.errors import PrivacyError
 from dpgrad.lightning.entrance import in_trial
 
@@ -64,7 +64,7 @@ def _stored(module: nn.Module) -> dict[str, list[Tensor]]:
     return {
         name: _checksum(value)
         if isinstance(value, nn.Parameter)
-        else [marks.unmarked(tensor).detach().clone() for tensor in trees.tensors(value)]
+        else [tensor.detach().clone() for tensor in trees.tensors(value)]
         for name, value in module.state_dict(keep_vars=True).items()
     }
 

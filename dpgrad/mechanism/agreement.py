@@ -26,12 +26,12 @@ class _Term(NamedTuple):
 
 
 def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: int) -> None:
-    """Raise on every rank if any two differ. A loss that one rank could not check is unchecked on all."""
+    """Raise on every rank if any two differ. A loss that is vouched for on one rank is so on all."""
     if hosts.alone:
         return
     terms = _terms(total, noise_multiplier, stream)
-    *extremes, (_, unchecked) = hosts.extremes([*(term.value for term in terms), total.unchecked])
-    total.unchecked, total.confirmed = bool(unchecked), True
+    *extremes, (_, vouched) = hosts.extremes([*(term.value for term in terms), total.vouched])
+    total.vouched, total.confirmed = bool(vouched), True
     for term, (low, high) in zip(terms, extremes, strict=True):
         # A noise multiplier that each rank calibrated for itself may differ in its last digits.
         if not math.isclose(low, high, rel_tol=1e-9 if term.shown else 0):

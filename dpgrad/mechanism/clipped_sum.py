@@ -34,11 +34,15 @@ class ClippedSum:
         self.parts = 0 if first is None else first.parts
         self.added = 0  # Microbatches.
         self.confirmed = False  # Whether the ranks have compared their notes on it yet.
-        self.unchecked = False  # Whether the records could not be followed to the loss of one of them.
+        self.vouched = False  # Whether the user answers for its loss.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
         self._sums = sums_for(topology, indices, defer=defer_reduction)
         self._weights: dict[int, Weights] = {}
         self._last = False
+
+    @property
+    def is_complete(self) -> bool:
+        return self.draw is not None and self.added == self.parts
 
     def admit(self, microbatch: Microbatch | None, indices: list[int]) -> None:
         """Refuse all but the next microbatch of this draw."""
@@ -46,9 +50,8 @@ class ClippedSum:
             assert microbatch.draw is self.draw
             if microbatch.draw.state is not Draw.State.FRESH:
                 raise PrivacyError(
-                    "This batch was stepped on already, or a part of its logical batch was dropped, so a "
-                    "step on it is no fresh Poisson sample. Take a new batch from the private loader for "
-                    "each step."
+                    "This batch was stepped on already, so a step on it is no fresh Poisson sample. Take a "
+                    "new batch from the private loader for each step."
                 )
             if (microbatch.part, microbatch.parts) != (self.added, self.parts):
                 raise PrivacyError(
@@ -72,7 +75,7 @@ class ClippedSum:
     def weigh(
         self,
         measures_2LB: Tensor,
-        scale: int | Tensor,
+        scale: float | Tensor,
         real: slice | list[int],
         some: list[int] | None = None,
     ) -> Tensor:

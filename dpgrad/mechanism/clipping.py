@@ -22,12 +22,8 @@ _STABILITY = 0.01
 
 
 def safe_norms(squares: Tensor, squared_magnitudes: Tensor) -> Tensor:
-    """Norms that the true ones exceed by at most 0.5%, even where rounding ate the squares.
-
-    They equal the measured norms unless the possible error is above 1% of the square.
-    """
-    error = ROUNDING * torch.finfo(squares.dtype).eps * squared_magnitudes
-    return torch.maximum(squares, 0.99 * squares.clamp(min=0) + error).sqrt()
+    """Norms that the true ones do not exceed, even where rounding ate the squares."""
+    return (squares.clamp(min=0) + ROUNDING * torch.finfo(squares.dtype).eps * squared_magnitudes).sqrt()
 
 
 def clip_factors(

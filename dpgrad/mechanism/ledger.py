@@ -94,6 +94,8 @@ class Ledger:
     """
 
     other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
+    # The name of a run whose only batch so far took values from Python. The next shows if they are constants.
+    unconfirmed: str | None = None
     _own_steps = 0  # Those that `spend` recorded.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
@@ -200,8 +202,24 @@ class Ledger:
     def runs(self) -> dict[str, History]:
         return {name: _listed(steps) for name, steps in self._by_optimizer.items()}
 
-    def doubt_loss(self) -> None:
-        """A step was taken whose loss is not known to be a sum of per-record terms."""
+    def void(self, name: str) -> bool:
+        """The steps under this name have turned out unsound, so they count as without noise. True if any."""
+        self.unconfirmed = None
+        if self.accountant is None or not self._by_optimizer.get(name):
+            return False
+        self.accountant.history = self.history_without_noise(name)
+        self.note_unchecked()
+        self._by_optimizer[name] = _counted(
+            [(0.0, rate, n) for _, rate, n in _listed(self._by_optimizer[name])]
+        )
+        return True
+
+    def history_without_noise(self, name: str) -> History:
+        own = self._by_optimizer.get(name, Counter())
+        return _listed(_counted(self.history) - own) + [(0.0, rate, count) for _, rate, count in _listed(own)]
+
+    def note_unchecked(self) -> None:
+        """A step was taken whose loss is not shown to be a sum of per-record terms."""
         self.setup = self.setup and dataclasses.replace(self.setup, loss_checked=False)
 
     def saved(self) -> dict[str, Any]:

@@ -19,12 +19,19 @@ KEY_BYTES = 32
 _ZEROS = memoryview(bytes(1 << 20))
 
 
+def is_seeded(generator: torch.Generator | None) -> bool:
+    """One that was never seeded gives the same values in every program, so it counts as none."""
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"Expected a torch.Generator, but got {type(generator).__name__}.")
+    return (
+        generator is not None and generator.initial_seed() != torch.Generator(generator.device).initial_seed()
+    )
+
+
 def new_secret(generator: torch.Generator | None = None) -> tuple[bytes, str]:
     """A key of 256 bits from the system, or from `generator` for a reproducible run, and a name for it."""
-    if generator is None:
+    if generator is None or not is_seeded(generator):
         return secrets.token_bytes(KEY_BYTES), _new_name()
-    if not isinstance(generator, torch.Generator):
-        raise TypeError(f"Expected a torch.Generator, but got {type(generator).__name__}.")
     key = torch.randint(256, (KEY_BYTES,), generator=generator, device=generator.device)
     return bytes(key.tolist()), _new_name()
 

@@ -46,8 +46,8 @@ def release(
         ledger.spend(by.randomness.name, noise_multiplier, rate)
     if ledger.setup is not None:
         ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)
-    if total.unchecked:
-        ledger.doubt_loss()
+    if total.vouched:
+        ledger.note_unchecked()
 
     next_bound = None
     if clipping.adaptive is not None:

@@ -177,7 +177,6 @@ class Draw:
     class State(enum.Enum):
         FRESH = enum.auto()
         RELEASED = enum.auto()
-        ABANDONED = enum.auto()  # Microbatches that cannot be run again were dropped from its sum.
 
     turn: Turn
     units: Units
@@ -204,10 +203,10 @@ class Padding:
     dim: int
     left: bool
     values: tuple[float, ...] = ()  # What it padded with.
-    # The paths of the batch's tensors that have it, each with its own dimension.
-    holders: frozenset[tuple[tuple[object, ...], int]] = frozenset()
-    spared: frozenset[tuple[object, ...]] = frozenset()  # Those of tensors that are about as wide by chance.
-    altered: bool = False  # Whether the record has other values beside it than alone.
+    spared: frozenset[tuple[object, ...]] = (
+        frozenset()
+    )  # The paths of tensors that are about as wide by chance.
+    record: int = 0  # The row's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,18 +218,10 @@ class Microbatch:
     parts: int
     rows: int
     real: int
-    # Of its shortest record, as far as the others decide it. None if they change it in another way.
-    paddings: tuple[Padding, ...] | None = ()
+    paddings: tuple[Padding, ...] = ()  # Of the record that the others pad most, in each of its fields.
     fixed_rows: bool = False  # Whether all are padded to one number of rows.
     units: tuple[int, ...] | None = None  # Each real record's unit, unless each is one of its own.
-    declared: tuple[int, ...] | None = None  # Each collated row's record, if some record has several.
-    second: frozenset[tuple[object, ...]] = frozenset()  # Paths of tensors with the records in dimension 1.
-    ranks: int = 1  # Among which the draw is shared out.
-
-    @property
-    def is_grouped(self) -> bool:
-        """Whether some rows may be clipped together, so that it matters which is which."""
-        return self.units is not None or self.declared is not None
+    declared: bool = False  # Whether collate_fn has given some record several rows.
 
     @property
     def rows_vary(self) -> bool:

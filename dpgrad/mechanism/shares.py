@@ -23,6 +23,14 @@ def shares(draw: Draw, rank: int, ranks: int, limit: int | None) -> list[Share]:
     return [Share(own[len(own) * part // parts : len(own) * (part + 1) // parts]) for part in range(parts)]
 
 
+def single_units(draw: Draw, rank: int, ranks: int) -> list[Share]:
+    """The same with one unit in each microbatch."""
+    if draw.brought is None:
+        return shares(draw, rank, ranks, 1)
+    own = [Share(records, (0,) * len(records)) for records in draw.brought[rank::ranks]]
+    return own + [Share([], ())] * (max(math.ceil(len(draw.brought) / ranks), 1) - len(own))
+
+
 def _of_users(brought: list[list[int]], rank: int, ranks: int, limit: int | None) -> list[Share]:
     """Users with equally many records lie side by side, so that their rows can be measured in place."""
     users = sorted(brought, key=len, reverse=True)

@@ -25,7 +25,7 @@ _NOT_PARALLEL = (
     "the result to make_private."
 )
 # Between Accelerate's `step` and ours lie at most those of a GradScaler and of a scheduler.
-_CALLERS = 6
+_CALLERS = 8
 _SETTINGS = ("noise_multiplier", "max_grad_norm", "expected_batch_size")
 
 

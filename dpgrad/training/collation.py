@@ -1,79 +1,128 @@
-"""Collates a microbatch, and finds out what the collate function did with its records. Workers run this."""
+"""Collates a microbatch so that each record's rows are what the collate function gives it alone, plus padding.
 
+Each record is collated alone too, and found in the batch. Where the function draws at random, the record's own
+result takes the place of its rows. Workers run this.
+"""
+
+import contextlib
+import copy
+import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from dpgrad import trees
-from dpgrad.mechanism.sampling import Padding
-from dpgrad.training import row_order
-from dpgrad.training.declared import Listening
-from dpgrad.training.padding import Collator
-from dpgrad.training.stretching import Measuring
+from dpgrad.grad_sample.probe.repeatable import seeded, states_of
+from dpgrad.training.declared import Declaration, Listening
+from dpgrad.training.placing import Layout, Placing
 
-Path = tuple[Any, ...]
+_CPU = torch.device("cpu")
+_MIXING_SEEDS = 4
 
 
-class Collated(NamedTuple):
-    """The batch has so many `records`, padding included, numbered in the order of their first rows."""
+@dataclass
+class Collated:
+    """The batch has so many `records`, padding included. Without a `layout`, its tensors have one row for each."""
 
     batch: Any
     records: int
-    paddings: tuple[Padding, ...] | None
-    items: list[int] | None  # Each record's place among the items, if that is known.
-    declared: tuple[int, ...] | None  # Each row's record, if some record has several.
-    second: frozenset[Path]  # The tensors that were found to have the records in their second dimension.
+    layout: Layout | None = field(default=None, repr=False)
+
+    def pin_memory(self) -> "Collated":
+        return Collated(trees.pinned(self.batch), self.records, self.layout)
 
 
 class Collation:
-    """With `rows`, batches are padded to that many. With `in_order`, it matters which row is which item."""
+    """With `rows`, the records are repeated in turn up to that many."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], rows: int | None, *, in_order: bool) -> None:
-        self._collate, self._is_own = collate, collate is not default_collate
-        self._listening = Listening(collate)
-        self._padded, self._measuring = Collator(self._listening, rows), Measuring(self._rows, collate)
-        self._in_order, self._count = in_order, 0
-        self._second: dict[Path, bool] = {}
+    def __init__(self, collate: Callable[[list[Any]], Any], rows: int | None) -> None:
+        self._is_own, self._collate, self._rows = collate is not default_collate, Listening(collate), rows
+        self._random_batches = 0
 
     def __call__(self, items: list[Any]) -> Collated:
-        count, to_find = len(items), self._in_order and self._is_own and self._listening.declared is None
-        # The trials come first, because the collate function may take its items apart.
-        singles = [row_order.alone(self._collate, item) for item in items] if to_find and count > 1 else None
-        batch, _, paddings = self._measuring(items)
-        heard, declared = self._listening.declared, None
-        order: list[int] | None = list(range(count))
-        if heard is not None:
-            numbers = {item: number for number, item in enumerate(dict.fromkeys(heard.records))}
-            order = list(numbers) if heard.is_placed else None
-            declared = tuple(numbers[item] for item in heard.records) if len(heard.records) > count else None
-        elif self._is_own and count > 1:
-            order = singles and row_order.found(batch, self._count, singles)
-        if heard is None and self._is_own and self._count > 1:
-            batch = self._with_squares_settled(batch, items)
-        second = frozenset(path for path, is_second in self._second.items() if is_second)
-        return Collated(batch, self._count, paddings, order, declared, second)
+        records = [row % len(items) for row in range(self._rows or len(items))]
+        if not self._is_own:
+            return Collated(default_collate([items[record] for record in records]), len(records))
+        # These come first, because the function may write each batch into the same buffer.
+        singles = [self._alone(item) for item in items] if len(records) > 1 else []
+        singles, items = (
+            singles and [singles[record] for record in records],
+            [items[record] for record in records],
+        )
+        before = _chance()
+        batch, declared = self._together(items)
+        if not singles:
+            return Collated(batch, 1, Placing(batch, [batch], declared).layout())
+        placing, drew = Placing(batch, singles, declared), _chance() != before
+        if placing.differs:
+            batch = copied(batch)
+            if self._random_batches or drew or not _same(batch, self._together(items)[0]):
+                self._random_batches += 1
+                placing = Placing(batch, singles, declared)
+                if not (self._random_batches.bit_count() == 1 and self._mixes(items, singles)):
+                    placing.overwrite()
+                else:
+                    self._random_batches = 0
+        return Collated(batch, len(records), placing.layout())
 
-    def _rows(self, items: list[Any]) -> tuple[Any, int, bool]:
-        """The batch, its number of rows, and whether some record has several."""
-        count = len(items)
-        batch, self._count = self._padded(items)
-        rows = len(self._listening.declared.records) if self._listening.declared else 0
-        return (batch, rows, True) if rows > count else (batch, self._count, False)
+    def _together(self, items: list[Any]) -> tuple[Any, Declaration | None]:
+        """It gets copies, because it may take its items apart."""
+        return self._collate([copied(item) for item in items]), self._collate.declared
 
-    def _with_squares_settled(self, batch: Any, items: list[Any]) -> Any:
-        """Two views of two records look alike in either order. One record alone shows which it is."""
-        squares = [
-            path
-            for path, leaf in zip(trees.paths(batch), trees.leaves(batch), strict=True)
-            if isinstance(leaf, Tensor) and not leaf.is_nested and leaf.shape[:2] == (self._count,) * 2
-        ]
-        if not items or self._second.keys() >= set(squares):
-            return batch
-        batch = trees.with_tensors(Tensor.clone, batch)  # It may be a buffer that the trial writes to.
-        single = row_order.alone(self._collate, items[0])
-        leaves = dict(zip(trees.paths(single), trees.leaves(single), strict=True))
-        for path in squares:
-            self._second[path] = tuple(getattr(leaves.get(path), "shape", ())[:2]) == (self._count, 1)
-        return batch
+    def _alone(self, item: Any) -> Any:
+        """None if the function cannot make a batch of one."""
+        with contextlib.suppress(Exception):
+            return copied(self._together([item])[0])
+        return None
+
+    def _mixes(self, items: list[Any], singles: list[Any]) -> bool:
+        """Whether, under the very same draws, the largest record's row changes with the other records."""
+        sizes = [sum(tensor.numel() for tensor in trees.tensors(single)) for single in singles]
+        kept = sizes.index(max(sizes))
+        others = [item for place, item in enumerate(items) if place != kept]
+        for seed in range(_MIXING_SEEDS):
+            runs = []
+            for given in ([items[kept], *others], [items[kept]] * len(items), [items[kept], *others]):
+                with seeded(_CPU, (random, np.random), bytes([seed])):
+                    runs.append((copied(self._together(given)[0]), _chance()))
+            (first, draws), (second, other_draws), (again, _) = runs
+            if draws == other_draws and _same(first, again) and _lacks_a_row_of(first, second, len(items)):
+                return True
+        return False
+
+
+def copied(tree: Any) -> Any:
+    """A deep copy of a row of a large tensor would take all its storage along."""
+    try:
+        return copy.deepcopy(tree, {id(tensor): tensor.detach().clone() for tensor in trees.tensors(tree)})
+    except (TypeError, RecursionError):  # It holds a file, say.
+        return tree
+
+
+def _chance() -> bytes:
+    return states_of([random, np.random]) + torch.get_rng_state().numpy().tobytes()
+
+
+def _same(first: Any, second: Any) -> bool:
+    ours, theirs = trees.tensors(first), trees.tensors(second)
+    return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.is_nested or first.layout != torch.strided:
+        return True
+    return first.shape == second.shape and bool(first.isclose(second.to(first.dtype), 1e-5, 0, True).all())
+
+
+def _lacks_a_row_of(first: Any, second: Any, rows: int) -> bool:
+    """Whether, in some tensor, no place has the same row in both. A function that sorts may have moved it."""
+    pairs = zip(trees.tensors(first), trees.tensors(second), strict=False)
+    return any(
+        ours.shape == theirs.shape and ours.shape[:1] == (rows,) and not any(map(_equal, ours, theirs))
+        for ours, theirs in pairs
+        if not ours.is_nested and ours.layout == torch.strided
+    )

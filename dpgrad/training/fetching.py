@@ -1,51 +1,56 @@
-"""Data sets whose `__getitems__` returns a whole batch, where torch describes a list of records.
+"""Fetches and collates a microbatch in one call, with secret random draws. Workers run this."""
 
-Their indices then stand for the records, and fetching counts as a part of collating.
-"""
-
+import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from dpgrad.grad_sample.probe.repeatable import undisturbed
+from dpgrad.grad_sample.probe.repeatable import generators_in, seeded, undisturbed
 from dpgrad.training.collation import Collated, Collation
 
 Collate = Callable[[list[Any]], Any]
+_CPU = torch.device("cpu")
 
 
-def fetchers(
-    dataset: Any, collate: Collate, collation: Callable[[Collate], Collation]
-) -> tuple[Any, Collate]:
-    """The data set and the collate function for a plain loader."""
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    if not getattr(inner, "__getitems__", None):
-        return dataset, collation(collate)
-    by_index = collation(partial(_fetched, dataset, collate))
-    return _Watched(dataset), partial(_collated, collation(collate), by_index)
+class Request(NamedTuple):
+    indices: list[int]
+    seed: bytes  # For augmentations and masking, whose draws go by the records' order.
 
 
-class _Indices(list[int]):
-    pass
+class Fetcher:
+    """The data set of a plain loader, whose items are batches. A `worker_init_fn` gets the real one's attributes.
 
+    Where `__getitems__` returns a whole batch, and not a list of records, it counts as a part of collating.
+    """
 
-class _Watched:
-    """Its first fetch shows which kind it is. A `worker_init_fn` gets the data set's attributes."""
+    def __init__(self, dataset: Any, collate: Collate, rows: int | None) -> None:
+        inner = dataset
+        while type(inner) is Subset:
+            inner = inner.dataset
+        vars(self).update(
+            _dataset=dataset,
+            _holders=[inner, collate],
+            _by_record=Collation(collate, rows),
+            _by_index=Collation(partial(_fetched, dataset, collate), rows),
+            _lists_records=None if getattr(inner, "__getitems__", None) else True,
+        )
 
-    def __init__(self, dataset: Any) -> None:
-        vars(self).update(_dataset=dataset, _lists_records=None)
-
-    def __getitems__(self, indices: list[int]) -> Any:
+    def __getitem__(self, request: Request) -> Collated:
+        dataset, indices = self._dataset, list(request.indices)
         if self._lists_records is None:
-            with undisturbed(torch.device("cpu")):
-                trials = {count: self._dataset.__getitems__(indices[:1] * count) for count in (1, 2)}
+            with undisturbed(_CPU):
+                trials = {count: dataset.__getitems__(indices[:1] * count) for count in (1, 2)}
             lists = all(isinstance(items, list) and len(items) == count for count, items in trials.items())
             vars(self)["_lists_records"] = lists
-        return self._dataset.__getitems__(indices) if self._lists_records else _Indices(indices)
+        with seeded(_CPU, [random, np.random, *generators_in(self._holders)], request.seed):
+            if not self._lists_records:
+                return self._by_index(indices)
+            many = getattr(dataset, "__getitems__", None)
+            return self._by_record(many(indices) if many else [dataset[index] for index in indices])
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -63,5 +68,5 @@ def _fetched(dataset: Any, collate: Collate, indices: list[int]) -> Any:
     return collate(dataset.__getitems__(indices))
 
 
-def _collated(by_record: Collation, by_index: Collation, items: list[Any]) -> Collated:
-    return by_index(list(items)) if isinstance(items, _Indices) else by_record(items)
+def as_it_is(collated: Collated) -> Collated:
+    return collated

@@ -1,23 +1,26 @@
 """The loader that `make_private` returns."""
 
-import operator
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
 from dpgrad import trees
 from dpgrad.distributed import Topology
 from dpgrad.errors import PrivacyError, require_count
+from dpgrad.flow import Scope, watch
 from dpgrad.mechanism.sampling import Draw, Microbatch, Population
-from dpgrad.mechanism.shares import Share, shares
-from dpgrad.training import accelerated
-from dpgrad.training.collation import Collated, Collation
-from dpgrad.training.fetching import fetchers
+from dpgrad.mechanism.shares import Share, shares, single_units
+from dpgrad.training import accelerated, tracing
+from dpgrad.training.collation import Collated
+from dpgrad.training.fetching import Fetcher, Request, as_it_is
 from dpgrad.training.supply import Supply
 
 KEPT_OPTIONS = (
@@ -35,12 +38,13 @@ KEPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class Cut:
-    """How a draw is split: between the ranks, and into microbatches of at most `limit` rows."""
+    """How a draw is split: between the ranks, and into microbatches of at most `limit` rows, or of one unit `alone`."""
 
     rank: int = 0
     ranks: int = 1
     limit: int | None = None
     pad: bool = False
+    alone: bool = False
 
     def __post_init__(self) -> None:
         if self.limit is not None:
@@ -68,16 +72,26 @@ class Microbatches:
         return self.supply.sampling.steps_per_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self.epoch(deque(maxlen=0))
+        return (request.indices for request in self.epoch(deque(maxlen=0)))
 
-    def epoch(self, notes: deque[tuple[Draw, int, int, Share]]) -> Iterator[list[int]]:
-        """Each microbatch's indices. Its draw, part, parts and share are added to `notes`."""
-        cut, filler = self.cut, self.supply.sampling.population.first
-        for draw in self.supply.epoch():
-            own = shares(draw, cut.rank, cut.ranks, cut.limit)
+    def epoch(
+        self, notes: deque[tuple[Draw, int, int, Share]], again: Draw | None = None
+    ) -> Iterator[Request]:
+        """Each microbatch's records. Its draw, part, parts and share are added to `notes`."""
+        cut = self.cut
+        for draw in self.supply.epoch(again):
+            own = (
+                single_units(draw, cut.rank, cut.ranks)
+                if cut.alone
+                else shares(draw, cut.rank, cut.ranks, cut.limit)
+            )
             for part, share in enumerate(own):
                 notes.append((draw, part, len(own), share))
-                yield list(share.records) or [filler]
+                yield self.request(draw, share.records, part)
+
+    def request(self, draw: Draw, records: list[int], name: object) -> Request:
+        seed = self.supply.randomness.seed("fetching", draw.turn.number, name, self.cut.rank)
+        return Request(list(records) or [self.supply.sampling.population.first], seed)
 
 
 class _Workers:
@@ -85,50 +99,31 @@ class _Workers:
 
     def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
         options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
-        self._grouped = microbatches.supply.sampling.population.most_records > 1
-        rows = cut.limit if cut.pad else None
-        collation = partial(Collation, rows=rows, in_order=self._grouped)
-        dataset, options["collate_fn"] = fetchers(loader.dataset, loader.collate_fn, collation)
-        self._microbatches, self.source = microbatches, loader.collate_fn
-        self._loader = data.DataLoader(dataset, batch_sampler=_Indices(), **options)
+        fetcher: Any = Fetcher(loader.dataset, loader.collate_fn, cut.limit if cut.pad else None)
+        self._microbatches, self.source, self._requests = microbatches, loader.collate_fn, _Requests()
+        self._loader = data.DataLoader(
+            fetcher, None, sampler=self._requests, **options | {"collate_fn": as_it_is}
+        )
 
-    def epoch(self) -> Iterator[tuple[Any, Microbatch]]:
+    def epoch(self, again: Draw | None) -> Iterator[tuple[Collated, Microbatch]]:
         notes: deque[tuple[Draw, int, int, Share]] = deque()
-        indices: Any = self._loader.batch_sampler
-        cut = self._microbatches.cut
-        indices.current = self._microbatches.epoch(notes)
+        self._requests.current = self._microbatches.epoch(notes, again)
         for made in self._loader:
             draw, part, parts, share = notes.popleft()
-            fixed = cut.pad and made.records == cut.limit
-            units = _units_by_row(share, made) if self._grouped else None
+            paddings, declared = (made.layout.paddings, made.layout.declared) if made.layout else ((), False)
             sizes = draw, part, parts, made.records, len(share.records)
-            layout = made.paddings, fixed, units, made.declared, made.second
-            yield made.batch, Microbatch(*sizes, *layout, cut.ranks)
+            yield made, Microbatch(*sizes, paddings, self._microbatches.cut.pad, share.units, declared)
 
 
-def _units_by_row(share: Share, made: Collated) -> tuple[int, ...]:
-    units = share.units or ()
-    if len(set(units)) in (0, 1, len(units)):  # Any order gives the same groups.
-        return units
-    if made.items is None:
-        raise PrivacyError(
-            "With user_ids, each row must be traced to its record, but the records could not be recognised "
-            "in what collate_fn made of them: it changes them at random, lets one depend on the others, or "
-            "does not give each one row. If it keeps their order, call `dpgrad.declare_rows(items)` in it. "
-            "Otherwise declare the item of each row. Pass the very items that the loader gave it, not copies."
-        )
-    return tuple(units[item] for item in made.items)
+class _Requests:
+    current: Iterator[Request]
 
-
-class _Indices:
-    current: Iterator[list[int]]
-
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[Request]:
         return self.current
 
 
 class PrivateLoader(data.DataLoader[Any]):
-    """Yields marked microbatches. Its length counts draws, and its `batch_size` is a draw's expected size."""
+    """Yields microbatches. Its length counts draws, and its `batch_size` is a draw's expected size."""
 
     def __init__(
         self,
@@ -143,7 +138,7 @@ class PrivateLoader(data.DataLoader[Any]):
         self._microbatches, self._topology = microbatches, topology
         self._idle: _Workers | None = None
         self._places_batches, self._was_measured = is_prepared(original), False
-        microbatches.supply.habits.prepared |= self._places_batches
+        microbatches.supply.passes.prepared |= self._places_batches
 
     @property
     def sample_rate(self) -> float:
@@ -159,14 +154,14 @@ class PrivateLoader(data.DataLoader[Any]):
         """`prepare` ends with this, and its caller expects batches on the model's device."""
         if topology := self._topology and self._topology():
             accelerated.require_parallel(topology, prepared=True)
-        self._places_batches = self._microbatches.supply.habits.prepared = True
+        self._places_batches = self._microbatches.supply.passes.prepared = True
 
     def __len__(self) -> int:
         self._was_measured = True
         return len(self._microbatches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return (batch for batch, _ in with_microbatches(self))
+        return (batch for batch, _ in handed_out(self))
 
 
 def is_prepared(loader: data.DataLoader[Any]) -> bool:
@@ -178,35 +173,84 @@ def microbatches_of(loader: PrivateLoader) -> Microbatches:
     return loader._microbatches
 
 
+def with_cut(loader: PrivateLoader, cut: Cut) -> PrivateLoader:
+    """A loader over the same draws, in other microbatches."""
+    return PrivateLoader(loader, Microbatches(loader._microbatches.supply, cut), loader._topology)
+
+
 def with_limit(loader: PrivateLoader, limit: int) -> PrivateLoader:
-    """A loader over the same draws, in microbatches of at most `limit` rows."""
-    whole = loader._microbatches
-    cut = replace(whole.cut, limit=limit)
-    return PrivateLoader(loader, Microbatches(whole.supply, cut), loader._topology)
+    return with_cut(loader, replace(loader._microbatches.cut, limit=limit))
 
 
-def collated(loader: PrivateLoader) -> Iterator[tuple[Any, Microbatch]]:
-    """One pass, without marks. A pass that begins during another has workers of its own."""
+def collated(
+    loader: PrivateLoader, again: Draw | None = None
+) -> Generator[tuple[Collated, Microbatch], None, None]:
+    """One pass, without traces. A pass that begins during another has workers of its own."""
     workers, loader._idle = loader._idle, None
     if workers is None or not loader.persistent_workers or workers.source is not loader.collate_fn:
         workers = _Workers(loader, loader._microbatches)
     try:
-        yield from workers.epoch()
+        yield from workers.epoch(again)
     finally:
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 
 
-def with_microbatches(loader: PrivateLoader) -> Iterator[tuple[Any, Microbatch]]:
-    """One pass: what the loader yields, each with what it is."""
-    supply, epoch, count = loader._microbatches.supply, object(), 0
+def single_records(loader: PrivateLoader, draw: Draw) -> Iterator[Collated]:
+    """Some of this rank's records in the draw, each alone and without end. They lie far apart in it."""
+    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, None)
+    own = [
+        r
+        for share in shares(draw, microbatches.cut.rank, microbatches.cut.ranks, None)
+        for r in share.records
+    ]
+    for turn in itertools.count():
+        place = -1 if turn == 1 else int(turn * 0.618 % 1 * len(own))
+        yield fetcher[microbatches.request(draw, own and [own[place]], ("alone", turn))]
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    def moved(leaf: Any) -> Any:
+        movable = isinstance(leaf, (Tensor, PackedSequence))
+        return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
+
+    return trees.mapped(moved, batch)
+
+
+def handed_out(
+    loader: PrivateLoader, *, owned: bool = False, places: bool = False
+) -> Generator[tuple[Any, Scope], None, None]:
+    """One pass: each batch with its scope, which is watched from then on.
+
+    `owned` says that the library runs the loss, and `places` that it wants the batch on the model's device.
+    """
+    supply, count = loader._microbatches.supply, 0
+    own, again = supply.passes.begin()
+    batches = collated(loader, again)
     try:
-        for batch, microbatch in collated(loader):
-            if loader._places_batches and (topology := loader._topology and loader._topology()):
-                batch = trees.with_tensors(operator.methodcaller("to", topology.device), batch)
+        while True:
+            watch.resume(wholly=True)
+            with watch.paused():
+                supply.require_same_records()
+                if (found := next(batches, None)) is None:
+                    break
+                made, microbatch = found
+                if (places or loader._places_batches) and (
+                    topology := loader._topology and loader._topology()
+                ):
+                    made.batch = on_device(made.batch, topology.device)
+                scope = Scope(
+                    microbatch.rows, loader._microbatches.cut.ranks, supply.program, microbatch, owned=owned
+                )
+                tracing.trace(made, scope)
+                supply.passes.hand_out(own, scope)
+                watch.begin(scope, None if owned else own)
             count += 1
-            yield supply.matcher.hand_out(batch, microbatch, epoch), microbatch
-    except GeneratorExit:
-        supply.habits.left_at(microbatch, loader._was_measured and count == len(loader._microbatches))
-        raise
+            yield made.batch, scope
+        supply.passes.finish(own)
     finally:
-        supply.matcher.end(epoch)
+        watch.leave(own)
+        with watch.paused():
+            batches.close()
+        supply.passes.leave(
+            own, after_its_length=not owned and loader._was_measured and count == len(loader._microbatches)
+        )

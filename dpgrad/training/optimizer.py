@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,18 @@ from torch.optim import Optimizer
 from dpgrad import torch_private
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.flow import watch
 from dpgrad.grad_sample.tracker import Tracker, first_tracker, tracker_of
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger, Setup
-from dpgrad.mechanism.randomness import Randomness, new_secret
+from dpgrad.mechanism.randomness import Randomness, is_seeded, new_secret
 from dpgrad.mechanism.sampling import Poisson, Sampling
 from dpgrad.training import accelerated, privacy_state, saved_state, spending
+from dpgrad.training.loader import PrivateLoader
 from dpgrad.training.run import Run, Stage, run_of
 from dpgrad.training.settings import Settings
 from dpgrad.training.supply import Supply
+from dpgrad.training.updates import Loss, Update, Updates
 
 _optimizers: "weakref.WeakKeyDictionary[Run, weakref.ref[DPOptimizer]]" = weakref.WeakKeyDictionary()
 
@@ -58,10 +61,12 @@ class DPOptimizer(Optimizer):
         strategy: str = "auto",
         max_held_bytes: float | None = None,
         defer_reduction: bool = False,
+        trust_loss: bool = False,
         _engine: FromEngine | None = None,
         **adaptive: float,
     ) -> None:
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        require_choice("trust_loss", trust_loss, (True, False))
         if secure_mode and generator is not None:
             raise ValueError("secure_mode takes its key from the system. Remove the generator.")
         self.original_optimizer = plain_optimizer(optimizer)
@@ -71,8 +76,9 @@ class DPOptimizer(Optimizer):
         group = self.original_optimizer.param_groups[0]
         # A state that was loaded before the optimizer became private. The settings given here stay.
         loaded = privacy_state.decoded(text) if (text := group.get(privacy_state.KEY)) else (None, None)
-        secret, seeded = tracker.topology.from_first((new_secret(generator), generator is not None))
+        secret, seeded = tracker.topology.from_first((new_secret(generator), is_seeded(generator)))
         randomness = Randomness(*secret, secure=secure_mode, seeded=seeded)
+        earlier = optimizer_of(tracker.root) if _engine is None else None
         ledger, supply, largest_batch = _books_for(tracker, _engine, randomness)
         self._run = Run(
             tracker,
@@ -84,6 +90,7 @@ class DPOptimizer(Optimizer):
             max_held_bytes=max_held_bytes,
             defer_reduction=defer_reduction,
             largest_batch=largest_batch,
+            trust_loss=trust_loss,
         )
         self._run.resume(*loaded)
         if supply is not None:
@@ -94,7 +101,11 @@ class DPOptimizer(Optimizer):
         group[privacy_state.KEY] = ""  # A flattened state is read back only under the keys that groups have.
         self._hooks: list[Callable[[DPOptimizer], None]] = []
         _optimizers[self._run] = weakref.ref(self)
-        self._private_model = tracker.root if _engine is None else _engine.model
+        self._private_model: nn.Module = (
+            _engine.model if _engine else tracker.topology.wrapper or tracker.root
+        )
+        self._loader: PrivateLoader | None = earlier and earlier._loader  # The engine's.
+        self._updates: Updates | None = None
         if accelerated.is_optimizer(self.original_optimizer):  # `save_state` knows only that one.
             saved_state.carry_in(self.original_optimizer.optimizer, self._run)  # type: ignore[attr-defined]
         saved_state.carry_beside_weights(self._run)
@@ -157,6 +168,42 @@ class DPOptimizer(Optimizer):
         """
         self._hooks.append(fn)
 
+    def updates(self, loss_fn: Callable[[Any, Any], Tensor]) -> Iterator[Update]:
+        """Train for one pass of the private loader, and yield after each update.
+
+        `loss_fn(model, batch)` gets the batch on the model's device, and returns the mean of its records'
+        losses (or their sum, with `loss_reduction="sum"`). A unit's gradient is that of `loss_fn` on the unit
+        alone. Whole microbatches run while that is shown to give the same, and otherwise one unit at a time.
+        A loss that couples units, or keeps state between calls, raises `PrivacyError`.
+
+        `loss_fn` may also be called for checks. In the loop's body, `p.grad` holds the noised gradient.
+        """
+        if not callable(loss_fn):
+            raise TypeError(
+                f"loss_fn must be a function of the model and the batch, but is a {type(loss_fn).__name__}."
+            )
+        if self._loader is None:
+            raise PrivacyError(
+                "updates draws its batches from the private loader, and this optimizer has none. Use the "
+                "optimizer that PrivacyEngine.make_private returns."
+            )
+        self._updates = self._updates or Updates(self._run, self._loader)
+        function = getattr(loss_fn, "func", loss_fn)
+        key = getattr(function, "__code__", type(function))
+        return self._pass(self._updates, Loss(lambda batch: loss_fn(self._private_model, batch), key))
+
+    def _pass(self, updates: Updates, loss: Loss) -> Iterator[Update]:
+        try:
+            while True:
+                self.zero_grad()
+                draw = updates.sum(loss)
+                self.step()
+                yield Update(self.steps)
+                if draw.turn.position + 1 >= draw.sampling.steps_per_epoch:
+                    return
+        finally:
+            updates.close()
+
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Without a private loader: let the next `step()` only add its batch to the logical batch."""
         self._run.skips.append(do_skip)
@@ -165,22 +212,28 @@ class DPOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept."""
         self._run.tracker.discard()
-        self.original_optimizer.zero_grad(set_to_none=True)
-        self._run.gradients.clear()
+        with watch.paused():
+            self.original_optimizer.zero_grad(set_to_none=True)
+            self._run.gradients.clear()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._only_creates_state():
-            self.original_optimizer.step()
-        elif self.pre_step():
-            try:
-                self.original_optimizer.step()
-            finally:
-                self._run.gradients.note()
+        self._update()
         return loss
+
+    @torch.compiler.disable(recursive=False)
+    def _update(self) -> None:
+        with watch.paused():
+            if self._only_creates_state():
+                self.original_optimizer.step()
+            elif self.pre_step():
+                try:
+                    self.original_optimizer.step()
+                finally:
+                    self._run.gradients.note()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -219,7 +272,7 @@ class DPOptimizer(Optimizer):
                 "hold, without noise. Train in bfloat16, which needs no scaler."
             )
         supply = self._run.supply
-        if prepared or accelerated.is_prepared(self._private_model) or (supply and supply.habits.prepared):
+        if prepared or accelerated.is_prepared(self._private_model) or (supply and supply.passes.prepared):
             accelerated.refuse_settings(self._run.tracker.topology, prepared)
         if self._run.stage is not Stage.CLOSED:
             _tracker_for(self.original_optimizer, self.loss_reduction)
@@ -274,6 +327,10 @@ class DPOptimizer(Optimizer):
         return f"DPOptimizer({self.original_optimizer!r})"
 
 
+def give_loader(optimizer: DPOptimizer, loader: PrivateLoader) -> None:
+    optimizer._loader = loader
+
+
 def run_behind(optimizer: DPOptimizer) -> Run:
     return optimizer._run
 
@@ -291,7 +348,7 @@ def _books_for(
     if engine is not None:
         return (
             engine.ledger,
-            Supply(engine.sampling, randomness, engine.ledger.next_draw, batch_first=tracker.inputs.dim == 0),
+            Supply(engine.sampling, randomness, engine.ledger.next_draw),
             engine.largest_batch,
         )
     earlier = run_of(tracker)

@@ -10,6 +10,7 @@ from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.mechanism.sampling import FixedBatches, Poisson, Population, Sampling
 from dpgrad.training import accelerated
 from dpgrad.training.loader import PrivateLoader, microbatches_of
+from dpgrad.training.record_order import refuse_repeats
 from dpgrad.training.user_ids import by_users
 
 
@@ -32,6 +33,8 @@ def sampling_for(
     elif type(batches) is data.BatchSampler:
         units = _units(batches.sampler, len(loader.dataset))  # type: ignore[arg-type]
         population = Population(units, *_subsets(loader.dataset))
+        if user_ids is None:
+            refuse_repeats(loader.dataset, population.records())
         batch_size, drop_last = batches.batch_size, batches.drop_last
         shuffled = not isinstance(batches.sampler, data.SequentialSampler)
     else:

@@ -1,8 +1,8 @@
 """The one owner of a step, from the draw to the update.
 
-The loader marks each microbatch. The tracker asks the run which batch a forward pass belongs to, and tells
-it when backward has reached one. `step` adds those batches to the logical batch's clipped sum, and releases
-the sum once it is complete. Whatever goes wrong on the way drops the sum, so nothing unaccounted is left.
+The loader traces each microbatch. The tracker asks the run which batch a forward pass belongs to, and tells it
+when backward has reached one. `add` puts those batches into the logical batch's clipped sum, and `step` releases
+that once it is complete. Whatever goes wrong on the way drops the sum, so nothing unaccounted is left.
 """
 
 import contextlib
@@ -11,18 +11,18 @@ import enum
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpgrad import kernels, marks, torch_private
+from dpgrad import kernels, torch_private
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import Memory, weights
-from dpgrad.flow.places import Place
+from dpgrad.flow import Memory, Program, Scope, watch
+from dpgrad.flow.recipes import Recipe
 from dpgrad.forms import DenseForm
 from dpgrad.grad_sample.batch import Batch, Phase
 from dpgrad.grad_sample.call import Call
@@ -36,17 +36,19 @@ from dpgrad.mechanism.noise import IndependentNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import Mechanism, release
 from dpgrad.mechanism.sampling import Draw, Microbatch
-from dpgrad.training import matching, padded_inputs, spending, two_pass
+from dpgrad.training import matching, padded_inputs, plain_loop, spending, two_pass
 from dpgrad.training.banding import Banding
 from dpgrad.training.by_layer import ByLayer
-from dpgrad.training.habits import Habits
+from dpgrad.training.chance import Chance
+from dpgrad.training.helpers import Helpers
 from dpgrad.training.matching import Match, Mismatch
+from dpgrad.training.passes import Passes, Unsampled
 from dpgrad.training.privacy_state import Progress
 from dpgrad.training.released import ReleasedGradients
+from dpgrad.training.setbacks import Setback, Setbacks
 from dpgrad.training.settings import Settings
 from dpgrad.training.strategy import Strategy
 from dpgrad.training.supply import Supply
-from dpgrad.training.widths import Widths
 
 _SEVERAL_DRAWS = (
     "backward() ran on several batches since the last step. A record may be in more than one of them, so its "
@@ -84,6 +86,7 @@ class Run:
         largest_batch: int | None = None,
         same_records: bool = False,
         as_written: bool = False,
+        trust_loss: bool = False,
     ) -> None:
         self.tracker, self.settings, self.ledger, self.supply = tracker, settings, ledger, supply
         self.largest_batch = largest_batch
@@ -101,8 +104,16 @@ class Run:
         self._calls = 0  # The forward passes since the last `step`.
         self.memory = None if as_written else Memory(tracker.loss_reduction)
         self._found: Match | Mismatch | None = None  # What the running forward pass is on.
-        self._widths = Widths()
-        self._habits = Habits() if supply is None else supply.habits
+        self.unfollowed: str | None = None  # Why its rows are not known, where one unit alone would do.
+        self._owned = self._alone = False  # Whether `Updates` runs the loss, and on one unit at a time.
+        self._loop = plain_loop.PlainLoop(ledger, trusted=trust_loss)
+        self.setbacks = Setbacks(self._mechanism.hosts, topology)
+        self.chance, self.helpers = Chance(tracker, randomness, ledger), Helpers()
+        self._passes, self._program = (
+            (Passes(), Program()) if supply is None else (supply.passes, supply.program)
+        )
+        self._passes.keeps_waiting = trust_loss
+        self._program.chance, self._program.shortcut = _weakly(self.chance.secret), self.helpers.shortcut
         self.skips: deque[bool] = deque()  # Without a supply: whether each coming step only adds to the sum.
         self._position = 0  # The updates made in this epoch.
         self._process = os.getpid()
@@ -119,80 +130,115 @@ class Run:
     # Forward and backward, as the tracker reports them
 
     def occasion(self, arguments: Any, rows: int) -> Occasion:
-        found = self._found = self._match(arguments, rows)
+        found = self._match(arguments, rows)
+        together = self.tracker.topology.in_lockstep
         now = Occasion(self._taken + 1, self.largest_batch == rows == 1, call=self._calls)
+        now = now._replace(unsound=lambda: plain_loop.VOID * self.void())
+        now = now._replace(on_any_rank=lambda flag: self.setbacks.on_any_rank(flag)[0]) if together else now
         self._calls += 1
+        listed = isinstance(found, Match) and matching.as_list(arguments, found.microbatch)
+        if self._alone:
+            whole = isinstance(found, Mismatch) and not found.shown and (scope := self._scope_for(arguments))
+            found = Match(scope, (0,)) if whole and scope else found
+            now = now._replace(one_unit=bool(whole), always_one_row=bool(whole) or rows == 1)
+        self._found = found
         if isinstance(found, Mismatch):
+            self.unfollowed = self.unfollowed if found.shown else found.reason
             return now._replace(mismatch=found.reason if found.other_size else None)
-        if found is None:
+        if found is None or now.one_unit:
             return now
-        now = now._replace(mismatch=matching.as_list(arguments, found.microbatch))
-        given = found.paddings, arguments, rows, self.tracker.inputs.dim
-        shown = padded_inputs.shown(*given)
-        if doubt := self._widths.doubt(*given, now.call) or shown.doubt:
-            marks.scope_of(found.microbatch).doubt = doubt
-        by_mask = rows > found.microbatch.rows if found.paddings else found.by_count or self._widths.vary
-        return now._replace(paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask)
+        self.unfollowed = listed or self.unfollowed
+        shown = padded_inputs.shown(found.paddings, arguments, rows, self.tracker.inputs.dim)
+        found.scope.doubt = shown.doubt or found.scope.doubt
+        by_mask = (
+            rows > found.microbatch.rows if found.paddings else not found.traced or bool(found.scope.longest)
+        )
+        return now._replace(
+            mismatch=listed or None, paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask
+        )
 
-    def batch_for(self, arguments: Any, rows: int, indices: list[int]) -> Batch:
+    def batch_for(self, rows: int, plan: Plan) -> tuple[Batch, Sequence[int] | None]:
         """A second forward pass on the same records adds to the first one's gradients."""
         if self.stage is Stage.RELEASED:
             self.gradients.drop()
             self.stage = Stage.IDLE
         self.strategy.before_forward(self.tracker.plans.newest)
-        found, batch = self._found, self.open_batch
+        found, batch, indices = self._found, self.open_batch, plan.indices
+        order = found.order if isinstance(found, Match) else None
         if batch is not None and batch.indices == indices:
+            earlier = self._matches.get(batch)
             if batch.rows == rows and self._continues(batch, found):
-                return batch
+                return batch, earlier.order if isinstance(earlier, Match) else order
             if isinstance(found, Match) and found.microbatch is self._microbatch_of(batch):
-                found = Mismatch(
+                self.unfollowed = (
                     "The model ran on one batch twice, with its rows in two orders or numbers. Keep one "
                     "order, or join all the rows for one call, with torch.cat."
                 )
-        known = (found.real, found.grouping) if isinstance(found, Match) else ()
-        batch = self.tracker.new_batch(rows, indices, *known)
+                found, order = Mismatch(self.unfollowed), None
+        batch = self._new_batch(rows, indices, found)
         batch.timed = self.settings.noise_multiplier > 0 and not self._mechanism.randomness.seeded
         if isinstance(found, Mismatch):
-            self._matches[batch] = found
+            self._matches[batch], batch.scope.done = found, True
         else:
             self._open = batch
-        if isinstance(found, Match):
-            batch.scope = marks.scope_of(found.microbatch)
-            if self.memory is not None:
-                batch.scope.doubt = matching.doubt_in(found, self.memory) or batch.scope.doubt
-            if found.by_count:
-                batch.scope.spilled = batch.scope.spilled or Place("the loop, before the model", "", 0)
         if isinstance(found, Match) and self.supply is not None:
             assert self.memory is not None
-            self.memory.rows_vary = found.microbatch.rows_vary
-            self._matches[batch] = found
-            self.supply.matcher.use(found.microbatch)
+            self.memory.rows_vary = found.microbatch.rows_vary or self._owned
+            self._matches[batch], batch.scope = found, found.scope
+            self._passes.ran(found.scope)
+        else:
+            batch.scope.program = self._program
+        if plan.half_precision and self.tracker.loss_reduction == "mean" and batch.scope.boosted is None:
+            batch.scope.boost = batch.scope.rows
         self._settle_earlier(self._microbatch_of(batch))
-        return batch
+        return batch, order
+
+    def forward_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.chance.secret("model")
+
+    def _new_batch(self, rows: int, indices: list[int], found: Match | Mismatch | None) -> Batch:
+        if not isinstance(found, Match):
+            return self.tracker.new_batch(rows, indices)
+        if len(found.order) >= found.microbatch.rows:
+            return self.tracker.new_batch(rows, indices, found.real, found.grouping)
+        # A user's records count as one row. Their gradient is the mean of those records'.
+        share = 1 if self.tracker.loss_reduction == "mean" else 1 / found.microbatch.rows
+        return Batch(self.tracker.topology, indices, 1, share)
+
+    def _scope_for(self, arguments: Any) -> Scope | None:
+        """Inputs that come from none, such as a GAN's fakes, go with the batch whose turn it is."""
+        batch = self.open_batch
+        running = (
+            batch.scope if batch is not None and batch in self._matches and not batch.scope.done else None
+        )
+        waiting = self._passes.next_up
+        if running is not None and waiting is not None and self._passes.has_moved_on:
+            running = None
+        return matching.scope_in(arguments) or running or waiting
 
     def _match(self, arguments: Any, rows: int) -> Match | Mismatch | None:
         dim = self.tracker.inputs.dim
         if self.supply is None:  # Another run's loader still says which rows are padding.
-            padded = [
-                mark for mark in marks.marks_in(arguments) if mark.microbatch.real < mark.microbatch.rows
-            ]
-            return matching.by_marks(padded, arguments, rows, dim) if padded else None
-        found = self.supply.matcher.match(arguments, rows, dim)
-        foreign = isinstance(found, Match) and not self.supply.made(found.microbatch.draw)
-        return Mismatch(matching.FOREIGN) if foreign else found
+            scope = matching.scope_in(arguments)
+            padded = scope is not None and scope.microbatch.real < scope.microbatch.rows
+            return matching.match(scope, arguments, rows, dim) if scope and padded else None
+        scope = self._scope_for(arguments)
+        if scope is None or not self.supply.made(scope.microbatch.draw):
+            return Mismatch(matching.FOREIGN)
+        return matching.match(scope, arguments, rows, dim)
 
     def _continues(self, batch: Batch, found: Match | Mismatch | None) -> bool:
         if self.supply is None:
             return self._same_records and batch.phase is Phase.OPEN
-        if isinstance(found, Mismatch):  # Inputs made from the same batch, if no other waits.
-            return found.by_count and not self.supply.matcher.latest
         earlier = self._matches.get(batch)
-        return found is not None and earlier is not None and found[:2] == earlier[:2]
+        if not isinstance(found, Match) or not isinstance(earlier, Match) or found.scope is not earlier.scope:
+            return False
+        return found.order == earlier.order or not found.traced
 
     def _settle_earlier(self, microbatch: Microbatch | None) -> None:
         """Hold no forms longer than a step could use them."""
         if len(self._draws()) > 1:
-            self._drop_pending(thrown_away=True)
+            self._drop_pending()
             self._abandon()
             self.stage = Stage.SPOILED
         for batch in list(self._pending):  # The loop did not step on this draw's earlier microbatches.
@@ -215,6 +261,7 @@ class Run:
         # Where more gradient may follow for these records, the forms are held.
         now = plan and batch.calls == 1 and not torch_private.keeps_graph() and self.can_sum_now(batch)
         self._pending.append(batch)
+        self._passes.gradients(held=True)
         if plan and now:
             with self.summing_now(batch) as total:
                 batch.receiver = ByLayer(batch, plan, total)
@@ -240,22 +287,67 @@ class Run:
     @torch.no_grad()
     def step(self, learning_rates: Sequence[Any] = ()) -> bool:
         """Add the batches since the last call to the sum. True if that completed it, and it is released."""
+        with watch.paused(), self.dropping_on_failure():
+            summed = self._total is not None and self._total.is_complete and not self._pending
+            last = summed or self.add(learning_rates)
+            if last:
+                self._release()
+        return last
+
+    @torch.no_grad()
+    def add(self, learning_rates: Sequence[Any] = ()) -> bool:
+        """Add the batches since the last call to the sum. True if that completed it."""
         self._calls = 0
-        with self.dropping_on_failure():
+        with watch.paused():
             self._refuse_misuse()
             last = not (self.skips and self.skips.popleft())
             microbatch = self._microbatch_of(self._pending[-1])
             if microbatch is not None:
-                self._habits.before_step(microbatch, self._scheduled(learning_rates))
+                self._passes.before_step(microbatch, {} if self._owned else self._scheduled(learning_rates))
             for batch in list(self._pending):
                 own = self._microbatch_of(batch)
                 last = last if own is None else own.last
                 self._take(batch, last=last)
-            if last:
-                self._release()
-            if microbatch is not None:
-                self._habits.after_step(microbatch)
+            if microbatch is not None and not self._owned:
+                self._passes.after_step(microbatch)
         return last
+
+    # For `Updates`
+
+    @contextlib.contextmanager
+    def owned(self, *, alone: bool) -> Iterator[None]:
+        """Meanwhile the caller judges each loss itself, and runs one unit at a time if `alone`."""
+        self._owned, self._alone, self.unfollowed = True, alone, None
+        try:
+            with self.dropping_on_failure():
+                yield
+        finally:
+            self._owned = self._alone = False
+
+    def judged(self, scope: Scope) -> tuple[Recipe, str | None]:
+        """After backward: the loss's recipe, and why it is not shown to be a sum of per-record terms."""
+        self._refuse_misuse()
+        for batch in self._pending:
+            if isinstance(found := self._matches.get(batch), Mismatch):
+                raise PrivacyError(found.reason)
+        batch = self._pending[-1]
+        recipe, verdict = Recipe(scope.rows, frozenset(batch.uses)), batch.verdict
+        if batch.scope is not scope:
+            raise PrivacyError(matching.FOREIGN)
+        if refusal := (not verdict.misweighted and verdict.refusal) or plain_loop.from_other_records(
+            batch, recipe
+        ):
+            raise PrivacyError(refusal)
+        if verdict.earlier and self.void():
+            raise PrivacyError(f"{verdict.refusal} {plain_loop.VOID}")
+        doubt = verdict.refusal or plain_loop.doubt_in(batch)
+        if doubt is None or self._alone:
+            self.tracker.refuse_faults(batch)
+        return recipe, doubt
+
+    def void(self) -> bool:
+        """This run's steps so far have no finite epsilon. True if there are any."""
+        return self.ledger.void(self._mechanism.randomness.name)
 
     def _refuse_misuse(self) -> None:
         if self.stage is Stage.CLOSED:
@@ -292,9 +384,12 @@ class Run:
         by_layer, batch.receiver = batch.receiver, None
         if isinstance(found := self._matches.get(batch), Mismatch):
             batch.refusal = found.reason
-        if batch.refusal and batch.doubt is weights.EARLIER_STEPS:
-            self.ledger.doubt_loss()
+        if batch.scope.microbatch is not None or self.supply is None:
+            watch.end(batch.scope)
         self.tracker.refuse_faults(batch)
+        self.tracker.refuse_hooks(batch.indices)
+        if self.memory is not None and not self._owned:
+            self._loop.judge(batch, self._mechanism.randomness.name)
         if not summed:
             if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
                 _read_grad_samples(batch)
@@ -308,20 +403,17 @@ class Run:
                 by_layer.finish()
             if last and self.strategy.alone:
                 total.reduce()
-        if batch.doubt and batch.rows and self.memory is not None:
-            total.unchecked = True
-            self.memory.warn_once(
-                "doubt",
-                f"The loss could not be checked: {batch.doubt}. The guarantee holds only if it is a "
-                f"{self.tracker.loss_reduction} of per-record terms, and the report will say so. Test it "
-                "with dpgrad.check.",
-            )
+        total.vouched |= self._loop.trusted and not self._owned
 
     def _begun(self, batch: Batch, *, last: bool, alone: bool = False) -> ClippedSum:
         """`alone` says that the other ranks may not be here yet."""
         batch.refuse_changed_factors()
         microbatch, settings, total = self._microbatch_of(batch), self.settings, self._total
-        if total is None or total.draw is not (microbatch and microbatch.draw):
+        if (
+            total is None
+            or total.draw is not (microbatch and microbatch.draw)
+            or (microbatch and not microbatch.part)
+        ):
             self._abandon()
             topology, options = self.tracker.topology, {"defer_reduction": self._defer_reduction}
             total = ClippedSum(
@@ -371,45 +463,57 @@ class Run:
         """Forget the gradients since the last step. A logical batch's earlier microbatches are kept."""
         if self.stage is Stage.SPOILED or any(batch.summed for batch in self._pending):
             self._abandon()
-        self._drop_pending(thrown_away=True)
+        self._drop_pending()
 
     def drop_logical_batch(self) -> bool:
         """Without a supply, only the user knows that a loop has ended. True if a sum was half done."""
         self.skips.clear()
         if half_done := self.supply is None and self.stage is Stage.SUMMING:
-            self._drop_pending(thrown_away=False)
+            self._drop_pending()
             self._abandon()
         return half_done
 
     def close(self) -> None:
-        self._habits.warn_of_unfinished()
-        self._habits.excuse()
+        self._passes.warn_of_unfinished()
+        self._passes.excuse()
         self._abandon()
-        self._open, self.stage = None, Stage.CLOSED
+        self._end_watch()
+        self.stage = Stage.CLOSED
 
     @contextlib.contextmanager
     def dropping_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            self._drop_pending(thrown_away=False)
+        except BaseException as error:
+            self._calls = 0
+            self._drop_pending()
             self._abandon()
-            self._habits.excuse()
+            if not isinstance(error, Setback):
+                self._passes.excuse(error)
             if self.stage is not Stage.CLOSED:
                 self.tracker.discard()
+            self._end_watch()
+            if isinstance(error, PrivacyError) and type(error) is not PrivacyError:
+                voided = isinstance(error, Unsampled) and self.void()
+                raise PrivacyError(f"{error} {plain_loop.VOID}" if voided else str(error)) from None
             raise
 
-    def _drop_pending(self, *, thrown_away: bool) -> None:
+    def _end_watch(self) -> None:
+        batch, self._open = self._open, None
+        if batch is not None:
+            watch.end(batch.scope)
+
+    def _drop_pending(self) -> None:
+        self._passes.gradients(held=False)
         while self._pending:
             batch = self._pending.pop(0)
-            if thrown_away and isinstance(found := self._matches.get(batch), Match):
-                self._habits.discarded(found.microbatch.draw, certain=not found.by_count)
             batch.clear()
+            if self.supply is None:
+                watch.end(batch.scope)
 
     def _abandon(self) -> None:
-        total, self._total = self._total, None
-        if total and total.draw and total.added > 1 and total.draw.state is Draw.State.FRESH:
-            total.draw.state = Draw.State.ABANDONED
+        """Nothing of it was released, so its draw may be run again from the start."""
+        self._total = None
         if self.stage in (Stage.SUMMING, Stage.SPOILED):
             self.stage = Stage.IDLE
 
@@ -437,7 +541,7 @@ class Run:
     def resume(self, spent: Spent | None, progress: Progress | None) -> None:
         if progress is not None:
             self.steps, self._position = progress.steps, progress.position
-            self._habits.excuse()
+            self._passes.excuse()
             if self.supply is not None:
                 self.supply.resume_at(progress.position)
         if spent is not None:
@@ -475,7 +579,8 @@ def run_of(tracker: Tracker | None) -> Run | None:
 
 def _read_grad_samples(batch: Batch) -> None:
     """With `grad_sample_mode="hooks"`, what the user left in `p.grad_sample` is what is clipped."""
-    batch.held, batch.scale = {}, 1
+    batch.held = {}
+    batch.unscale()
     for index in batch.indices:
         values = getattr(batch.topology.parameters[index], "grad_sample", None)
         if not isinstance(values, Tensor) or values.shape != (
@@ -486,4 +591,10 @@ def _read_grad_samples(batch: Batch) -> None:
                 f"The grad_sample of `{batch.topology.names[index]}` was removed or reshaped. Leave it as "
                 "[records, *shape] until optimizer.step()."
             )
-        batch.hold(index, DenseForm(marks.unmarked(values)))
+        batch.hold(index, DenseForm(values))
+
+
+def _weakly(method: Callable[[str], Any]) -> Callable[[str], Any]:
+    """The loader must not keep the model alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda purpose: (reference() or contextlib.nullcontext)(purpose)

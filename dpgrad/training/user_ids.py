@@ -8,6 +8,7 @@ import numpy as np
 from dpgrad.errors import PrivacyError, require_count
 from dpgrad.mechanism.sampling import Population
 from dpgrad.mechanism.users import Users
+from dpgrad.spelling import spelled
 
 _PLAIN = (int, str)
 
@@ -33,7 +34,7 @@ def by_users(population: Population, items: int, user_ids: Any, most_records: in
             "each item of the loader's own data set, in its order. For a Subset, pick the ids likewise."
         )
     numbers: dict[Hashable, int] = {}  # In the order of the records, and so alike on every rank.
-    users = [numbers.setdefault(_checked(ids[row], row), len(numbers)) for row in records.tolist()]
+    users = [numbers.setdefault(spelled(_checked(ids[row], row)), len(numbers)) for row in records.tolist()]
     return Users(records, np.asarray(users, np.int64), most_records, population.digest)
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpgrad import flow, marks
+from dpgrad import flow
 from dpgrad.flow import owners
 
 ROWS = 3
@@ -57,7 +57,9 @@ def test_an_entry_that_a_row_reaches_is_that_rows_or_known_to_be_shared(steps):
 
     start = torch.rand(ROWS, 2, 4)
     trace = flow.Trace(flow.Scope(ROWS), owners.along(range(ROWS), start.shape, 0))
-    result = run(marks.traced(start.clone(), trace))
+    flow.set_trace(traced := start.clone(), trace)
+    with flow.watch.only(trace.scope):
+        result = run(traced)
     found = flow.trace_of(result)
     codes = np.broadcast_to(owners.NOBODY if found is None else found.owners, result.shape)
     assert (codes != owners.LOST).all()

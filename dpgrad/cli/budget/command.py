@@ -125,11 +125,17 @@ def _recompute(options: argparse.Namespace) -> None:
     result = _for_group(result | {"noise_bands": report.get("noise_bands", 1)}, options.group_size)
     result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
+    result["loss_checked"] = report.get("loss_checked") is True
     matching, on_weights = _check_weights(options.report, report)
     result |= {"model": report.get("model"), "date": report.get("date"), "weights_match": matching}
     claim = f"epsilon {_rounded_up(stated)} at delta {report['delta']:g}"
     on_history = f"The report's {claim} is {'' if confirmed else 'NOT '}confirmed by its history."
     _show(options, result, f"{on_history}\n{on_weights}")
+    if not (result["loss_checked"] or options.json or math.isinf(again)):
+        print(
+            "The loss was not checked: the caller vouched for it with trust_loss, or an older dpgrad could not "
+            "follow it. Epsilon holds only if each record's gradient depended on that record alone."
+        )
     if report.get("other_data") and not options.json:
         print("It leaves out earlier private training, which the caller said was on other people's data.")
     if not confirmed:

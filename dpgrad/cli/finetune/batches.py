@@ -14,7 +14,9 @@ from dpgrad.cli.tokens.encoder import Tokens
 _IGNORED = -100
 
 
-def collate(records: list[Tokens], width: int | None, device: torch.device) -> dict[str, Tensor]:
+def collate(
+    records: list[Tokens], width: int | None, device: torch.device | None = None
+) -> dict[str, Tensor]:
     """Padding goes on the right, where a causal model needs no mask for it."""
     dpgrad.declare_rows(records)
     width = width or max(2, *(len(record.ids) for record in records))

@@ -41,7 +41,6 @@ def train(job: Job, device: torch.device) -> None:
             warnings.filterwarnings(
                 "ignore", "delta=|The steps were taken"
             )  # The report holds it, and it is said once below.
-            warnings.filterwarnings("ignore", ".*is taken per record")  # The user has not written this loss.
             warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
             report = _fit(job, loaded, device)
         loaded.gather()
@@ -57,7 +56,7 @@ def _export(output: Output, loaded: Model, report: dict[str, Any]) -> None:
 def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     """Train, and return the privacy report."""
     plan, options = job.plan, job.plan.options
-    batched = functools.partial(collate, width=job.length if options.compile else None, device=device)
+    batched = functools.partial(collate, width=job.length if options.compile else None)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16")
     engine, unit = dpgrad.PrivacyEngine(), _UNIT if plan.users is None else "user"
     if plan.past.report is not None:
@@ -67,7 +66,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     records, users = job.records + canaries.records(), plan.users and plan.users + canaries.users()
     # Draws of records keep this order, so each microbatch holds records of about one length.
     order = sorted(range(len(records)), key=lambda row: len(records[row].ids))
-    model, optimizer, loader = engine.make_private_with_epsilon(
+    model, optimizer, _ = engine.make_private_with_epsilon(
         module=loaded.module,
         optimizer=torch.optim.AdamW(
             [p for p in loaded.module.parameters() if p.requires_grad], options.lr, fused=True
@@ -84,7 +83,12 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         user_ids=None if users is None else [users[row] for row in order],
         max_records_per_user=plan.most_records,
     )
-    losses = functools.partial(autocast(record_losses), model, batched=batched, size=options.micro_batch_size)
+    losses = functools.partial(
+        autocast(record_losses),
+        model,
+        batched=functools.partial(batched, device=device),
+        size=options.micro_batch_size,
+    )
     untuned = losses(canaries.texts) if options.audit else None  # Before a checkpoint's weights are loaded.
     saved = {"path": plan.output.checkpoint, "module": model, "optimizer": optimizer}
     if plan.output.has_checkpoint:
@@ -104,24 +108,24 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
                 f"Loss on {len(job.held_out)} evaluation records {moment}: {losses(job.held_out).mean():.4f}"
             )
 
+    def loss_of(model: Any, batch: dict[str, torch.Tensor]) -> Any:
+        with autocast:
+            return model(**batch, use_cache=False).loss
+
+    def schedule() -> None:
+        for group in optimizer.param_groups if optimizer.steps < plan.steps else ():
+            group["lr"] = learning_rate(options, optimizer.steps, plan.steps)
+
     evaluate("at the checkpoint" if optimizer.steps else "before training")
     done = optimizer.steps
     if done < plan.steps:
         _say("The first step takes longer: it checks that the model and its loss keep the records apart.")
     with tqdm(total=plan.steps, initial=done, unit="step", disable=not is_first_rank()) as bar:
         due = 0.0
+        schedule()
         while optimizer.steps < plan.steps:
-            for batch in loader:
-                optimizer.zero_grad()
-                with autocast:
-                    loss = model(**batch, use_cache=False).loss
-                loss.backward()
-                for group in optimizer.param_groups:
-                    group["lr"] = learning_rate(options, done, plan.steps)
-                optimizer.step()
-                if optimizer.steps == done:  # More microbatches follow.
-                    continue
-                done = optimizer.steps
+            for update in optimizer.updates(loss_of):
+                done = update.step
                 # Also at the end, so that no resume takes other steps than those behind an exported model.
                 if options.save_every and (done % options.save_every == 0 or done == plan.steps):
                     with plan.output.saving_checkpoint():
@@ -134,6 +138,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
                     evaluate(f"after step {done}")
                 if done == plan.steps:
                     break
+                schedule()
     evaluate("after training")
     # Weights may be finite and still overflow. These tokens are nobody's.
     tuned = losses([Tokens([1, 2], b"\1\1"), *canaries.texts])

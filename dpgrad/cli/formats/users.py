@@ -1,10 +1,9 @@
 """Users' ids. Joining two users costs no privacy, but splitting one would."""
 
-import re
-import unicodedata
 from typing import Any
 
 from dpgrad.cli.problems import Problem
+from dpgrad.spelling import spelled
 
 # How programs write a missing value.
 _NO_ID = {"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
@@ -15,15 +14,12 @@ def user_id(where: str, value: Any, column: str) -> str:
     """One spelling for an id."""
     if isinstance(value, (list, tuple, bool)):
         raise Problem(f"{where}: the user id is neither a text nor a number. Give each record one user.")
-    if isinstance(value, bytes):
-        value = value.hex()
-    elif isinstance(value, float) and value.is_integer():
-        value = int(value)
-    user = unicodedata.normalize("NFKC", str(value)).strip().casefold()
+    user = spelled(
+        value.hex() if isinstance(value, bytes) else value if isinstance(value, (int, float)) else str(value)
+    )
     if user in _NO_ID:
         raise Problem(
             f"{where}: the record has no user id under {column!r}, so its owner cannot be protected. Give it "
             "one, or remove the record."
         )
-    number = re.fullmatch(r"(-?)(\d++)(\.0*)?", user)
-    return number[1] + (number[2].lstrip("0") or "0") if number else user
+    return user

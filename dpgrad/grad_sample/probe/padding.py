@@ -31,20 +31,20 @@ def tried(
     `seen` says that the arguments are known to hold padding. Otherwise only the loss's targets may.
     """
     pick, trials.for_plan = next(inputs.pickers(arguments, rows)), False
-    found = [trimmed for padding in paddings if (trimmed := _tried(trials, inputs, pick, padding))]
+    found = [trimmed for padding in paddings if (trimmed := _tried(trials, inputs, pick, padding, seen))]
     others = [other for other in lengths.by_mask(arguments) if other.row != paddings[0].row]
     for other in others[-_MOST_OTHERS:] if inputs.dim == 0 and not any(p.spared for p in paddings) else ():
-        _tried(trials, inputs, pick, other)
+        _tried(trials, inputs, pick, other, False)
     if seen and not found:
         return [Trimmed(paddings[0], {}, f"the padding could not be taken off the model's inputs, {_UNSEEN}")]
     return found
 
 
-def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding) -> Trimmed | None:
+def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding, seen: bool) -> Trimmed | None:
     """None if no argument shows this padding."""
     failed = None
     for records in ([padding.row], [padding.row] * 2):
-        for shorter in lengths.without(padding, pick(records), inputs.dim):
+        for shorter in lengths.without(padding, pick(records), inputs.dim, seen=seen):
             try:
                 runs = [trials.recorded(given, len(records)) for given in (shorter, pick(records))]
             except (PrivacyError, torch.OutOfMemoryError):

@@ -1,10 +1,12 @@
 """Keeps one plan for each kind of call of a model, has one made when none fits, and repeats the checks."""
 
 import contextlib
+import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,11 +14,13 @@ from dpgrad import trees
 from dpgrad.distributed import unsupported
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.flow.trace import storage_of
+from dpgrad.flow.table import storage_of
 from dpgrad.grad_sample import inputs, lengths
 from dpgrad.grad_sample.lengths import Trimmed
 from dpgrad.grad_sample.plan import Plan, Structure
 from dpgrad.grad_sample.probe import padding as padding_trial
+from dpgrad.grad_sample.probe.attributes import Attributes
+from dpgrad.grad_sample.probe.independence import Unsound
 from dpgrad.grad_sample.probe.probe import Probe
 from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
@@ -24,7 +28,7 @@ from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.layers.registry import BY_USERS
 from dpgrad.mechanism.sampling import Padding
 
-_MOST_PLANS = 32
+_MOST_PLANS, _MOST_STATES = 32, 3
 # For a front end to show before the first step, which would otherwise seem to hang.
 CHECKING = "Checking that the model and its loss keep the records apart, so the first step takes longer."
 
@@ -39,6 +43,9 @@ class Occasion(NamedTuple):
     by_mask: bool = False  # The loop has made these rows, so their mask shows the padding best.
     mismatch: str | None = None  # Why the rows are not the loader's records.
     call: int = 0  # Its number among the microbatch's forward passes, each of which may take other inputs.
+    one_unit: bool = False  # Whatever rows it has are one unit's, and count as one.
+    on_any_rank: Callable[[bool], bool] = bool  # Of those that have to run the checks together.
+    unsound: Callable[[], str] = str  # Hears that earlier steps may have mixed records, and has a word on it.
 
 
 class _Sample(NamedTuple):
@@ -61,6 +68,13 @@ class PlanCache:
         self._by_kind: dict[Any, Plan] = {}
         # How often a recognised layer's settings have changed. One that keeps changing takes a fallback.
         self._changes = Counter[nn.Module]()
+        self.attributes: Attributes | None = None  # As they are in the latest forward pass.
+        self._just_checked = False
+
+    def generators(self) -> list[Any]:
+        """Those that the model may draw from, other than torch's."""
+        self.attributes = self.attributes or Attributes(self.structure.names)
+        return [random, np.random, *self.attributes.generators]
 
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""
@@ -81,7 +95,10 @@ class PlanCache:
         # One row can neither show mixing nor hold padding, so it is tried only if it has to be.
         must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
         proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
-        due = proved is None or (now.step >= 2 * proved.checked_at and self._has_values())
+        changed = now.on_any_rank(proved is not None and not self._is_as_checked(proved, arguments))
+        scheduled = proved is not None and now.step >= 2 * proved.checked_at
+        due = proved is None or ((changed or scheduled) and self._has_values())
+        self._just_checked = False
         untried = due or bool(proved and proved.checked_at == now.step and now.call not in proved.widest)
         if now.by_mask and (untried or now.paddings):
             now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]) or now.paddings)
@@ -91,10 +108,39 @@ class PlanCache:
         if sample.rows == 0 or (sample.rows == 1 and not must_try_one):
             return plan or Plan(indices), []
         if due:
-            plan = self._checked(kind, proved, sample, indices, now)
+            with self._blaming(now, earlier_steps=scheduled and not changed):
+                plan = self._checked(kind, proved, sample, indices, now)
+            self.attributes, self._just_checked = Attributes(self.structure.names), True
+            plan.states = [(self.attributes, inputs.numbers(arguments, rows)), *plan.states][:_MOST_STATES]
         assert plan is not None
         trimmed = self._without_padding(plan, sample, now) if untried or not lockstep else []
         return plan, trimmed if sample.rank == self.topology.rank else []
+
+    def _is_as_checked(self, plan: Plan, arguments: Any) -> bool:
+        numbers = inputs.numbers(arguments, self.reader.rows(arguments))
+        known = next((state for state, given in plan.states if given == numbers and state.hold), None)
+        self.attributes = known or self.attributes
+        return known is not None
+
+    def after_forward(self, plan: Plan, arguments: Any, rows: int, nodes: int, now: Occasion) -> None:
+        """The pass made so many autograd `nodes`. A new number of them shows that it took another path."""
+        is_new = nodes not in plan.node_counts and not self._just_checked and plan.for_many and rows > 1
+        if now.on_any_rank(is_new) and self._has_values():
+            sample = _Sample(arguments, rows, (), False, self.topology.rank)
+            sample = self._of_fullest_rank(sample) if self.topology.in_lockstep else sample
+            with self._blaming(now, earlier_steps=False), self._trials(plan.indices, now) as trials:
+                trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
+                Probe(trials, self.reader, *sample[:2], always_one_row=False).examined()
+        if rows > 1:
+            plan.node_counts.add(nodes)
+
+    @contextlib.contextmanager
+    def _blaming(self, now: Occasion, *, earlier_steps: bool) -> Iterator[None]:
+        """If nothing showed when the model began to mix records, it may have done so in earlier steps."""
+        try:
+            yield
+        except Unsound as error:
+            raise PrivacyError(f"{error} {now.unsound()}".strip() if earlier_steps else str(error)) from None
 
     def _checked(
         self, kind: Any, plan: Plan | None, sample: _Sample, indices: list[int], now: Occasion
@@ -121,7 +167,11 @@ class PlanCache:
         wider = {place: width for place, width in widths.items() if width > widest.get(place, 0)}
         if not wider:
             return []
-        with self._trials(plan.indices, now) as trials, trials.every_module_tapped():
+        with (
+            self._blaming(now, earlier_steps=False),
+            self._trials(plan.indices, now) as trials,
+            trials.every_module_tapped(),
+        ):
             trimmed = padding_trial.tried(trials, self.reader, *sample[:3], seen=sample.padded_inputs)
         widest |= wider
         return trimmed
@@ -135,11 +185,11 @@ class PlanCache:
         try:
             with trials.set_up():
                 yield trials
-        except PrivacyError as error:
-            if now.mismatch is None and type(error) is PrivacyError:
+        except PrivacyError:
+            if now.mismatch is None:
                 raise
             # What the probe made of rows that are not the records would mislead.
-            raise PrivacyError(now.mismatch or str(error)) from None
+            raise PrivacyError(now.mismatch) from None
         finally:
             self.probing = False
 

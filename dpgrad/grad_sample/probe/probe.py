@@ -100,10 +100,24 @@ class Probe:
         if found.mean_losses != trials.mean_losses:  # The survey took them in another way.
             trials.mean_losses = found.mean_losses
             outputs = independence.Outputs(trials.surveyed(pick, batches))
+        self._tell_sums_from_means(outputs, pick, pair)
         self._refuse_dependence(outputs, pick, batches)
         found.refuse_mixing(outputs)
         independence.refuse_batch_terms(outputs)
         return outputs
+
+    def _tell_sums_from_means(self, outputs: independence.Outputs, pick: Picker, pair: list[int]) -> None:
+        """Among many rows, the parts' sum may be within rounding of their mean. The pair twice over tells."""
+        scalars = outputs.of_kind(Kind.MEAN, Kind.SUM)
+        if not scalars or self.rows * outputs.survey.tolerance < 0.2:
+            return
+        doubled = trees.leaves(self.trials.recorded(pick(pair * 2), 4).output)
+        for place in scalars:
+            once, twice = (float(run[place].detach()) for run in (outputs.pair, doubled))
+            if abs(once) > 0:
+                outputs.roles[place] = outputs.all_roles[place] = (
+                    Kind.SUM if twice / once > 1.5 else Kind.MEAN
+                )
 
     def _refuse_dependence(
         self, outputs: independence.Outputs, pick: Picker, batches: list[list[int]]

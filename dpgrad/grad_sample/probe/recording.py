@@ -1,5 +1,6 @@
 """Records one plain forward pass: each call of a module or an operation, with the shapes it saw."""
 
+import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -74,6 +75,9 @@ class Observer(Unwritten):
     def arrangement(self, arguments: dict[str, Any]) -> str | None:
         known = self._known.get(self.stack[-1], [mean_losses.RECORDS_FIRST])
         return known[min(len(self.mean_losses[self.stack[-1]]), len(known) - 1)]
+
+    def around_call(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
     def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError

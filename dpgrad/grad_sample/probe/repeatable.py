@@ -1,9 +1,10 @@
 """Trial runs that leave no trace, and that chance does not disturb."""
 
 import contextlib
+import hashlib
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,10 +64,31 @@ def _seed(generator: Any, seed: int) -> None:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
+def _seed_wholly(generator: Any, seed: bytes) -> None:
+    """With more bits than anyone could try."""
+    words = np.frombuffer(hashlib.shake_256(seed).digest(4 * 624), np.uint32)
+    number = int.from_bytes(words[:8].tobytes(), "little")
+    if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
+        with torch_private.real_tensors():
+            generator.set_state(torch_private.mersenne_state(words))
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(number % 2**64)
+        if generator.device.type == "cuda":
+            generator.set_offset((number >> 64) % 2**60 * 4)
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.seed(words[:8])
+    else:
+        _seed(generator, number)
+
+
+def generators_in(holders: Iterable[Any]) -> list[Any]:
+    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return list({id(value): value for value in values if type(value) in _GENERATORS}.values())
+
+
 def generators_of(model: nn.Module) -> list[Any]:
     """Python's and NumPy's global generators, and those that the model's modules keep."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    return [random, np.random, *(value for value in values if type(value) in _GENERATORS)]
+    return [random, np.random, *generators_in(model.modules())]
 
 
 def states_of(generators: list[Any]) -> bytes:
@@ -84,6 +106,24 @@ def undisturbed(device: torch.device, generators: Sequence[Any] = (random, np.ra
     finally:
         for generator, state in zip(generators, states, strict=True):
             _set_state(generator, state)
+
+
+@contextlib.contextmanager
+def seeded(
+    device: torch.device, generators: Sequence[Any], seed: bytes, others: bytes = b""
+) -> Iterator[None]:
+    """Meanwhile the device draws by `seed`, and so do the host and these generators, unless by `others`."""
+    with contextlib.ExitStack() as stack:
+        with torch_private.real_tensors():
+            stack.enter_context(undisturbed(device, generators))
+            on_host = device.type in ("cpu", "meta")
+            _seed_wholly(torch.default_generator, b"host" + (seed if on_host else others or seed))
+            for place, generator in enumerate(generators):
+                _seed_wholly(generator, str(place).encode() + (others or seed))
+            if not on_host:
+                _seed_wholly(own := torch.Generator(device), seed)
+                torch.get_device_module(device).set_rng_state(own.get_state(), device)
+        yield
 
 
 @contextlib.contextmanager

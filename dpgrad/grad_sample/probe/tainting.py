@@ -4,6 +4,7 @@ NaN passes through a weight of zero and through `detach`, and tells equal record
 whatever the values are. The traces show what NaN cannot: a count of the whole batch in the model's own loss.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from dpgrad.flow import mean_losses
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import tensors_in
 from dpgrad.flow.places import Place, here
-from dpgrad.flow.trace import storage_of
+from dpgrad.flow.table import storage_of
 from dpgrad.grad_sample.axes import Layout, Role
 from dpgrad.grad_sample.probe.recording import Observer
 from dpgrad.grad_sample.probe.survey import Survey
@@ -48,7 +49,7 @@ class _Tainter(flow.Follower):
     """Taints the victim's entries wherever its integers turn into floating point, as in an embedding."""
 
     def __init__(self, victim: int, taint: Taint, weights: set[int]) -> None:
-        super().__init__(inside=True)
+        super().__init__()
         self.victim, self.taint, self.weights = victim, taint, weights
         self.crossing: Place | None = None  # Where NaN first entered a value of both records.
         # Integers from tainted values, such as the choice of an expert.
@@ -152,11 +153,14 @@ class Tainted(Observer):
         found = mean_losses.arrangement_of(cells, mean_losses.targets_shape(arguments))
         return found if isinstance(found, str) else None
 
+    def around_call(self) -> contextlib.AbstractContextManager[Any]:
+        """The model's hooks too, in which FSDP2 moves and casts the inputs."""
+        return self.tainter
+
     def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
         module = tap.module
         if module is self.structure.root and not self.stack:
-            with self.tainter:
-                return self.through(tap, args, kwargs)
+            return self.through(tap, args, kwargs)
         layouts = list(self.survey.layouts["module"][module].values()) if self.rows > 1 else []
         label = self.structure.label(module)
         if module in self.survey.first.rules:

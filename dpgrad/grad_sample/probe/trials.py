@@ -99,7 +99,7 @@ class Trials:
         self.taps.observer = observer.observe
         try:
             hooks = saved_tensors_hooks(observer.count_and_drop, lambda _: torch.empty(0))
-            with hooks, observer.trial(self.seed if seed is None else seed):
+            with hooks, observer.trial(self.seed if seed is None else seed), observer.around_call():
                 return self.root(*args, **kwargs)
         finally:
             self.taps.observer = None

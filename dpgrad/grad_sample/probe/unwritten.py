@@ -10,7 +10,7 @@ from torch import Tensor
 from dpgrad import torch_private, trees
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.flow.trace import storage_of
+from dpgrad.flow.table import storage_of
 from dpgrad.grad_sample.plan import Structure
 from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
 from dpgrad.grad_sample.taps.copies import in_place

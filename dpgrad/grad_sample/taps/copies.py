@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpgrad import marks, torch_private, trees
+from dpgrad import torch_private, trees
 from dpgrad.flow.calls import VIEWS
 from dpgrad.forms import RowsForm
 from dpgrad.grad_sample.axes import Kind, Layout, Role, call_site, ranks_of
@@ -74,8 +74,6 @@ class RecordCopies(Tensor):
             return torch_private.body_of(func)(*args, **kwargs)
         if name == "register_hook":
             return args[0].copies.register_hook(*args[1:], **kwargs)
-        if marks.Marked in types:  # It takes its own class off, and then this is asked again.
-            return NotImplemented
         leaves = trees.leaves((args, kwargs))
         copied = [leaf for leaf in leaves if isinstance(leaf, RecordCopies)]
         key = call_site(), ranks_of(leaves)

@@ -25,11 +25,9 @@ _EVEN_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_
 
 
 class Averaging(NamedTuple):
-    """`memory` is None in a trial run, which says nothing to the user."""
-
     rows: int
     reduction: str
-    memory: flow.Memory | None = None
+    in_trial: bool = True  # Then no shortcut is taken that holds only for this batch's values.
     records: Sequence[int] | None = None  # Each row's record, if some have several rows.
     made: list[tuple[Tensor, int]] | None = None  # Takes each loss averaged by record, and its version.
 
@@ -73,11 +71,11 @@ def in_order(func: Any, arguments: dict[str, Any], arrangement: str | None, by: 
             "records. Call it without labels, and compute the loss from its logits."
         )
     if by.records is None:
-        return mean_losses.per_record(func, arguments, by.rows, arrangement, by.memory)
+        return mean_losses.per_record(func, arguments, by.rows, arrangement, in_trial=by.in_trial)
     each = math.prod(mean_losses.targets_shape(arguments)) // by.rows
     spread = np.repeat if arrangement == mean_losses.RECORDS_FIRST else np.tile
     records = spread(np.asarray(by.records, np.int32), each)
-    return by.noted(mean_losses.per_record(func, arguments, by.record_count, records, by.memory))
+    return by.noted(mean_losses.per_record(func, arguments, by.record_count, records, in_trial=by.in_trial))
 
 
 class PerRecord(TorchFunctionMode):

@@ -14,7 +14,8 @@ from torch import Tensor
 from dpgrad import flow, torch_private, trees
 from dpgrad.flow import owners as own
 from dpgrad.flow import places
-from dpgrad.flow.trace import Cause
+from dpgrad.flow.follower import note_output
+from dpgrad.flow.trace import Cause, note_of, set_note
 from dpgrad.grad_sample.axes import Kind, Layout, Role
 from dpgrad.grad_sample.call import Call
 
@@ -26,6 +27,7 @@ Runner = Callable[[Layout, list[Any]], Any]
 def _averaged(call: Call, copies: Tensor, name: str) -> Tensor:
     """The copies' mean, for a loss that has its records added up already."""
     mean, cause = copies.mean(0), Cause(places.here(name), kind="parameter")
+    note_output(mean)
     codes = own.everywhere(own.TOTAL if call.is_even else own.COUPLED, mean.ndim)
     flow.set_trace(mean, flow.Trace(call.batch.scope, codes, (), cause))
     return mean
@@ -43,16 +45,11 @@ def per_record(
     followed = [(leaf, trace) for leaf, trace in zip(leaves, traces, strict=True) if trace is not None]
     if name == "backward" or any(not trace.is_clean for _, trace in followed):
         means = [_averaged(call, copies[i], name) if i in copies else leaf for i, leaf in enumerate(leaves)]
-        with torch_private.without_dispatch_modes():
-            return [flow.followed(func, *trees.rebuilt(arguments, means))]
-    stand_ins = [
-        copies[i][0].detach()
-        if i in copies
-        else leaf.detach().clone()
-        if i == 0 and _is_tensor(leaf)
-        else leaf
-        for i, leaf in enumerate(leaves)
-    ]
+        return [flow.watch.called(func, *trees.rebuilt(arguments, means))]
+    with torch_private.without_dispatch_modes():
+        stand_ins = [copies[i][0].detach() if i in copies else leaf for i, leaf in enumerate(leaves)]
+    if 0 not in copies and _is_tensor(leaves[0]):  # The operation may write to it.
+        stand_ins[0] = leaves[0].detach().clone()
     args, kwargs = trees.rebuilt(arguments, stand_ins)
     with torch.no_grad():
         plain = func(*args, **kwargs)
@@ -71,7 +68,9 @@ def per_record(
         return None
     with torch_private.without_dispatch_modes():
         result = _checked(call, layout, leaves, copies, run, results)
-    for made, trace in zip(trees.leaves(result), after, strict=False):
+    for made, trace, like in zip(trees.leaves(result), after, results, strict=False):
+        if _is_tensor(made):
+            set_note(made, note_of(like))
         if trace is not None and made is not None:
             flow.set_trace(made, trace)
     return None if result is None else [result]

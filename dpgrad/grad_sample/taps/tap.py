@@ -112,7 +112,7 @@ class Tap:
     _outside_graph = torch.compiler.disable(_eager)
 
     def _with_own_loss(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
-        by = record_loss.Averaging(max(call.rows_in_view, 1), call.loss_reduction, call.memory)
+        by = record_loss.Averaging(max(call.rows_in_view, 1), call.loss_reduction, call.memory is None)
         if call.rows_in_view == call.rows > len(set(call.order)):
             by = by._replace(records=call.order, made=None if call.is_even else call.record_means)
         with record_loss.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():

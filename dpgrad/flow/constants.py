@@ -1,0 +1,222 @@
+"""What crosses between torch and Python: the records' values on their way out, and constants on their way in."""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dpgrad import torch_private, trees
+from dpgrad.flow import owners as own
+from dpgrad.flow import places
+from dpgrad.flow.recipes import Note, Use
+from dpgrad.flow.scope import Scope
+from dpgrad.flow.trace import Past, Trace, note_of, trace_of
+
+SIZES = {"shape", "size", "__len__", "numel", "nelement"}
+_SHARING = {"numpy", "__array__", "__dlpack__"}
+VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"}
+VALUES |= {"equal", "allclose", "is_nonzero", "untyped_storage", "storage", "__reduce_ex__", *_SHARING}
+# These take Python's data whole, which then shows as a tensor.
+_MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+TAKE_DATA = {*_MAKERS, "__getitem__", "__setitem__"}
+# The whole numbers of these only say what shape the result has.
+_SHAPERS = {"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "resize_", "new_empty"}
+_SHAPERS |= {"zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "randperm", "eye"}
+_COUNTERS = {"__getitem__", "__setitem__", "arange", "narrow", "full", "new_full", "randint", "repeat"}
+_FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
+# They ask about values in order to raise, or for a metric.
+_VALIDATORS = ("torch.", "torchmetrics.")
+_MOST_HASHED = 4096
+
+
+def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
+    """A size that the records' values decide has left torch as a value does."""
+    scope, place, codes = trace.scope, places.here(name), trace.owners
+    scope.size_reads.add(place[1:])
+    counted: dict[int, str] = {}
+    if trace.ragged or (trace.is_clean and len(set(own.shares(codes)) - {0}) > 1):
+        varying = [dim for dim, size in enumerate(codes.shape) if size > 1][:1]
+        counted = dict.fromkeys(
+            varying or range(codes.ndim), "a count over the whole batch, which couples the records"
+        )
+    elif trace.has_padding:
+        counted = dict.fromkeys(
+            own.padded_dims(codes), "a length that depends on how far a record was padded"
+        )
+    shape = tuple(tensor.shape)
+    dims = [0] if name == "__len__" else [args[0] % len(shape)] if args else range(len(shape))
+    found = [(shape[dim], counted.get(dim)) for dim in dims]
+    if name in ("numel", "nelement"):
+        found = [(math.prod(shape), next(iter(counted.values()), None))]
+    for size, what in found:
+        if what is None:
+            scope.sizes.add(size)
+        elif size > 1:
+            scope.counts[size] = f"{place} read {what}"
+            scope.program.left = scope.program.left or place
+
+
+def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
+    caller, scope = places.calling_frame(), trace.scope
+    validates = places.package_of(caller).startswith(_VALIDATORS)
+    frame, place = places.users_frame(caller), places.here(name)
+    if validates and caller is not frame and type(result) is bool:
+        return
+    scope.leave(place, places.offsets(frame))
+    asks = type(result) is bool and not places.is_assertion(frame.f_code, frame.f_lineno)
+    if not validates and (asks or places.decides(frame)):
+        scope.branch = scope.branch or place
+    if trace.cause is not None and trace.cause.is_foreign:
+        scope.from_others = scope.from_others or place
+    if name in _SHARING:
+        scope.shared.append((tensor, tensor.detach().clone(), place))
+    elif name == "tolist" and trace.is_clean and tensor.shape == (scope.rows,):
+        by_row = np.broadcast_to(trace.owners >> 1, scope.rows).tolist()
+        if sorted(by_row) == list(range(scope.rows)):
+            scope.own_values.append([result[by_row.index(record)] for record in range(scope.rows)])
+
+
+def changed_outside(scope: Scope) -> str | None:
+    """NumPy writes to a tensor's memory unseen. What torch wrote there has been followed."""
+    for tensor, before, place in scope.shared:
+        if not torch_private.version(tensor) and not tensor.detach().isclose(before, 0, 0, True).all():
+            return f"the array from {place} was changed, and shares the batch's memory"
+    return None
+
+
+def uses_of(
+    scope: Scope, func: Any, name: str, arguments: Any, made: list[Tensor], foreign: list[Tensor]
+) -> list[Use]:
+    """What a call adds to the recipe of the tensors that it `made`. It took `foreign` ones, made unwatched."""
+    args, kwargs = arguments
+    caller = places.calling_frame() if func else places.users_frame()
+    frame = places.users_frame(caller)
+    site, left = places.site_of(frame), f"a value left torch in {scope.left}" * bool(scope.left)
+    branched = bool(left) and places.has_branched(frame, scope.left_at)
+    uses = [Use(site, suspect=left * branched)]
+    given = [*args, *kwargs.values()]
+    if name in _MAKERS:
+        given = [value for value in given if isinstance(value, Tensor)]
+    elif name in ("__getitem__", "__setitem__") and args[0].shape[:1] == (scope.rows,):
+        first, *others = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
+        given[1] = others if type(first) is int else args[1]  # The traces say which record that picks.
+    tensors = [value for value in _leaves(given, scope) if isinstance(value, Tensor)]
+    for number in {value for value in _leaves(given, scope) if isinstance(value, (int, float, np.number))}:
+        if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
+            continue
+        literal = places.is_literal(number, caller) or number in _defaults(func)
+        is_size = _is_size(scope, number, name, tensors) or _is_own(scope, number, made)
+        suspect = "" if is_size or literal else _count_in(scope, number)
+        if left and not (is_size or suspect or literal or places.is_constant(number, frame)):
+            suspect = left
+        uses.append(Use(site, _plain(number), is_size, suspect))
+    if caller is frame and scope.microbatch is not None:  # A layer of torch's has weights that may change.
+        meets = any(map(trace_of, tensors))
+        for tensor in foreign:
+            overwritten = name in _FILLS and tensor is args[0]
+            if not overwritten and (type(tensor) is Tensor or (meets and type(tensor) is nn.Parameter)):
+                uses.append(Use(site, _fingerprint(tensor)))
+    return uses
+
+
+def note_of_call(scope: Scope, arguments: Any) -> Note:
+    """For the outputs of a module that runs unwatched."""
+    tensors = trees.tensors(arguments)
+    leaves = trees.leaves(arguments, lambda node: _are_own_values(node, scope))
+    foreign = [tensor for tensor in tensors if not (note_of(tensor) or trace_of(tensor))]
+    uses = uses_of(scope, None, "", (leaves, {}), [], foreign)
+    for tensor in tensors:  # The loop has joined the records' own tensors, and may have padded them.
+        if (trace := trace_of(tensor)) and Past.LISTED in trace.past:
+            longest = not scope.longest.isdisjoint(tensor.shape[1:])
+            suspect = "the loop may have padded the records to the longest, where no trial sees it" * longest
+            uses.append(Use(uses[0].site, str(tensor.shape[1:]), False, suspect, longest))
+    return Note(uses, filter(None, map(note_of, tensors)))
+
+
+def _are_own_values(node: Any, scope: Scope) -> bool:
+    return type(node) is list and bool(node) and type(node[0]) is int and node in scope.own_values
+
+
+def use_of_data(scope: Scope, tensor: Tensor) -> Use:
+    """For a tensor that was made from Python's or NumPy's values."""
+    frame = places.users_frame()
+    values, suspect = _host_values(tensor), f"a value left torch in {scope.left}" * bool(scope.left)
+    if values is None or not values.size:
+        return Use(places.site_of(frame))
+    if (values == values[0]).all():
+        number = values[0].item()
+        known = places.is_literal(number, frame) or number == scope.rows
+        return Use(places.site_of(frame), _plain(number), number == scope.rows, suspect * (not known))
+    is_size = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
+    is_size = is_size or (values.size == scope.rows and values.tolist() in scope.own_values)
+    return Use(
+        places.site_of(frame),
+        str(zlib.crc32(values.tobytes())),
+        is_size,
+        suspect * (not is_size),
+        scope.rows in tensor.shape[:1] or tensor.ndim > 1,
+    )
+
+
+def _host_values(tensor: Tensor) -> Any:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        return None
+    plain = tensor.detach().cpu().resolve_conj()
+    return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy().reshape(-1)
+
+
+def _leaves(values: Iterable[Any], scope: Scope) -> Iterator[Any]:
+    for value in values:
+        if type(value) is slice:
+            yield from (value.start, value.stop, value.step)
+        elif not isinstance(value, (tuple, list)):
+            yield value
+        elif not _are_own_values(value, scope):
+            yield from _leaves(value, scope)
+
+
+@functools.lru_cache(1024)
+def _defaults(func: Any) -> frozenset[float]:
+    defaults = getattr(func, "__defaults__", None) or ()
+    return frozenset(value for value in defaults if type(value) in (int, float))
+
+
+def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> bool:
+    """Once a value has left torch, the number may be that, and so it is a size only if that size was read."""
+    sizes = {size for tensor in tensors if not tensor.is_nested for size in tensor.shape} | {scope.rows}
+    if name in _COUNTERS:
+        sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
+        return not sizes.isdisjoint((number - 1, number, number + 1))
+    return number in scope.sizes or (number in sizes and number not in scope.counts)
+
+
+def _is_own(scope: Scope, number: Any, made: list[Tensor]) -> bool:
+    """Whether the call is about one record, and the number is one that left torch as that record's."""
+    trace = trace_of(made[0]) if scope.own_values and made else None
+    records = own.rows_in(trace.owners) if trace and trace.is_clean else ()
+    return len(records) == 1 and any(values[records[0]] == number for values in scope.own_values)
+
+
+def _count_in(scope: Scope, number: Any) -> str:
+    size = abs(number if abs(number) >= 1 or not number else 1 / number)
+    whole = round(size) if math.isfinite(size) and math.isclose(size, round(size), rel_tol=1e-6) else 0
+    return next((what for count, what in scope.counts.items() if whole and whole % count == 0), "")
+
+
+def _plain(number: Any) -> Any:
+    return float(number) if math.isfinite(number) else str(number)
+
+
+def _fingerprint(tensor: Tensor) -> Any:
+    """By its values, where reading them costs little."""
+    with torch_private.without_dispatch_modes():
+        small = tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _MOST_HASHED
+        values = _host_values(tensor.data) if small and not torch_private.is_transformed(tensor) else None
+    if values is not None:
+        return str(zlib.crc32(values.tobytes()))
+    return id(tensor), 0 if tensor.is_inference() else torch_private.version(tensor)

@@ -1,0 +1,92 @@
+"""The verdict on a plain loop's microbatch: it is shown to be sound, or it is refused."""
+
+from dpgrad.errors import PrivacyError
+from dpgrad.flow.recipes import Recipe, Use
+from dpgrad.flow.verdict import WITHIN_RECORDS
+from dpgrad.grad_sample.batch import Batch
+from dpgrad.mechanism.ledger import Ledger
+
+_REMEDY = (
+    "Give the loss to `for update in optimizer.updates(loss_fn)`, which is sound for any loss. Or, if you vouch "
+    "that each record's gradient depends on that record alone, pass trust_loss=True, which the report will state."
+)
+_TENSORS = (
+    f"A loss that goes by it couples the records. Keep it a tensor for each record, as in {WITHIN_RECORDS}"
+)
+VOID = "That holds for the steps so far too, so they have no finite epsilon."
+
+
+class PlainLoop:
+    """With `trusted`, only what is shown to couple the records is refused. `name` files the run's steps."""
+
+    def __init__(self, ledger: Ledger, *, trusted: bool) -> None:
+        self._ledger, self.trusted = ledger, trusted
+        self._last: Recipe | None = None
+
+    def judge(self, batch: Batch, name: str) -> None:
+        verdict, scope = batch.verdict, batch.scope
+        recipe = Recipe(scope.rows, frozenset(batch.uses))
+        if refusal := verdict.refusal or from_other_records(batch, recipe):
+            voided = verdict.earlier and self._ledger.void(name)
+            raise PrivacyError(f"{refusal} {VOID}" if voided else refusal)
+        if self.trusted or not batch.rows:
+            return
+        doubt, earlier = doubt_in(batch), False
+        if doubt is None and scope.program.left is not None:
+            doubt, earlier = self._after_leaving(batch, recipe)
+        if doubt is not None:
+            voided = earlier and self._ledger.void(name)
+            raise PrivacyError(
+                f"This step cannot be shown to be sound: {doubt}. {f'{VOID} ' * voided}{_REMEDY}"
+            )
+        self._ledger.unconfirmed = name if self._last is None and recipe.suspect else None
+        self._last = recipe
+
+    def _after_leaving(self, batch: Batch, recipe: Recipe) -> tuple[str | None, bool]:
+        """A value of the records has left torch. Also says whether it may have reached the earlier steps."""
+        scope, last, microbatch = batch.scope, self._last, batch.scope.microbatch
+        if last is not None and (changed := recipe.difference(last)):
+            gone = any(use.suspect and use.value is not None for use in last.beyond(recipe))
+            left = changed.suspect or f"a value of the records left torch in {scope.program.left}"
+            return (
+                f"{left}, and {_what(changed)} is not as it was for the last batch"
+                + f". {_TENSORS}" * bool(changed.suspect),
+                gone,
+            )
+        # With all records in every batch, it would be the same whatever it came from.
+        everyone = (
+            microbatch and microbatch.draw.sampling.batch_size >= microbatch.draw.sampling.population.size
+        )
+        if everyone and scope.branch is not None:
+            return f"the loop branches on the records, in {scope.branch}", False
+        unproved = [use for use in recipe.uses if use.suspect and (everyone or (use.by_row and last is None))]
+        if unproved:
+            use = Recipe(0, frozenset(unproved)).suspect
+            assert use is not None
+            return f"{use.suspect}, and {_what(use)} may depend on it. {_TENSORS}", False
+        return None, False
+
+
+def doubt_in(batch: Batch) -> str | None:
+    """Why the records could not be followed to the loss."""
+    unrelated = batch.scope.microbatch is not None and not batch.from_records
+    return (
+        batch.verdict.doubt
+        or batch.scope.doubt
+        or ("no tensor of the private loader's batch leads to the loss" if unrelated else None)
+    )
+
+
+def from_other_records(batch: Batch, recipe: Recipe) -> str | None:
+    """Not even a microbatch of one is sound if it takes values of other ranks or batches through Python."""
+    place, use = batch.scope.from_others, recipe.suspect
+    if place is None or use is None or use.value is None:
+        return None
+    return (
+        f"The loss couples the records: {place} brings values of other ranks or batches, and {_what(use)} may "
+        "depend on them. Compute the loss first, as in `loss = losses.mean()`, and exchange figures after it."
+    )
+
+
+def _what(use: Use) -> str:
+    return f"the operation at {use.site}" if use.value is None else f"a value from Python at {use.site}"

@@ -1,0 +1,77 @@
+"""Runs a loss on single records without training, to see what it computes for a record alone."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from dpgrad import flow
+from dpgrad.flow import watch
+from dpgrad.flow.recipes import Recipe, uses_behind
+from dpgrad.flow.trace import note_of
+from dpgrad.grad_sample.probe.repeatable import restoring
+from dpgrad.mechanism.sampling import Draw, Microbatch
+from dpgrad.training import tracing
+from dpgrad.training.collation import Collated, copied
+from dpgrad.training.loader import PrivateLoader, microbatches_of, on_device, single_records
+from dpgrad.training.run import Run
+
+
+class Result(NamedTuple):
+    """Both are None if the loss failed on the record."""
+
+    loss: torch.Tensor | None = None
+    recipe: Recipe | None = None
+
+    def differs_from(self, other: "Result") -> bool:
+        """An accelerator's sums do not repeat exactly."""
+        if self.loss is None or other.loss is None or self.recipe is None or other.recipe is None:
+            return False
+        tolerance = 1e-6 if self.loss.is_cpu else 1e-2
+        same = torch.isclose(self.loss, other.loss, tolerance, 0, equal_nan=True)
+        return not same or self.recipe.difference(other.recipe) is not None
+
+
+class Rehearsal:
+    """Its records are among this rank's in the draw, and are fetched once. Every rank rehearses equally many."""
+
+    def __init__(
+        self,
+        run: Run,
+        loader: PrivateLoader,
+        draw: Draw,
+        compute: Callable[[Any], Any],
+        trial: Callable[[], contextlib.AbstractContextManager[Any]],
+        *,
+        places: bool,
+    ) -> None:
+        self._run, self._draw, self._compute, self._trial, self._places = run, draw, compute, trial, places
+        self._program, self._fetch = microbatches_of(loader).supply.program, single_records(loader, draw)
+        self._records: list[Collated] = []
+
+    def of(self, count: int) -> list[Result]:
+        """For the first so many records. The model, its random state and its logs stay as they are."""
+        with watch.paused():
+            self._records += [next(self._fetch) for _ in range(count - len(self._records))]
+        return [self._result(collated) for collated in self._records[:count]]
+
+    def _result(self, collated: Collated) -> Result:
+        tracker, memory = self._run.tracker, flow.Memory(self._run.tracker.loss_reduction)
+        program = flow.Program(shortcut=self._program.shortcut)
+        scope = flow.Scope(1, 1, program, Microbatch(self._draw, 0, 1, 1, 1), memory, owned=True)
+        with contextlib.ExitStack() as stack:
+            with watch.paused():
+                batch = copied(collated.batch)
+                batch = on_device(batch, tracker.topology.device) if self._places else batch
+                tracing.trace(dataclasses.replace(collated, batch=batch), scope)
+                stack.enter_context(self._trial())
+                stack.enter_context(restoring(tracker.root, tracker.topology.device))
+                stack.enter_context(tracker.rehearsing(scope))
+            try:
+                with watch.only(scope):
+                    loss = self._compute(batch)
+                    return Result(loss.detach().double(), Recipe(1, frozenset(uses_behind(note_of(loss)))))
+            except Exception:  # If it matters, the real call shows it.
+                return Result()
