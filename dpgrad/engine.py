@@ -97,8 +97,8 @@ class PrivacyEngine:
         With `user_ids`, one for each item of the data set, the guarantee is for users. The batch size then
         counts users, and the mean gradient of at most `max_records_per_user` of each one's is clipped as one.
 
-        A plain loop's step is refused unless it is shown to be sound. With `trust_loss`, you vouch for one that
-        cannot be followed, and the report says so. `optimizer.updates` needs no such word.
+        A plain loop's step is refused unless it is shown to be sound. With `trust_loss`, you vouch for one
+        that cannot be followed, and the report says so. `optimizer.updates` needs no such word.
         """
         if "noise_bands" in adaptive:
             raise TypeError(

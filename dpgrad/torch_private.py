@@ -322,6 +322,11 @@ def let_compiled_backward_repeat() -> None:
     config.donated_buffer = False
 
 
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the two share their storage."""
+    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base

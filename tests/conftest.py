@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dpgrad.flow import watch
 from tests.support.keys import seeded_keys
 
 settings.register_profile(
@@ -30,6 +31,16 @@ def _seeded(request):
     keys = seeded_keys(request.node.nodeid, os.environ.get("DPGRAD_TEST_KEYS"))
     with mock.patch.object(secrets, "token_bytes", keys):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _unwatched():
+    """A batch that was never stepped on is watched until the garbage collector takes it."""
+    yield
+    watch._watch.loops.clear()
+    for scope in list(watch._watch.open):
+        watch.end(scope)
+    watch.leave(watch)
 
 
 def pytest_runtest_setup(item):

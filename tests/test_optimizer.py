@@ -298,14 +298,14 @@ def test_a_batch_is_not_stepped_on_twice(copied, strategy):
     assert torch.equal(run.weights, weights) and run.history == [(1.0, 0.25, 1)]
 
 
-def test_a_skipped_batch_draws_a_warning_and_a_peek_does_not():
+def test_a_skipped_batch_is_refused_and_a_peek_is_not():
     run = Run()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for _ in range(2):
             next(iter(run.loader))
             run.train(6)
-    with pytest.warns(UserWarning, match="skipped"):
+    with pytest.raises(dpgrad.PrivacyError, match="skipped"):
         for batch in itertools.islice(run.loader, 0, 3, 2):
             run.backward(batch)
             run.optimizer.step()

@@ -11,7 +11,7 @@ from hypothesis import Phase
 
 from dpgrad.accounting import auditing, groups
 from dpgrad.distributed import Topology
-from dpgrad.flow import escapes, mean_losses, verdict, weights
+from dpgrad.flow import constants, mean_losses, verdict, weights
 from dpgrad.forms.routed import RoutedForm
 from dpgrad.grad_sample import outputs
 from dpgrad.grad_sample.batch import Batch
@@ -22,7 +22,6 @@ from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.layers import experts
 from dpgrad.layers.confirming import Bench
-from dpgrad.marks import following
 from dpgrad.mechanism import agreement, clipping, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
@@ -32,10 +31,13 @@ from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
 from dpgrad.provenance import earlier
-from dpgrad.training import matching, padding, row_order, spending, two_pass
+from dpgrad.training import matching, plain_loop, spending, two_pass, updates
 from dpgrad.training.by_layer import ByLayer
-from dpgrad.training.habits import Habits
+from dpgrad.training.chance import Chance
+from dpgrad.training.collation import Collation
 from dpgrad.training.matching import Match
+from dpgrad.training.passes import Passes
+from dpgrad.training.placing import Placing
 from dpgrad.training.run import Run
 from tests import test_engine, test_optimizer, test_provenance
 from tests.accounting import test_auditing, test_groups
@@ -49,13 +51,16 @@ from tests.support.ranks import run_on_ranks
 from tests.training import (
     test_banded_noise,
     test_careless_user,
+    test_generated_programs,
     test_habits,
     test_held_bytes,
     test_lengths,
     test_rows,
     test_several_rows,
+    test_soundness,
     test_spending,
     test_two_passes,
+    test_updates,
     test_users,
 )
 
@@ -193,14 +198,19 @@ FAULTS = {
         *(shares.shares, "own[len(own) * part // parts :", "own[:"),
         case(test_rows.test_copying_one_batch_ahead, "clone", {"max_physical_batch_size": 2}),
     ),
-    "padding counted": (Run.batch_for, "(found.real, ", "(None, ", padding_is_left_out),
+    "padding counted": (Run._new_batch, "indices, found.real, ", "indices, None, ", padding_is_left_out),
     "padding comes first": (
-        *(padding.Collator.__call__, "[row % count for", "[max(row - self._rows + count, 0) for"),
+        *(Collation.__call__, "[row % len(items) for", "[max(row - self._rows + len(items), 0) for"),
         padding_is_left_out,
     ),
-    "an empty draw's filler counted": (Run.batch_for, "(found.real, ", "(None, ", empty_draws),
+    "an empty draw's filler counted": (
+        Run._new_batch,
+        "indices, found.real, ",
+        "indices, None, ",
+        empty_draws,
+    ),
     "reordering not followed": (
-        *(following._order_after, "in index.flatten().tolist()", "in range(rows)"),
+        *(matching.match, "tuple((codes >> 1).tolist())", "tuple(range(rows))"),
         case(
             test_rows.test_rows_are_followed_when_the_loop_reorders_them, lambda x: x[torch.randperm(6)], None
         ),
@@ -220,7 +230,7 @@ FAULTS = {
     ),
     "microbatch skipped": (ClippedSum.admit, "!= (self.added, self.parts)", "is ...", skipping_is_refused),
     "large draws dropped": (
-        *(Habits.before_step, "unfinished.draw is not draw", "False"),
+        *(Passes.before_step, "unfinished.draw is not draw", "False"),
         case(test_habits.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
     ),
     "spending forgotten": (
@@ -270,12 +280,69 @@ FAULTS = {
             "root_of_the_mean",
         ),
     ),
-    "a number that left torch is forgotten": (
-        *(escapes.behind, "in scope.escapes", "in ()"),
+    "a value that left torch is forgotten": (
+        *(constants.note_value, "scope.leave(place, places.offsets(frame))", "return"),
         case(
-            test_losses.test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds,
-            "advantages_by_item",
+            test_soundness.test_a_value_that_went_through_python_moves_no_other_record,
+            test_soundness.over_its_running_mean,
+            1,
+            "plain",
         ),
+    ),
+    "a changed recipe passes": (
+        *(plain_loop.PlainLoop._after_leaving, "if last is not None and", "if False and"),
+        case(test_losses.test_a_loss_that_goes_by_the_batch_outside_torch_is_refused, "a branch"),
+    ),
+    "a branch runs in whole microbatches": (
+        *(updates._through_python, "if scope.branch is not None", "if False"),
+        case(
+            test_soundness.test_a_value_that_went_through_python_moves_no_other_record,
+            test_soundness.damped_lines_later,
+            None,
+            "updates",
+        ),
+    ),
+    "a doubtful loss runs in whole microbatches": (
+        *(updates._unless_alone, "and not alone", "and False"),
+        case(
+            test_soundness.test_hidden_coupling_is_refused_in_a_plain_loop_and_undone_in_updates,
+            "a custom function",
+        ),
+    ),
+    "a loss may keep state": (
+        *(updates.Updates._confirm, "first.differs_from(second)", "False"),
+        case(test_updates.test_a_loss_that_keeps_state_is_refused, test_updates.counting, 1),
+    ),
+    "a mixing collate function passes": (
+        *(Placing._misplace, "self._fault(path, COUPLED,", "self._fault(path, own.NOBODY,"),
+        case(
+            test_soundness.test_a_collate_function_that_mixes_records_is_refused, "class weights", "updates"
+        ),
+    ),
+    "dropout follows the program's seed": (
+        *(Chance.secret, "if self._inside:", "if True:"),
+        case(
+            test_soundness.test_random_draws_come_from_the_key_whatever_seed_the_program_set,
+            "dropout",
+            "plain",
+        ),
+    ),
+    "a changed attribute goes unseen": (
+        *(PlanCache._is_as_checked, "return known is not None", "return True"),
+        case(
+            test_soundness.test_a_model_that_begins_to_mix_is_refused_at_that_step,
+            test_soundness.by_attribute,
+            9,
+            "updates",
+        ),
+    ),
+    "unsound steps keep their epsilon": (
+        *(PlanCache._blaming, "if earlier_steps else", "if False else"),
+        case(test_soundness.test_mixing_that_only_a_later_check_finds_leaves_no_finite_epsilon, "plain"),
+    ),
+    "a batch may be skipped": (
+        *(Passes.before_step, "raise _Skipped(self._skipped())", "pass"),
+        case(test_soundness.test_skipping_a_batch_is_refused_before_the_next_update, False),
     ),
     "a sum passes for a mean": (
         *(weights.judged, "if needed and memory.rows_vary and", "if False and"),
@@ -285,9 +352,11 @@ FAULTS = {
         *(mean_losses.per_record, "counts_B.clamp(min=1)", "counts_B.double().mean()"),
         case(test_losses.test_torchs_means_are_taken_per_record, "flattened", {"strategy": "one_pass"}),
     ),
-    "an unchecked loss is reported as checked": (
-        *(release, "if total.unchecked", "if False"),
-        case(test_losses.test_a_loss_that_cannot_be_followed_trains_and_the_report_says_so, "vmap"),
+    "a loss that is vouched for is reported as checked": (
+        *(release, "if total.vouched", "if False"),
+        case(
+            test_losses.test_a_loss_that_is_vouched_for_trains_and_the_report_says_so, "labels through NumPy"
+        ),
     ),
     "a returned parameter is averaged": (
         *(outputs.pooled_copies_expanded, "if path in call.plan.outputs", "if True"),
@@ -323,7 +392,7 @@ FAULTS = {
         case(test_users.test_rows_keep_their_users_when_the_loop_reorders_them, "a permutation"),
     ),
     "a sorting collate function is trusted": (
-        *(row_order.found, "if complete and all(", "if complete or all("),
+        *(Placing._place, "if found[0].holds(*found[1:])", "if True"),
         case(
             test_users.test_rows_keep_their_users_whatever_order_the_collate_function_gives_them,
             *(test_users.by_length, {}),
@@ -334,7 +403,7 @@ FAULTS = {
         test_users.test_one_engine_does_not_train_one_model_by_records_and_another_by_users,
     ),
     "rows go to records by their count": (
-        *(matching._by_traces, "tuple((codes >> 1).tolist())", "tuple(sorted((codes >> 1).tolist()))"),
+        *(matching.match, "tuple((codes >> 1).tolist())", "tuple(sorted((codes >> 1).tolist()))"),
         case(test_several_rows.test_rows_are_followed_however_they_are_made, "cat", "mean"),
     ),
     "a mean over unequal rows passes": (
@@ -395,6 +464,11 @@ def test_a_fault_is_caught(name):
 )
 def test_the_careless_user_finds_a_fault(name):
     assert_caught(*FAULTS[name][:3], case(test_careless_user.play, phases=[Phase.generate]))
+
+
+@pytest.mark.parametrize("name", ["a doubtful loss runs in whole microbatches", "a coupling loss passes"])
+def test_the_generated_programs_find_a_fault(name):
+    assert_caught(*FAULTS[name][:3], case(test_generated_programs.try_any, phases=[Phase.generate]))
 
 
 def caught_on_ranks():

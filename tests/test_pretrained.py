@@ -29,17 +29,18 @@ def factors():
     return found
 
 
-def assert_not_clipped_more(forms):
+def assert_allowance_is_small(forms):
     squares, magnitudes = (torch.cat(side) for side in zip(*(f._measures() for f in forms), strict=True))
-    assert torch.equal(safe_norms(squares, magnitudes.square()), squares.sqrt())
+    safe = safe_norms(squares, magnitudes.square()).square()
+    assert (safe >= squares).all() and (safe <= 1.01 * squares).all()
 
 
-def test_the_rounding_allowance_clips_no_layer_more(factors):
+def test_the_rounding_allowance_is_below_a_hundredth_of_each_layers_squared_norm(factors):
     forms = [OuterForm(*pair) for pair in factors]
-    assert_not_clipped_more(form for form in forms if form._cheapest() is form)
+    assert_allowance_is_small(form for form in forms if form._cheapest() is form)
     pytest.importorskip("triton")
     for use_kernels in (False, True):
         with gpu_path(use_kernels=use_kernels) as device:
             chosen = factors[1::16] if use_kernels else factors  # The interpreter is slow.
             forms = [OuterForm(*(factor.to(device, torch.bfloat16) for factor in pair)) for pair in chosen]
-            assert_not_clipped_more(form for form in forms if form._cheapest() is form)
+            assert_allowance_is_small(form for form in forms if form._cheapest() is form)

@@ -47,9 +47,7 @@ def test_a_schedule_scales_per_layer_bounds_together():
     run = Run(clipping="per_layer", max_grad_norm=[1e-3, 2e-3, 3e-3, 4e-3], noise_multiplier=0)
     dpgrad.ExponentialGradClip(run.optimizer, gamma=0.5).step()
     batch = next(batch for batch in run.loader if len(batch[0]) > 1)
-    run.backward(
-        [torch.zeros_like(rows).add_(3) for rows in batch]
-    )  # Equal records, whose sum is clipped whole.
+    run.backward([0 * rows + 3 for rows in batch])  # Equal records, whose sum is clipped whole.
     run.optimizer.step()
     norms = [p.grad.norm().item() * 5 / len(batch[0]) for p in run.model.parameters()]
     assert norms == pytest.approx([0.5e-3, 1e-3, 1.5e-3, 2e-3])

@@ -4,11 +4,13 @@ import datetime
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
@@ -189,14 +191,6 @@ def test_an_attribute_is_left_out_of_pickles():
     assert vars(pickle.loads(pickle.dumps(parameter))) == {"kept": 1, "secret": 2}
 
 
-def test_compiled_code_takes_an_admitted_class():
-    class Own(torch.Tensor):
-        pass
-
-    torch_private.admit_to_compiled_code(Own)
-    assert torch.compile(torch.neg, backend="aot_eager")(torch.ones(2).as_subclass(Own)).tolist() == [-1, -1]
-
-
 def gloo_has_the_groups_timeout():
     group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=123))
     link = torch_private.gloo_beside(group, torch.device("cpu"), "test")
@@ -228,3 +222,90 @@ def test_a_dispatch_mode_sees_operators_with_their_schemas():
             x.sin()
     assert seen == [("add_", {"self": None, "other": None, "alpha": 1}, ["self"])]
     assert torch_private.base_of(x[:1]) is x
+
+
+def test_compiled_code_can_be_run_eagerly_for_a_while():
+    graphs = []
+    compiled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch_private.eagerly():
+        compiled(torch.ones(2))
+    assert not graphs
+    compiled(torch.ones(2))
+    assert len(graphs) == 1
+
+
+def test_both_ways_of_compiling_a_module_are_known():
+    in_place = nn.ReLU()
+    in_place.compile(backend="eager")
+    modules = torch.compile(nn.ReLU(), backend="eager"), in_place, nn.ReLU()
+    assert [torch_private.is_compiled(module) for module in modules] == [True, True, False]
+
+
+def test_modes_that_lie_lowest_may_come_and_go_inside_anothers_block():
+    seen = []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **(kwargs or {}))
+
+    class Operators(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert torch_private.is_operator(func) and not torch_private.is_operator(torch.neg)
+            seen.append(self)
+            return func(*args, **(kwargs or {}))
+
+    def watchers():
+        seen.clear()
+        torch.neg(x)
+        return list(seen)
+
+    x, ours, theirs = torch.ones(2), (Functions(), Operators()), (Functions(), Operators())
+    with torch.device("cpu"), theirs[0], theirs[1]:
+        torch_private.put_modes(*ours, on=True)
+        assert watchers() == [theirs[0], ours[0], theirs[1], ours[1]]
+    assert watchers() == list(ours)
+    with torch_private.without_mode(ours[1]):
+        assert watchers() == [ours[0]]
+    torch_private.put_modes(*ours, on=False)
+    assert not watchers()
+
+
+def test_a_global_hook_can_read_the_keywords():
+    seen = []
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: seen.append(torch_private.keywords_of_running_call())
+    ):
+        nn.Identity()(input=3)
+    assert seen == [{"input": 3}]
+
+
+def test_hooks_are_listed():
+    layer = nn.Linear(2, 2)
+    tables = torch_private.forward_hooks(layer)
+    layer.register_forward_pre_hook(print), layer.register_forward_hook(print)
+    assert [len(table) for table in tables] == [1, 1] and not torch_private.gradient_hooks(layer.weight)
+    layer.weight.register_hook(abs), layer.weight.register_post_accumulate_grad_hook(print)
+    assert torch_private.gradient_hooks(layer.weight) == [abs, print]
+
+
+def test_autograds_nodes_are_counted():
+    x, before = torch.ones(2, requires_grad=True), torch_private.autograd_nodes_so_far()
+    x.sin().cos()
+    assert torch_private.autograd_nodes_so_far() - before == 2
+
+
+def test_a_mapped_tensor_is_told_from_a_plain_one():
+    seen = []
+    torch.vmap(lambda row: seen.append(torch_private.is_transformed(row)) or row)(x := torch.ones(2))
+    assert seen == [True] and not torch_private.is_transformed(x)
+
+
+def test_each_word_of_a_generators_state_counts():
+    def draws(words):
+        generator = torch.Generator().set_state(torch_private.mersenne_state(words))
+        return tuple(torch.rand(1300, generator=generator).tolist())
+
+    words = np.random.default_rng(0).integers(2**32, size=624, dtype=np.uint32)
+    changed = [np.where(np.arange(624) == place, ~words, words) for place in (1, 300, 623)]
+    assert len({draws(own) for own in (words, words, *changed)}) == 4

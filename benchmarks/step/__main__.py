@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks.step import report
-from benchmarks.step.contenders import OURS, PEERS, PLAIN, holding
+from benchmarks.step.contenders import OURS, PEERS, PLAIN, PLAIN_LOOP, holding
 from benchmarks.step.workloads import TABLE, WORKLOADS
 
 
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, help="default: 9, or 3 for large workloads")
     parser.add_argument("--only", choices=["time", "memory"])
+    parser.add_argument("--plain-loop", action="store_true", help="time that form too, beside `updates`")
     parser.add_argument("--no-opacus", action="store_true")
     parser.add_argument(
         "--output", type=Path, default=Path("out/step.json"), help="other rows in it are kept"
@@ -72,7 +73,7 @@ def main() -> None:
         if options.only != "memory":
             rounds = options.rounds or (3 if workload.large else 9)
             peers = () if options.no_opacus or workload.records_by_user else PEERS  # Opacus has no users.
-            contenders = [*ours, *peers]
+            contenders = [*ours, *[PLAIN_LOOP] * options.plain_loop, *peers]
             turns = [rounds, max(rounds // 3, 1)]
             row |= {"hardware": hardware(options.device), "torch": torch.__version__}
             row["seconds"] = in_own_process(

@@ -20,6 +20,7 @@ from dpgrad.training.banding import Banding
 from dpgrad.training.optimizer import run_behind
 
 PLAIN, OURS = "non-private", "dpgrad"
+PLAIN_LOOP = "dpgrad in a plain loop"
 BANDED = "dpgrad with 8 bands"
 PEERS = ("Opacus hooks", "Opacus ghost")
 
@@ -61,11 +62,11 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
         "noise_multiplier": 1.0,
         "max_grad_norm": 1.0,
     }
-    if contender == OURS and (counts := workload.records_by_user):
+    if contender in (OURS, PLAIN_LOOP) and (counts := workload.records_by_user):
         shared["data_loader"] = DataLoader(loader.dataset, batch_size=len(counts))
         shared["user_ids"] = [user for user, count in enumerate(counts) for _ in range(count)]
         shared["max_records_per_user"] = max(counts)
-    if contender in (OURS, BANDED):
+    if contender in (OURS, PLAIN_LOOP, BANDED):
         model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **options)
         if contender == BANDED:
             _band(optimizer, 8)
@@ -93,10 +94,14 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
             return criterion(logits.flatten(0, -2), targets.to(device).flatten(), **extra)
 
     def step() -> None:
-        for inputs, targets in loader:
-            loss_of(inputs, targets).backward()
-            optimizer.step()
-            optimizer.zero_grad(set_to_none=True)
+        if contender in (OURS, BANDED):
+            for _ in optimizer.updates(lambda _, batch: loss_of(*batch)):
+                optimizer.zero_grad(set_to_none=True)
+        else:
+            for inputs, targets in loader:
+                loss_of(inputs, targets).backward()
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=True)
         if device.type == "cuda":
             torch.cuda.synchronize()
 

@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.step.contenders import OURS, PEERS, PLAIN, holding
+from benchmarks.step.contenders import OURS, PEERS, PLAIN, PLAIN_LOOP, holding
 from benchmarks.step.workloads import WORKLOADS
 
 
@@ -29,7 +29,8 @@ def line(name: str, row: dict[str, Any]) -> str:
     cells = [
         workload.title,
         f"{statistics.median(row['seconds'][PLAIN]):.2f} s" if "seconds" in row else "",
-        *(_time(row, contender) for contender in (OURS, *PEERS)),
+        _time(row, OURS) + f", and {_time(row, PLAIN_LOOP)} in a plain loop" * bool(ratios(row, PLAIN_LOOP)),
+        *(_time(row, contender) for contender in PEERS),
         *(f"{sizes[OURS][key] / sizes[PLAIN][key]:.2f}" if sizes else "" for key in ("bytes", "flops")),
     ]
     return f"| {' | '.join(cells)} |"

@@ -169,7 +169,8 @@ def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
         "Other uses of the same data that are not in the history, such as tuning, evaluation, "
         "preprocessing or building a vocabulary.",
         "The data on which the starting weights were trained.",
-        "Code inside the model or the data set that keeps records, and schedules that go by figures without noise."
+        "Code inside the model or the data set that keeps records, and schedules that go by figures without "
+        "noise."
         if loss_checked
         else "A loss, written outside the model, in which one record's term depends on other records.",
         "Anyone who knows the random seed or which records were drawn, or who can watch the machine.",

@@ -69,7 +69,10 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
         return
     scope.leave(place, places.offsets(frame))
     asks = type(result) is bool and not places.is_assertion(frame.f_code, frame.f_lineno)
-    if not validates and (asks or places.decides(frame)):
+    branches = (not validates and (asks or places.decides(frame))) or (
+        scope.owned and places.may_branch(frame)
+    )
+    if branches and not places.is_framework(frame):
         scope.branch = scope.branch or place
     if trace.cause is not None and trace.cause.is_foreign:
         scope.from_others = scope.from_others or place
@@ -191,7 +194,7 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
     sizes = {size for tensor in tensors if not tensor.is_nested for size in tensor.shape} | {scope.rows}
     if name in _COUNTERS:
         sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
-        return not sizes.isdisjoint((number - 1, number, number + 1))
+        return not sizes.isdisjoint(abs(number) + step for step in (-1, 0, 1))
     return number in scope.sizes or (number in sizes and number not in scope.counts)
 
 

@@ -12,6 +12,15 @@ from typing import Any, NamedTuple
 _LIBRARIES = ("dpgrad.", "torch.", "contextlib.")
 # Between a call and the mode that sees it.
 _PLUMBING = ("dpgrad.flow.", "torch.overrides.", "torch._tensor.", "torch._dynamo.", "torch._compile.")
+# Their branches go by their settings, or serve their logs.
+_FRAMEWORKS = (
+    "lightning.",
+    "pytorch_lightning.",
+    "transformers.trainer",
+    "trl.",
+    "accelerate.",
+    "torchmetrics.",
+)
 
 
 class Place(NamedTuple):
@@ -123,6 +132,26 @@ def decides(frame: FrameType) -> bool:
     return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).branches)
 
 
+def is_framework(frame: FrameType) -> bool:
+    return package_of(frame).startswith(_FRAMEWORKS)
+
+
+def _own_branches(frame: FrameType) -> list[int]:
+    return [] if is_framework(frame) else [at for at, _ in _code(frame.f_code).branches]
+
+
+def may_branch(frame: FrameType) -> bool:
+    """Whether a branch lies ahead in the function that a step has called, or in one that this has."""
+    each: FrameType | None = frame
+    while each is not None and not package_of(each).startswith("dpgrad.training."):
+        if not package_of(each).startswith(_LIBRARIES) and any(
+            at > each.f_lasti for at in _own_branches(each)
+        ):
+            return True
+        each = each.f_back
+    return False
+
+
 Offsets = dict[tuple[int, CodeType], int]
 
 
@@ -136,7 +165,7 @@ def has_branched(frame: FrameType, since: Offsets) -> bool:
     for each in stack(frame):
         start = since.get((id(each), each.f_code))
         low, high = sorted((start or 0, each.f_lasti))
-        if any(low < at < high for at, _ in _code(each.f_code).branches):
+        if any(low < at < high for at in _own_branches(each)):
             return True
         if start is not None:
             return False

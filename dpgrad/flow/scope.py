@@ -77,6 +77,7 @@ class Scope:
 
     # What has left torch.
     left: Place | None = None
+    last_left: Place | None = None
     left_at: Offsets = field(default_factory=dict)
     branch: Place | None = None  # Where the user's code went by it.
     from_others: Place | None = None  # Where that may hold values of other ranks or batches.
@@ -103,6 +104,6 @@ class Scope:
 
     def leave(self, place: Place, at: Offsets) -> None:
         """A value of these records has left torch."""
-        self.program.left = self.program.left or place
+        self.program.left, self.last_left = self.program.left or place, place
         if self.left is None:
             self.left, self.left_at = place, at

@@ -19,15 +19,15 @@ REMEDY = (
     "record."
 )
 IN_COLLATE = (
-    "Let collate_fn only pad and stack. Transform each record by itself, with statistics from public data, as "
-    "in `default_collate([transform(item) for item in items])`."
+    "Let collate_fn only pad and stack. Transform each record by itself, with statistics from public data, "
+    "as in `default_collate([transform(item) for item in items])`."
 )
 
 
 def outside_weights(backward: Place) -> str:
     return (
-        f"A parameter outside the private model learns from the records: {backward} gave it a gradient that is "
-        "neither clipped nor noised. Put it in the model and use it in forward(), or freeze it with "
+        f"A parameter outside the private model learns from the records: {backward} gave it a gradient that "
+        "is neither clipped nor noised. Put it in the model and use it in forward(), or freeze it with "
         "`requires_grad_(False)`."
     )
 

@@ -8,6 +8,7 @@ pass and the step run unwatched.
 
 import contextlib
 import itertools
+import re
 import threading
 import warnings
 import weakref
@@ -25,6 +26,7 @@ from dpgrad.flow.scope import Scope
 from dpgrad.flow.trace import forget_constants, trace_of, traced_tensors
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_OF_THE_HOOK = "ignore", re.compile(r"Using `torch.compile.* global hooks"), UserWarning, None, 0
 
 
 class _Watch(threading.local):
@@ -56,7 +58,7 @@ class _Watch(threading.local):
             if undo is not None:
                 undo.close()
             elif self.undo is not None and threading.current_thread() is threading.main_thread():
-                self.undo.enter_context(nn.modules.module.register_module_forward_pre_hook(_before_module))
+                self.undo.enter_context(_hooking_modules())
                 self.undo.callback(torch_private.run_compiled_code_eagerly())
         finally:
             self.busy -= 1
@@ -115,6 +117,12 @@ def begin(scope: Scope, loop: object = None) -> None:
         _watch.loops.add(loop)
     _watch.has_leftovers |= not scope.owned
     _disarm()
+    _watch.sync()
+
+
+def stay(loop: object) -> None:
+    """Watch what `loop` does with the records after their step, until it `leave`s."""
+    _watch.loops.add(loop)
     _watch.sync()
 
 
@@ -217,6 +225,10 @@ def paused() -> Iterator[None]:
     pause()
     try:
         yield
+    except (
+        GeneratorExit
+    ):  # An interruption left it open, and the garbage collector may come in another pause.
+        before = _watch.pauses
     finally:
         _watch.pauses = before
         _watch.sync()
@@ -225,6 +237,19 @@ def paused() -> Iterator[None]:
 def current() -> Scope | None:
     """The batch that is being worked on."""
     return _watch.follower.scope
+
+
+@contextlib.contextmanager
+def _hooking_modules() -> Iterator[None]:
+    """torch would warn the user of this hook. Only its own filter goes again, as others may come meanwhile."""
+    filters: Any = warnings.filters
+    filters.insert(0, _OF_THE_HOOK)
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(_before_module):
+            yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(_OF_THE_HOOK)
 
 
 @torch.compiler.disable
@@ -253,6 +278,3 @@ def _before_module(module: nn.Module, args: Any) -> None:
 
         handle = module.register_forward_hook(torch.compiler.disable(after), always_call=True)
         pause()
-
-
-warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")

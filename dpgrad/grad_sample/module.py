@@ -52,7 +52,11 @@ class GradSampleModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._tracker.restore_taps()  # In time for the model's own, unlike in its hook.
-        return self._module(*args, **kwargs)
+        try:
+            return self._module(*args, **kwargs)
+        except KeyboardInterrupt:  # torch calls no hook for it.
+            self._tracker.end_forward()
+            raise
 
     @property
     def per_sample_gradient_norms(self) -> Tensor:

@@ -129,22 +129,24 @@ def followed(call: Call, source: Source, output: Any, trials: list[Trimmed], une
     for trimmed in trials:
         call.batch.scope.doubt = trimmed.doubt or call.batch.scope.doubt
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
+    shapes = _shapes_in(output)
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
-        if type(leaf) in (int, float):  # The count of its tokens, say.
+        if type(leaf) in (int, float) and path[:-1] not in shapes:  # The count of its tokens, say.
             call.batch.scope.leave(Place(f"the {named(path)}", "", 0), {})
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
         if type(tensor).__name__ == "AsyncCollectiveTensor" and not has_loss:
             tensor = tensor.clone()  # Tensor parallelism's pending result.
         if isinstance(tensor, RecordCopies):
             note_output(tensor.copies, source.nodes)
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        if not _is_dense(tensor) or tensor.layout != torch.strided or tensor.is_nested:
             continue
         known = call.plan.outputs.get(path)
         if known is not None and path in uneven:
             known = known._replace(coupled=Cause(Place(f"the {named(path)}", "", 0), kind="count"))
         trace = _trace(call, known, path, leaf)
         if trace is not None and id(leaf) not in made:
-            alias = tensor.as_subclass(Tensor)
+            alias = tensor.as_subclass(type(tensor))
+            vars(alias).update(vars(tensor))
             note_output(tensor, source.nodes)
             if alias.requires_grad and (lists := [p for p in call.plan.unsplit if path[: len(p)] == p]):
                 alias.register_hook(functools.partial(_refuse_list, call, lists[0]))
@@ -154,6 +156,20 @@ def followed(call: Call, source: Source, output: Any, trials: list[Trimmed], une
             made[id(leaf)] = PackedSequence(alias, *leaf[1:]) if isinstance(leaf, PackedSequence) else alias
         leaves[place] = made.get(id(leaf), leaf)
     return trees.rebuilt(output, leaves)
+
+
+def _is_dense(leaf: Any) -> bool:
+    """A plain tensor, or one of a subclass that only adds methods and attributes, as MONAI's does."""
+    own = isinstance(leaf, (RecordCopies, torch.nn.Parameter))
+    return isinstance(leaf, Tensor) and not own and type(leaf).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _shapes_in(output: Any, path: Path = ()) -> set[Path]:
+    """A distribution, say, holds its tensors' shapes."""
+    if isinstance(output, torch.Size):
+        return {path}
+    parts = trees.children(output) or {}
+    return {found for key, part in parts.items() for found in _shapes_in(part, (*path, key))}
 
 
 def _refuse_list(call: Call, path: Path, gradient: Tensor | None) -> None:

@@ -181,6 +181,10 @@ class Tracker:
             self._inside.close()
             self.topology.reshard()
 
+    def end_forward(self) -> None:
+        """The program has its own random state again, and is watched."""
+        self._inside.close()
+
     def _before(self, _: nn.Module, *arguments: Any) -> None:
         if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
             return
@@ -355,9 +359,9 @@ class Tracker:
             hooks = torch_private.gradient_hooks(self.topology.parameters[index])
             if any(not getattr(hook, "__module__", "").startswith("dpgrad.") for hook in hooks):
                 raise PrivacyError(
-                    f"`{self.topology.names[index]}` has a hook on its gradient, which would never run, because "
-                    "backward gives it none. Remove it, and change or read the noised gradient instead, as in "
-                    "`optimizer.attach_step_hook(lambda _: weight.grad[0].zero_())`."
+                    f"`{self.topology.names[index]}` has a hook on its gradient, which would never run, "
+                    "because backward gives it none. Remove it, and change or read the noised gradient "
+                    "instead, as in `optimizer.attach_step_hook(lambda _: weight.grad[0].zero_())`."
                 )
 
     def discard(self) -> None:

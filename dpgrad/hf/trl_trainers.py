@@ -31,9 +31,7 @@ class _PrivateTRL(PrivateTrainer):
 
     _metrics: dict[str, Any]
     _total_train_tokens: int
-    _logged: tuple[
-        dict[str, int], int
-    ]  # How many values each metric had, and the tokens, after the last microbatch.
+    _logged: tuple[dict[str, Any], int]  # The metrics and the tokens, after the last microbatch.
 
     def __init__(self, *given: Any, privacy: PrivacyArguments, **named: Any) -> None:
         build = super(PrivateTrainer, self).__init__
@@ -64,12 +62,11 @@ class _PrivateTRL(PrivateTrainer):
         return super().training_step(model, inputs)
 
     def _end_microbatch(self, *, counts: bool) -> None:
-        metrics = self._metrics["train"]
         if not counts:
-            lengths, self._total_train_tokens = self._logged
-            kept = {name: metrics[name][:length] for name, length in lengths.items()}
-            metrics = self._metrics["train"] = defaultdict(list, kept)
-        self._logged = {name: len(values) for name, values in metrics.items()}, self._total_train_tokens
+            kept, self._total_train_tokens = self._logged
+            self._metrics["train"] = defaultdict(list, kept)
+        metrics = {name: list(values) for name, values in self._metrics["train"].items()}
+        self._logged = metrics, self._total_train_tokens
 
     @contextlib.contextmanager
     def _scoring(self, model: nn.Module, **options: Any) -> Iterator[Scorer]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpgrad import torch_private, trees
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import watch
 from dpgrad.lightning import refusals
 from dpgrad.lightning.patches import replaced
 from dpgrad.training.run import Run, Stage
@@ -23,10 +24,12 @@ class Watch(contextlib.ExitStack):
         self._hooked: dict[int, object] = {}
         self._moved: list[tuple[Any, int | None]] | None = None  # The last batch, after its transfer hooks.
         self.enter_context(replaced(trainer.strategy, "batch_to_device", self._move))
+        self.callback(watch.leave, self)
 
     def begin_draw(self) -> None:
         """Layers may have been unfrozen since the last one, or the optimizer replaced."""
         self._released = False
+        watch.leave(self)
         for parameter in self._trainer.lightning_module.parameters():
             if parameter.requires_grad and self._is_new(parameter):
                 self.enter_context(parameter.register_hook(self._on_gradient))
@@ -54,11 +57,23 @@ class Watch(contextlib.ExitStack):
     def _on_update(self, *_: Any) -> None:
         if self._released and self._run.stage is not Stage.RELEASED:
             raise PrivacyError(refusals.RAN_AGAIN)
+        watch.stay(self)  # So that what `on_train_batch_end` stores of the batch has a trace.
 
     def _move(self, *args: Any, **kwargs: Any) -> Any:
         batch = self._plain_move(*args, **kwargs)
         self._moved = _contents(batch) if self._trainer.training else None
+        if (scope := watch.current()) is not None:
+            scope.last_left = None
         return batch
+
+    def refuse_reading(self) -> None:
+        """A hook gets the first microbatch once, so what it keeps of that would reach every other unit."""
+        if (scope := watch.current()) is not None and scope.last_left is not None:
+            raise PrivacyError(
+                f"{scope.last_left} takes a figure of the batch out of torch before training_step, so one "
+                "record could change the others' gradients. Compute it in training_step, or, for a log, in "
+                "on_train_batch_end."
+            )
 
     def was_edited(self, batch: Any) -> bool:
         """Whether a hook has changed it since its transfer."""

@@ -1,7 +1,7 @@
 """Makes each step of Lightning's loop a private one.
 
-Its call of `training_step` sums the whole draw through `Updates`, and its call of `backward` is the release. So
-every later hook, gradient clipping and the module's own optimizer find the noised gradient in `p.grad`.
+Its call of `training_step` sums the whole draw through `Updates`, and its call of `backward` is the release.
+So every later hook, gradient clipping and the module's own optimizer find the noised gradient in `p.grad`.
 """
 
 import contextlib
@@ -104,6 +104,7 @@ class Steps:
         if self._first is None:
             raise PrivacyError(refusals.REPEATED)
         refusals.refuse(refusals.in_step(self._trainer))
+        self._watch.refuse_reading()
         (first,), edited, outputs = self._first, self._watch.was_edited(given), list[Any]()
         with watch.paused():
             forget = entrance.remembered(self._module)

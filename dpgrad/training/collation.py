@@ -1,7 +1,7 @@
 """Collates a microbatch so that each record's rows are what the collate function gives it alone, plus padding.
 
-Each record is collated alone too, and found in the batch. Where the function draws at random, the record's own
-result takes the place of its rows. Workers run this.
+Each record is collated alone too, and found in the batch. Where the function draws at random, the record's
+own result takes the place of its rows. Workers run this.
 """
 
 import contextlib

@@ -85,12 +85,16 @@ class Helpers:
 
     def _proved(self, module: nn.Module, arguments: Any, rows: _Rows) -> _Dims | None:
         members = list(module.modules())
-        key = tuple(m.training for m in members), tuple(trees.paths(arguments)), rows.padded is None
+        key = (
+            tuple(m.training for m in members),
+            tuple(trees.paths(arguments)),
+            rows.padded is None,
+            len(rows.order) > 1,
+        )
         proof = self._proofs.setdefault(module, {}).get(key)
         if proof is not None:
             proof.calls[0] += 1
-        due = proof is None or proof.calls[0].bit_count() == 1 or not proof.attributes.hold
-        if due and len(rows.order) > 1:
+        if proof is None or proof.calls[0].bit_count() == 1 or not proof.attributes.hold:
             parallel = any(isinstance(m, (FSDPModule, DistributedDataParallel)) for m in members)
             stored = (*module.parameters(), *module.buffers())
             plain = not parallel and not any(isinstance(t, DTensor) or flow.trace_of(t) for t in stored)
@@ -100,7 +104,7 @@ class Helpers:
             proof = self._proofs[module][key] = _Proof(
                 dims, Attributes(members), proof.calls if proof else [1]
             )
-        return proof and proof.dims
+        return proof.dims
 
 
 def _rows_in(tensors: list[Tensor]) -> _Rows | None:
@@ -165,6 +169,8 @@ def _tried(module: nn.Module, arguments: Any, rows: _Rows) -> _Dims | None:
         return tensor
 
     whole = run(lambda tensor, *_: tensor)
+    if count == 1:
+        return [(0, None)] * len(whole)
     padded = [] if rows.padded is None else rows.padded.any(1).nonzero()[0][:1].tolist()
     dims: _Dims = [(None, None)] * len(whole)
     for row in dict.fromkeys([0, count - 1, *padded]):
@@ -207,6 +213,8 @@ def _trace(tensor: Tensor, rows: _Rows, dims: tuple[int | None, int | None] | No
     dim, wide = dims or (0, None)
     if dim is None:
         return None
+    if count == 1:
+        return flow.Trace(rows.scope, own.everywhere(2 * rows.order[0], tensor.ndim), past=rows.past)
     if tensor.shape[dim : dim + 1] != (count,):
         cause = Cause(Place("an output of a module beside the model", "", 0))
         return flow.Trace(rows.scope, own.everywhere(own.LOST, tensor.ndim), cause=cause, past=rows.past)

@@ -18,8 +18,8 @@ _SEVERAL_BATCHES = "The model's inputs come from several batches of the private 
 _OWN = "so one record's influence is not bounded. Transform each record by itself, with statistics from public data."
 _MIXED = f"A row of the model's inputs was made from several records, as in mixup, {_OWN}"
 _PICKED = (
-    "The batch's rows were picked again, so that some repeat and others are lost: a row repeats another in the place of its own record. Keep every record, and "
-    "transform each by itself."
+    "The batch's rows were picked again, so that some repeat and others are lost: a row repeats another in "
+    "the place of its own record. Keep every record, and transform each by itself."
 )
 _UNTRACED = (
     "Several rows are to be clipped as one, but the batch left torch, so it is unknown whose each row is. Do "
@@ -43,6 +43,7 @@ class Match(NamedTuple):
     scope: flow.Scope
     order: tuple[int, ...]  # Each row's record.
     traced: bool = True  # Otherwise the rows are taken to be in the loader's order.
+    copies: int | None = None  # The rows of each record, unless its own values decide that.
 
     @property
     def microbatch(self) -> Microbatch:
@@ -90,13 +91,18 @@ def scope_in(arguments: Any) -> flow.Scope | None:
 def match(scope: flow.Scope, arguments: Any, rows: int, dim: int) -> Match | Mismatch:
     """`dim` is the dimension of the model's inputs that holds the rows."""
     microbatch, columns = scope.microbatch, []
-    own_counts, by_place = microbatch.declared, False
+    own_counts, by_place, lost = microbatch.declared, False, False
     for leaf in trees.leaves(arguments):
         tensor = leaf.data if isinstance(leaf, PackedSequence) else leaf
         if not isinstance(tensor, Tensor) or (trace := flow.trace_of(tensor)) is None:
             continue
         if problem := _problem_in(trace, scope, rows):
+            if trace.scope is scope and rows == scope.rows and _are_offsets(tensor, arguments, scope):
+                flow.set_trace(tensor, None)
+                columns.append((False, 2 * np.arange(scope.rows, dtype=np.int32)))
+                continue
             return problem
+        lost |= trace.worst == owners.LOST
         if trace.worst != owners.LOST and (column := _column(leaf, trace, rows, dim)) is not None:
             columns.append((trace.ragged and isinstance(leaf, Tensor), column))
             own_counts |= trace.ragged
@@ -106,12 +112,16 @@ def match(scope: flow.Scope, arguments: Any, rows: int, dim: int) -> Match | Mis
     ):  # The others are as long by chance.
         columns = [(ragged, column) for ragged, column in columns if not ragged]
     other = _other_size(rows, microbatch)
+    if lost and rows != microbatch.rows and not microbatch.declared:
+        return other
     if not columns:
         if rows != microbatch.rows:
             return other
         grouped = microbatch.units is not None and 1 < len(set(microbatch.units)) < len(microbatch.units)
         return Mismatch(_UNTRACED, shown=False) if grouped else Match(scope, tuple(range(rows)), traced=False)
     codes = np.broadcast_to(functools.reduce(owners.added, (column for _, column in columns)), rows)
+    if (listed := as_list(arguments, microbatch)) and len(set(codes.tolist())) < microbatch.rows:
+        return other._replace(reason=listed)
     if codes.min(initial=0) < owners.NOBODY:
         return (
             Mismatch(_MIXED)
@@ -129,7 +139,7 @@ def match(scope: flow.Scope, arguments: Any, rows: int, dim: int) -> Match | Mis
             "with `x.repeat_interleave(counts, 0)`; or build the rows in collate_fn, and call "
             "dpgrad.declare_rows there."
         )
-    return Match(scope, tuple((codes >> 1).tolist()))
+    return Match(scope, tuple((codes >> 1).tolist()), copies=None if own_counts else int(counts[0]))
 
 
 def _problem_in(trace: flow.Trace, scope: flow.Scope, rows: int) -> Mismatch | None:
@@ -142,7 +152,8 @@ def _problem_in(trace: flow.Trace, scope: flow.Scope, rows: int) -> Mismatch | N
         return Mismatch(verdict.outside_weights(cause.pool or cause.place))
     if cause.kind == "padding":
         return Mismatch(
-            f"A row of the model's inputs depends on how far the others have it padded, through {cause.place}, {_OWN}"
+            "A row of the model's inputs depends on how far the others have it padded, through "
+            f"{cause.place}, {_OWN}"
         )
     if scope.rows == 1 and not cause.is_foreign:
         return None
@@ -152,6 +163,19 @@ def _problem_in(trace: flow.Trace, scope: flow.Scope, rows: int) -> Mismatch | N
     what = "several records of this batch and another" if cause.kind == "batches" else "several records"
     reason = f"A row of the model's inputs depends on other records, through {cause.pool or cause.place}. It was made from {what}, {remedy}"
     return Mismatch(reason, other_size=rows != scope.rows)
+
+
+def _are_offsets(tensor: Tensor, arguments: Any, scope: flow.Scope) -> bool:
+    """Whether it says where each record's entries begin in another input, as an `EmbeddingBag` needs."""
+    if tensor.ndim != 1 or tensor.is_floating_point():
+        return False
+    for other in trees.tensors(arguments):
+        if (trace := flow.trace_of(other)) and trace.is_clean and trace.ragged and other.ndim == 1:
+            records = np.broadcast_to(trace.owners >> 1, len(other))
+            starts = np.searchsorted(records, np.arange(scope.rows + 1)).tolist()
+            if (np.diff(records) >= 0).all() and tensor.tolist() in (starts, starts[:-1]):
+                return True
+    return False
 
 
 def _column(leaf: Any, trace: flow.Trace, rows: int, dim: int) -> owners.Owners | None:

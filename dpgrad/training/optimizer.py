@@ -178,9 +178,10 @@ class DPOptimizer(Optimizer):
 
         `loss_fn` may also be called for checks. In the loop's body, `p.grad` holds the noised gradient.
         """
-        if not callable(loss_fn):
+        if not callable(loss_fn) or str(getattr(loss_fn, "__module__", "")).startswith("torch.nn."):
             raise TypeError(
-                f"loss_fn must be a function of the model and the batch, but is a {type(loss_fn).__name__}."
+                f"updates calls loss_fn(model, batch), but got a {type(loss_fn).__name__}. Pass a function "
+                "such as `lambda model, batch: criterion(model(batch[0]), batch[1])`."
             )
         if self._loader is None:
             raise PrivacyError(

@@ -18,6 +18,7 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
 from dpgrad.flow import Scope
+from dpgrad.flow.trace import forget_constants
 from dpgrad.mechanism.sampling import Draw, Microbatch
 from dpgrad.training import accelerated
 
@@ -27,10 +28,11 @@ _REMEDY = (
 )
 _UNFINISHED = f"A logical batch was left after {{}} of its {{}} microbatches, so it made no update. {_REMEDY}"
 SKIPPED = (
-    "A batch of the private loader was skipped, or its gradients were thrown away, so the records could decide "
-    "which steps are taken. Step on every batch, also on a small one: a record with NaN does no harm. To "
-    "evaluate, use the original loader or torch.no_grad(). Then begin the loop again."
+    "A batch of the private loader was skipped, or its gradients were thrown away, so the records could "
+    "decide which steps are taken. Step on every batch, also on a small one: a record with NaN does no harm. "
+    "To evaluate, use the original loader or torch.no_grad(). Then begin the loop again."
 )
+BOUND = "clipping bound"
 # By Chernoff's bound, an honest loop passes this at a step with a probability below 2 exp(-26), or 1e-11.
 _SURPRISE = 26
 _MOST_WAITING, _MOST_PASSES = 4096, 64
@@ -61,12 +63,14 @@ class Passes:
         self._unfinished: Microbatch | None = None  # The last that was stepped on, unless it ended its draw.
         self._restarts = 0
         self._drawn = self._chances = 0  # Units in the draws that were stepped on, and in their populations.
-        self._settings: tuple[Draw, dict[str, Any]] | None = None  # At the draw's first step.
+        self._settings: tuple[Draw, dict[str, Any]] | None = None  # At the last step.
+        self._bound_moved = False  # Whether it did between the last two microbatches of one draw.
 
     # The loader
 
     def begin(self) -> tuple[Pass, Draw | None]:
         """A new pass, and the draw with which it has to begin, if any."""
+        forget_constants()  # Those made after a peek at a batch are no part of this pass's losses.
         kept = [own for own in self._recent if own.live or own.waiting or (own.stepped and self._owed(own))]
         self._recent = [*kept[-_MOST_PASSES:], new := Pass()]
         if self._begun is not None and self._begun[0].state is not Draw.State.FRESH:
@@ -98,7 +102,9 @@ class Passes:
         begun = self._begun is not None and self._begun[1] is own
         only = own.last is not None and own.last.draw.sampling.steps_per_epoch == 1
         own.stepped |= only and begun  # With one batch in each pass, no other step shows that it trains.
-        may_follow = own.looks_ahead or (begun and self._has_gradients and len(self._owed(own)) == 1)
+        may_follow = own.looks_ahead or (
+            begun and (self._has_gradients or only) and len(self._owed(own)) == 1
+        )
         if self._owed(own) and not may_follow and own.stepped:
             self.excuse()
             raise PrivacyError(self._skipped())
@@ -215,11 +221,17 @@ class Passes:
         now = {name: [_fingerprint(value) for value in values] for name, values in settings.items()}
         if self._settings is None or self._settings[0] is not microbatch.draw or microbatch.part == 0:
             self._settings = microbatch.draw, now
-        for name in (name for name in now if now[name] != self._settings[1][name]):
+        before, self._settings = self._settings[1], (microbatch.draw, now)
+        changed = [name for name in now if now[name] != before[name]]
+        if microbatch.part:  # A new bound waits for the next logical batch, so only a run of them counts.
+            is_first, self._bound_moved = not self._bound_moved, BOUND in changed
+            changed = [name for name in changed if not (name == BOUND and is_first)]
+        for name in changed:
             raise PrivacyError(
                 f"The {name} changed between the microbatches of one logical batch. A scheduler that steps "
                 "on each microbatch runs ahead of the updates, by an amount that depends on the records. "
-                "Step it only when optimizer.steps has grown, or in `for update in optimizer.updates(loss_fn)`."
+                "Step it only when optimizer.steps has grown, or in `for update in "
+                "optimizer.updates(loss_fn)`."
             )
 
 

@@ -7,8 +7,9 @@ from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism.ledger import Ledger
 
 _REMEDY = (
-    "Give the loss to `for update in optimizer.updates(loss_fn)`, which is sound for any loss. Or, if you vouch "
-    "that each record's gradient depends on that record alone, pass trust_loss=True, which the report will state."
+    "Give the loss to `for update in optimizer.updates(loss_fn)`, which is sound for any loss. Or, if you "
+    "vouch that each record's gradient depends on that record alone, pass trust_loss=True, which the report "
+    "will state."
 )
 _TENSORS = (
     f"A loss that goes by it couples the records. Keep it a tensor for each record, as in {WITHIN_RECORDS}"
@@ -83,8 +84,9 @@ def from_other_records(batch: Batch, recipe: Recipe) -> str | None:
     if place is None or use is None or use.value is None:
         return None
     return (
-        f"The loss couples the records: {place} brings values of other ranks or batches, and {_what(use)} may "
-        "depend on them. Compute the loss first, as in `loss = losses.mean()`, and exchange figures after it."
+        f"The loss couples the records: {place} brings values of other ranks or batches, and {_what(use)} "
+        "may depend on them. Compute the loss first, as in `loss = losses.mean()`, and exchange figures "
+        "after it."
     )
 
 

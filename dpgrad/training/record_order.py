@@ -22,8 +22,8 @@ def refuse_repeats(dataset: Any, indices: NDArray[np.int64]) -> None:
         if len(np.unique(rows := np.concatenate(parts))) < len(rows):
             raise PrivacyError(
                 "The data set lists a record several times, through a Subset or a ConcatDataset, which would "
-                "multiply its influence. Remove the repeats. To oversample a class, give it a larger weight in "
-                "the loss; for several views of a record, make them in the loop."
+                "multiply its influence. Remove the repeats. To oversample a class, give it a larger weight "
+                "in the loss; for several views of a record, make them in the loop."
             )
 
 
@@ -55,9 +55,9 @@ class RecordOrder:
         tied = self._supply.sampling.population.by_users or self._supply.banding is not None
         if tied and list(_sampled(self._dataset, len(self._dataset), 0)) != self._sample:
             raise PrivacyError(
-                "The data set's records were reordered or replaced after make_private, so they no longer go with "
-                "their user_ids, or with their groups under banded noise. Leave them in their order: the private "
-                "loader draws at random by itself."
+                "The data set's records were reordered or replaced after make_private, so they no longer go "
+                "with their user_ids, or with their groups under banded noise. Leave them in their order: "
+                "the private loader draws at random by itself."
             )
 
 

@@ -1,8 +1,9 @@
 """The one owner of a step, from the draw to the update.
 
-The loader traces each microbatch. The tracker asks the run which batch a forward pass belongs to, and tells it
-when backward has reached one. `add` puts those batches into the logical batch's clipped sum, and `step` releases
-that once it is complete. Whatever goes wrong on the way drops the sum, so nothing unaccounted is left.
+The loader traces each microbatch. The tracker asks the run which batch a forward pass belongs to, and tells
+it when backward has reached one. `add` puts those batches into the logical batch's clipped sum, and `step`
+releases that once it is complete. Whatever goes wrong on the way drops the sum, so nothing unaccounted is
+left.
 """
 
 import contextlib
@@ -42,7 +43,7 @@ from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.chance import Chance
 from dpgrad.training.helpers import Helpers
 from dpgrad.training.matching import Match, Mismatch
-from dpgrad.training.passes import Passes, Unsampled
+from dpgrad.training.passes import BOUND, Passes, Unsampled
 from dpgrad.training.privacy_state import Progress
 from dpgrad.training.released import ReleasedGradients
 from dpgrad.training.setbacks import Setback, Setbacks
@@ -102,8 +103,10 @@ class Run:
         self.steps = 0  # The updates made so far.
         self._taken = 0  # Those of them that this run made.
         self._calls = 0  # The forward passes since the last `step`.
+        self._copies: dict[int, int] = {}  # The rows of each record, in each of them.
         self.memory = None if as_written else Memory(tracker.loss_reduction)
         self._found: Match | Mismatch | None = None  # What the running forward pass is on.
+        self._given: Scope | None = None  # That of its inputs, even if they do not match it.
         self.unfollowed: str | None = None  # Why its rows are not known, where one unit alone would do.
         self._owned = self._alone = False  # Whether `Updates` runs the loss, and on one unit at a time.
         self._loop = plain_loop.PlainLoop(ledger, trusted=trust_loss)
@@ -130,7 +133,7 @@ class Run:
     # Forward and backward, as the tracker reports them
 
     def occasion(self, arguments: Any, rows: int) -> Occasion:
-        found = self._match(arguments, rows)
+        found, self._given = self._match(arguments, rows), matching.scope_in(arguments)
         together = self.tracker.topology.in_lockstep
         now = Occasion(self._taken + 1, self.largest_batch == rows == 1, call=self._calls)
         now = now._replace(unsound=lambda: plain_loop.VOID * self.void())
@@ -150,6 +153,8 @@ class Run:
         self.unfollowed = listed or self.unfollowed
         shown = padded_inputs.shown(found.paddings, arguments, rows, self.tracker.inputs.dim)
         found.scope.doubt = shown.doubt or found.scope.doubt
+        if found.copies and self._copies.setdefault(now.call, found.copies) != found.copies:
+            found.scope.doubt = "each record has another number of rows than in an earlier batch"
         by_mask = (
             rows > found.microbatch.rows if found.paddings else not found.traced or bool(found.scope.longest)
         )
@@ -373,7 +378,7 @@ class Run:
         return {
             "learning rate": learning_rates,
             "noise multiplier": [self.settings.noise_multiplier],
-            "clipping bound": [self.settings.clipping.bound],
+            BOUND: [self.settings.clipping.bound],
         }
 
     def _take(self, batch: Batch, *, last: bool) -> None:
@@ -499,9 +504,10 @@ class Run:
             raise
 
     def _end_watch(self) -> None:
-        batch, self._open = self._open, None
-        if batch is not None:
-            watch.end(batch.scope)
+        scopes, self._open, self._given = (self._open and self._open.scope, self._given), None, None
+        for scope in scopes:
+            if scope is not None and scope.program is self._program:
+                watch.end(scope)
 
     def _drop_pending(self) -> None:
         self._passes.gradients(held=False)

@@ -5,6 +5,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import flow
 from dpgrad.flow import owners as own
+from dpgrad.flow import places
 from dpgrad.flow.places import Place
 from dpgrad.flow.trace import Cause, Past, set_note
 from dpgrad.training.collation import Collated
@@ -28,12 +29,13 @@ def trace(collated: Collated, scope: flow.Scope) -> None:
                 flow.Trace(scope, codes, cause=cause, ragged=path in layout.ragged),
                 path in layout.listed,
             )
+    now = places.offsets(places.users_frame()) if python or (layout and layout.longest) else {}
     if layout and layout.longest:
         scope.longest = layout.longest
-        scope.leave(Place("the sizes of the tensors that collate_fn lists", "", 0), {})
+        scope.leave(Place("the sizes of the tensors that collate_fn lists", "", 0), now)
     if python:
         scope.leave(
-            Place(f"collate_fn's entry `{'.'.join(map(str, python))}`, which is no tensor", "", 0), {}
+            Place(f"collate_fn's entry `{'.'.join(map(str, python))}`, which is no tensor", "", 0), now
         )
         scope.own_values += layout.own_values if layout else []
 

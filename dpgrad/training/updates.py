@@ -1,8 +1,8 @@
 """The step that the library owns: a unit's gradient is that of `loss_fn` on the unit, collated alone.
 
-Running one unit at a time is sound by that definition, as long as `loss_fn` keeps no state. Whole microbatches
-run only while they are shown to give the same. `optimizer.updates`, the trainers, Lightning's callback and the
-command all take their steps here.
+Running one unit at a time is sound by that definition, as long as `loss_fn` keeps no state. Whole
+microbatches run only while they are shown to give the same. `optimizer.updates`, the trainers, Lightning's
+callback and the command all take their steps here.
 """
 
 import contextlib
@@ -88,8 +88,10 @@ class Updates:
                     return self._attempt(loss, known)
             except Setback as setback:
                 cause, reason, rows = setback.cause, setback.reason, setback.rows
-            except BaseException:
+            except BaseException as error:
                 self.close()
+                if self._draw is not None and not isinstance(error, PrivacyError):
+                    microbatches_of(self._loader).supply.again(self._draw)  # Or the records could skip it.
                 raise
             # Outside the handler, whose traceback holds the failed pass's memory.
             self._restart()
@@ -101,7 +103,7 @@ class Updates:
             loss.again()
 
     def _attempt(self, loss: Loss, known: _Known) -> Draw:
-        run = self._run
+        run, self._draw = self._run, None
         batch, scope = self._take()
         draw = self._draw = scope.microbatch.draw
         recipes: list[tuple[Recipe, bool]] = []
@@ -136,7 +138,7 @@ class Updates:
             loss.backward(value)
             with watch.paused():
                 recipe, doubt = run.judged(scope)
-                _unless_alone(doubt, alone)
+                _unless_alone(doubt or _through_python(scope, recipe), alone)
                 if run.setbacks.is_local:
                     run.add()
         if not run.setbacks.is_local:
@@ -173,10 +175,10 @@ class Updates:
             if any(first.differs_from(second) for first, second in zip(before, after, strict=False)):
                 voided = known.steps > 0 and known.reads and run.void()
                 raise PrivacyError(
-                    "loss_fn keeps state between calls: it gave two results for one record under the same random "
-                    "draws. So one record could change the others' gradients. Let it depend on the model and the "
-                    "batch alone, as in `loss = losses.mean() / 2.0`, and change its constants between updates, "
-                    "by `update.step`." + f" {plain_loop.VOID}" * voided
+                    "loss_fn keeps state between calls: it gave two results for one record under the same "
+                    "random draws. So one record could change the others' gradients. Let it depend on the "
+                    "model and the batch alone, as in `loss = losses.mean() / 2.0`, and change its constants "
+                    "between updates, by `update.step`." + f" {plain_loop.VOID}" * voided
                 )
             for recipe in (recipe for recipe, left in recipes if left and not known.alone):
                 for result in after:
@@ -228,8 +230,8 @@ class Updates:
         if self._run.tracker.topology.device.type == "cuda":
             torch.cuda.empty_cache()
         warnings.warn(
-            f"A microbatch ran out of memory, so they now have at most {self._limit} records. The updates are "
-            "the same. To spare the retries, set max_physical_batch_size.",
+            f"A microbatch ran out of memory, so they now have at most {self._limit} records. The updates "
+            "are the same. To spare the retries, set max_physical_batch_size.",
             stacklevel=2,
         )
 
@@ -252,10 +254,20 @@ def _checked(loss: Any) -> Tensor:
                 else "a tensor without a gradient"
             )
         raise TypeError(
-            f"loss_fn must return the loss, a tensor of one value that comes from the model, but gave {found}. "
-            "Return the mean of the records' losses, and do not call backward(), item() or detach() on it."
+            "loss_fn must return the loss, a tensor of one value that comes from the model, but gave "
+            f"{found}. Return the mean of the records' losses, and do not call backward(), item() or "
+            "detach() on it."
         )
     return loss
+
+
+def _through_python(scope: Scope, recipe: Recipe) -> str | None:
+    """A branch, a count or a tensor may be the same for a few records alone, and yet differ for another."""
+    if scope.branch is not None:
+        return f"it may branch on a value of the batch, from {scope.branch}"
+    doubtful = (use for use in recipe.uses if not (type(use.value) is float and use.value % 1))
+    use = Recipe(0, frozenset(doubtful)).suspect
+    return use and f"{use.suspect}, and {use.site} may depend on it"
 
 
 def _unless_alone(doubt: str | None, alone: bool) -> None:
@@ -265,8 +277,9 @@ def _unless_alone(doubt: str | None, alone: bool) -> None:
 
 def _tell(reason: str) -> None:
     warnings.warn(
-        "The loss now runs on one unit at a time. That is exact, but each unit takes a forward and a backward pass "
-        f"of its own, which on a GPU can be many times slower. The cause: {reason.rstrip('.')}. For whole "
-        "microbatches, write that part in torch's own operations, as a mean of per-record terms.",
+        "The loss now runs on one unit at a time. That is exact, but each unit takes a forward and a "
+        "backward pass of its own, which on a GPU can be many times slower. The cause: "
+        f"{reason.rstrip('.')}. For whole microbatches, write that part in torch's own operations, as a mean "
+        "of per-record terms.",
         stacklevel=3,
     )

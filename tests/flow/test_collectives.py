@@ -76,16 +76,17 @@ def records():
 
 def check_data_parallel():
     for limit in (None, 1):
-        for loss in COUPLING.values():
+        for loss in (*COUPLING.values(), as_objects, as_numbers):
             model, batch = records()
             made = reference.made_private(layouts.ddp(model), batch, max_physical_batch_size=limit)
             with pytest.raises(PrivacyError, match="couples the records|depends on other records"):
                 reference.run_epoch(*made, loss)
-    for loss, checked in ((as_objects, False), (as_numbers, False), (by_own_number, True)):
-        (model, batch), engine = records(), dpgrad.PrivacyEngine()
-        made = reference.made_private(layouts.ddp(model), batch, max_physical_batch_size=1, engine=engine)
-        reference.run_epoch(*made, loss)
-        assert engine.report(1e-5)["loss_checked"] is checked
+    model, batch = records()
+    expected = reference.clipped_sum(reference.record_gradients(model, by_own_number, batch), 1.0)
+    _, optimizer, _ = reference.made_private(layouts.ddp(model), batch)
+    with pytest.warns(UserWarning, match="one unit at a time"):
+        list(optimizer.updates(by_own_number))
+    reference.assert_close({name: 6 * g for name, g in reference.gradients_of(model).items()}, expected)
     (model, batch), engine = records(), dpgrad.PrivacyEngine()
     reference.assert_exact(model, logged, batch, parallelise=layouts.ddp, engine=engine)
     assert engine.report(1e-5)["loss_checked"]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import operator
 import warnings
 
@@ -43,7 +44,6 @@ def test_an_honest_loss_is_exact(name):
     reference.assert_exact(model_for(), of_model(HONEST[name]), batch_of())
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_loss_is_checked_on_batches_of_any_size(name, dtype):
@@ -58,7 +58,7 @@ def test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds(name):
     for seed in range(20):
         for key, values in batch_of(seed=seed, even=seed % 2 == 0).items():
             data[key].copy_(values)
-        with pytest.raises(PrivacyError, match=r"support/losses\.py:\d+ .*`loss = "):
+        with pytest.raises(PrivacyError, match=r"support/losses\.py:\d+ .*(`loss = |optimizer\.updates)"):
             reference.run_epoch(private, optimizer, loader, of_model(COUPLING[name]))
     assert all(torch.equal(values, model.state_dict()[key]) for key, values in before.items())
 
@@ -116,7 +116,7 @@ def test_an_honest_loss_inside_the_model_is_exact(name):
     reference.assert_exact(with_own_loss(HONEST[name]), own, batch_of())
 
 
-def test_a_changed_value_is_told_once_and_an_unchanged_one_is_the_same_to_the_bit():
+def test_torchs_mean_gives_no_warning_and_over_equal_records_the_same_value_to_the_bit():
     loss, batch, model = (
         of_model(MEANS["flattened"][0]),
         batch_of(even=True, dtype=torch.float32),
@@ -126,10 +126,9 @@ def test_a_changed_value_is_told_once_and_an_unchanged_one_is_the_same_to_the_bi
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trained(lambda m, b: values.append(loss(m, b)) or values[-1], batch, model)
-        assert not caught
         assert values[0].item() == plain.item()
         trained(loss, batch_of(), epochs=3)
-    assert ["taken per record" in str(warning.message) for warning in caught] == [True]
+    assert not caught
 
 
 def test_evaluation_keeps_torchs_own_mean():
@@ -161,7 +160,7 @@ def test_a_divisor_that_only_happened_to_be_the_number_of_rows_is_found_out():
     weight = 0.1
     with pytest.raises(PrivacyError, match="not divided by the number of records"):
         reference.run_epoch(*made, of_model(lambda o, b: by_record(o, b).view(len(o)).sum() * (weight + 0.0)))
-    assert not is_checked(engine)
+    assert engine.get_epsilon(1e-5) in (0, math.inf)
 
 
 def test_a_count_from_the_collate_function_is_refused():
@@ -213,7 +212,7 @@ def test_a_count_is_refused_where_the_number_of_rows_is_fixed_too():
 
 def test_a_count_that_the_model_returns_is_refused():
     model = with_own_loss(lambda o, b: (by_token(o, b)[0].sum(), int((b["tokens"] != -100).sum())))
-    with pytest.raises(PrivacyError, match="couples the records"):
+    with pytest.raises(PrivacyError, match="not divided by the number of records"):
         trained(lambda m, b: operator.truediv(*own(m, b)), batch_of(), model)
 
 
@@ -234,9 +233,9 @@ SHOWN_BY_CHANGE = {
 
 
 @pytest.mark.parametrize("name", SHOWN_BY_CHANGE)
-def test_a_loss_that_goes_by_the_batch_outside_torch_is_not_reported_as_checked(name):
-    with pytest.warns(UserWarning, match="could not be checked"):
-        assert not is_checked(trained(of_model(SHOWN_BY_CHANGE[name]), batch_of(48), batch_size=4))
+def test_a_loss_that_goes_by_the_batch_outside_torch_is_refused(name):
+    with pytest.raises(PrivacyError, match="updates"):
+        trained(of_model(SHOWN_BY_CHANGE[name]), batch_of(48), batch_size=4)
 
 
 def test_a_discriminator_trains_beside_its_generator():
@@ -271,36 +270,54 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-UNFOLLOWED = {
+TRANSFORMED = {
     "compiled": lambda o, b: torch.compile(F.mse_loss, backend="aot_eager")(o, b["targets"]),
+    "vmap": lambda o, b: torch.vmap(F.mse_loss)(o, b["targets"]).mean(),
+}
+UNFOLLOWED = {
     "a backward of its own": lambda o, b: Reversed.apply(o).mean(),
     "labels through NumPy": lambda o, b: F.mse_loss(o, torch.from_numpy(b["targets"].numpy())),
     "an operator without a rule": lambda o, b: torch.linalg.svdvals(o).mean(),
-    "vmap": lambda o, b: torch.vmap(F.mse_loss)(o, b["targets"]).mean(),
 }
 
 
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_a_compiled_or_mapped_loss_is_followed(name):
+    reference.assert_exact(model_for(), of_model(TRANSFORMED[name]), batch_of())
+
+
 @pytest.mark.parametrize("name", UNFOLLOWED)
-def test_a_loss_that_cannot_be_followed_trains_and_the_report_says_so(name):
-    with pytest.warns(UserWarning, match="could not be checked"):
-        report = trained(of_model(UNFOLLOWED[name]), batch_of()).report(1e-5)
+def test_a_loss_that_cannot_be_followed_is_refused_with_both_ways_on(name):
+    model = model_for()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(PrivacyError, match=r"cannot be shown.*optimizer\.updates.*trust_loss=True"):
+        trained(of_model(UNFOLLOWED[name]), batch_of(), model, lr=1.0)
+    assert all(torch.equal(values, model.state_dict()[key]) for key, values in before.items())
+
+
+@pytest.mark.parametrize("name", UNFOLLOWED)
+def test_a_loss_that_is_vouched_for_trains_and_the_report_says_so(name):
+    reference.assert_exact(model_for(), of_model(UNFOLLOWED[name]), batch_of(), trust_loss=True)
+    report = trained(of_model(UNFOLLOWED[name]), batch_of(), trust_loss=True).report(1e-5)
     assert not report["loss_checked"]
-    assert report["loss_statement"].startswith("Not checked")
+    assert "trust_loss" in report["loss_statement"]
     assert any("A loss" in item for item in report["not_covered"])
 
 
-def test_a_loss_inside_the_model_that_cannot_be_followed_is_reported_too():
-    with pytest.warns(UserWarning, match="lost at the model's output"):
-        assert not is_checked(
-            trained(own, batch_of(), with_own_loss(UNFOLLOWED["an operator without a rule"]))
-        )
+def test_vouching_does_not_let_a_loss_pass_that_is_shown_to_couple():
+    with pytest.raises(PrivacyError, match="couples the records"):
+        trained(of_model(losses.token_mean), batch_of(), trust_loss=True)
 
 
-@pytest.mark.filterwarnings("ignore:The loss could not be checked")
+def test_a_loss_inside_the_model_that_cannot_be_followed_is_refused_too():
+    with pytest.raises(PrivacyError, match="lost at the model's output"):
+        trained(own, batch_of(), with_own_loss(UNFOLLOWED["an operator without a rule"]))
+
+
 @pytest.mark.parametrize("checked", [True, False])
 def test_what_the_report_says_of_the_loss_lasts_through_a_checkpoint(checked, tmp_path):
     model, honest = model_for(), of_model(losses.focal)
-    first = trained(honest if checked else of_model(UNFOLLOWED["vmap"]), batch_of(), model)
+    first = trained(honest, batch_of(), model, trust_loss=not checked)
     first.save_checkpoint(path=tmp_path / "saved", module=model)
     engine = dpgrad.PrivacyEngine(accountant="rdp")
     made = reference.made_private(model_for(), batch_of(), engine=engine, noise_multiplier=1.0)
@@ -327,7 +344,6 @@ LIKELIHOODS = {
 }
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("options", [{}, {"strategy": "two_pass"}, {"grad_sample_mode": "hooks"}], ids=str)
 @pytest.mark.parametrize("shape", [(), (losses.CLASSES,)])
 @pytest.mark.parametrize("name", LIKELIHOODS)

@@ -44,7 +44,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*ckpt_path=",
     "ignore:Be aware that when using `ckpt_path`",
     "ignore:Detected call of `lr_scheduler.step",
-    "error:The loss could not be checked",
 )
 
 CALLS = {
@@ -465,23 +464,30 @@ def test_a_parameter_of_the_module_itself_trains_with_the_rest():
 
 
 @pytest.mark.parametrize("count", [lambda kept: kept.sum().item(), lambda kept: len(kept[kept])])
-def test_a_number_in_a_step_that_calls_its_layers_leaves_the_loss_unchecked(count):
+def test_a_number_in_a_step_that_calls_its_layers_runs_one_unit_at_a_time(count):
     """The records are equally long, so no value shows that the count is the whole batch's."""
 
     def training_step(self, batch):
         return token_mean(self.scores(batch), batch) * len(batch["ids"]) / count(batch["labels"] != -100)
 
     even = reference.loader_over({key: values[:, :2] for key, values in texts().items()})
-    with pytest.warns(UserWarning, match="test_lightning.py.* takes a figure of the batch out of torch"):
-        trainer_with(privacy := private()).fit(variant(training_step=training_step)("layers"), even)
-    assert not privacy.report()["loss_checked"]
+    module = variant(training_step=training_step)("layers")
+    gradients = reference.record_gradients(module, training_step, next(iter(even)))
+    with pytest.warns(
+        UserWarning, match="at a time.*test_lightning.py.* takes a figure of the batch out of torch"
+    ):
+        trainer_with(private(max_grad_norm=5.0)).fit(module, even)
+    reference.assert_close(
+        {f"model.{k}": v for k, v in moved(module.model, 8).items()}, reference.clipped_sum(gradients, 5.0)
+    )
 
 
-def test_a_count_from_collate_fn_leaves_such_a_loss_unchecked_too():
+def test_so_does_such_a_step_beside_a_count_from_collate_fn():
     data = DataLoader(loader().dataset, 8, collate_fn=lambda items: {**default_collate(items), "tokens": 21})
-    with pytest.warns(UserWarning, match="holds text or a single number"):
-        trainer_with(privacy := private()).fit(Tagger("layers"), data)
-    assert not privacy.report()["loss_checked"]
+    bound, wanted = expected(texts())
+    with pytest.warns(UserWarning, match="at a time.*holds text or a single number"):
+        trainer_with(private(max_grad_norm=bound)).fit(module := Tagger("layers"), data)
+    reference.assert_close(moved(module.model, 8), wanted)
 
 
 # What is refused
@@ -707,11 +713,11 @@ def test_a_step_may_use_what_on_train_batch_start_sets():
     reference.assert_close(moved(module.model, 8), wanted)
 
 
-def test_a_figure_of_the_batch_from_on_train_batch_start_leaves_the_loss_unchecked():
+def test_a_figure_of_the_batch_from_on_train_batch_start_is_refused():
     module = scaled(lambda batch: batch["ids"].max().item() // WORDS + 1)
-    with pytest.warns(UserWarning, match="takes a figure of the batch out of torch"):
+    with pytest.raises(PrivacyError, match="takes a figure of the batch out of torch before training_step"):
         trainer_with(privacy := private(max_physical_batch_size=None)).fit(module, loader())
-    assert not privacy.report()["loss_checked"]
+    assert not len(privacy.engine.accountant)
 
 
 def test_a_step_that_calls_its_layers_is_checked_in_each_epoch():

@@ -73,7 +73,7 @@ def test_the_released_sum_of_such_a_record_stays_within_the_bound(path):
         form = OuterForm(placed(padded(cancelling("even", 8192))), placed(padded(nearly_equal(3, 2**-8))))
         out = torch.empty(8192, 16, device=form._left.device)
         form._add_to(out, Weights(1 / clipping_norm([form])), overwrite=True)
-    assert 0.01 < out.norm() <= 1.01
+    assert 0.01 < out.norm() <= 1
 
 
 def one_by_one(first, second):

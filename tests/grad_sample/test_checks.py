@@ -1,5 +1,6 @@
 """The checks on a model do not depend on the values that the first batch and the weights happen to have."""
 
+import collections
 import copy
 import random
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import PrivacyError
+from dpgrad.grad_sample.module import tracker_in
 from tests.grad_sample.test_guards import assert_refused, linears
 from tests.support import models, reference
 from tests.support.tiny import Net, squares
@@ -120,7 +122,7 @@ def test_a_model_that_squeezes_is_exact_on_few_records(count):
 
 
 def test_mixing_that_begins_later_is_found_and_checks_grow_rare():
-    calls = []
+    calls = collections.deque()  # A list that changes would bring the checks on.
     model = linears(lambda s, x: (calls.append(1), s.last(x - x.mean(0) if s.mixes else x))[1], mixes=False)
     private, optimizer, loader = reference.made_private(model, records())
     checked = []
@@ -133,7 +135,7 @@ def test_mixing_that_begins_later_is_found_and_checks_grow_rare():
     with pytest.raises(PrivacyError, match="mixes records"):
         for _ in range(13):
             reference.run_epoch(private, optimizer, loader, squares)
-    assert optimizer.steps == 31
+    assert optimizer.steps == 19
 
 
 STORES = {
@@ -205,21 +207,26 @@ DRAWS = {
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_layers_that_are_skipped_at_random_are_exact(name):
-    def forward(self, x):
-        for layer in self.layers:
-            x = x if DRAWS[name](self) < 0.5 else x + layer(x)
+    """The draws are secret, so the reference is told those of the step's own forward pass."""
+    drawn = collections.deque(maxlen=5)
+
+    def forward(self, x, given=None):
+        for number, layer in enumerate(self.layers):
+            draw = DRAWS[name](self) if given is None else given[number]
+            if given is None and not tracker_in(made[0]).in_trial:
+                drawn.append(draw)
+            x = x if draw < 0.5 else x + layer(x)
         return self.last(x)
 
-    def seeded(model, batch):
-        random.seed(seed), np.random.seed(seed), model.chance.seed(seed)
-        return squares(model, batch)
+    def as_drawn(model, batch):
+        return squares(lambda x: model(x, drawn), batch)
 
     blocks = [nn.Sequential(nn.Linear(4, 4), nn.PReLU()) for _ in range(5)]
     model, batch = linears(forward, layers=nn.ModuleList(blocks), chance=random.Random()), records()
     plain, made = copy.deepcopy(model), reference.made_private(model, batch, 0.1)
-    for seed in SEEDS:  # noqa: B007
-        expected = reference.clipped_sum(reference.record_gradients(plain, seeded, batch), 0.1)
-        reference.run_epoch(*made, seeded)
+    for _ in SEEDS:
+        reference.run_epoch(*made, squares)
+        expected = reference.clipped_sum(reference.record_gradients(plain, as_drawn, batch), 0.1)
         reference.assert_close({name: 6 * g for name, g in reference.gradients_of(made[0]).items()}, expected)
 
 

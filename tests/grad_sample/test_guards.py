@@ -142,14 +142,15 @@ def test_two_forward_passes_on_one_batch(strategy):
     reference.assert_exact(linears(), consistency, sequences(), strategy=strategy)
 
 
-def test_a_loss_on_hidden_activations_is_exact_in_one_pass_and_refused_in_two():
+def test_a_loss_on_hidden_activations_that_is_vouched_for_is_exact_in_one_pass_and_refused_in_two():
     def with_hidden(model, batch):
         found = []
         with model.first.register_forward_hook(lambda _, __, output: found.append(output)):
             return squares(model, batch) + found[-1].square().mean()
 
-    reference.assert_exact(linears(), with_hidden, sequences())
-    assert_refused(linears(), with_hidden, sequences(), "one_pass", strategy="two_pass")
+    assert_refused(linears(), with_hidden, sequences(), "did not return")
+    reference.assert_exact(linears(), with_hidden, sequences(), trust_loss=True)
+    assert_refused(linears(), with_hidden, sequences(), "one_pass", strategy="two_pass", trust_loss=True)
 
 
 def test_two_passes_that_would_differ_are_refused():

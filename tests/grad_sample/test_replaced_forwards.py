@@ -30,9 +30,10 @@ def test_a_pretrained_llama_trains_on_after_an_evaluation(tmp_path, strategy):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64).train()
     twin, batch, calls = models.llama(), models.tokens(), []
     made = private, *_ = reference.made_private(model, batch, 0.1, strategy=strategy)
+    hook = model.register_forward_pre_hook(lambda *_: calls.append(1))
     for _ in range(4):  # The next two steps repeat no check.
         assert_next_step_is_exact(made, twin, models.own_loss, batch)
-    hook = model.register_forward_pre_hook(lambda *_: calls.append(1))
+    calls.clear()
     for _ in range(2):
         with torch.no_grad():
             private.eval()(**batch)

@@ -11,7 +11,7 @@ import transformers
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import TrainerCallback, TrainingArguments
 
-from dpgrad import PrivacyError
+from dpgrad import PrivacyError, flow
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
 from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks
@@ -49,7 +49,7 @@ class Steps(TrainerCallback):
         compute_loss = trainer.compute_loss
 
         def watched(model, inputs, **options):
-            real = inputs["input_ids"].mark.microbatch.real
+            real = flow.trace_of(inputs["input_ids"]).scope.microbatch.real
             rows = [BATCH["input_ids"].tolist().index(ids) for ids in inputs["input_ids"].tolist()]
             self.microbatches[-1].append(rows[:real])
             return compute_loss(model, inputs, **options)

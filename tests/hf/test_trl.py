@@ -154,7 +154,7 @@ def test_users_are_units(tmp_path, kind):
     assert_exact(kind, tmp_path, models.llama(), gradients=gradients, privacy=privacy, given=given, **sizes)
 
 
-def test_a_collator_of_pairs_may_sort_them_unless_there_are_users(tmp_path):
+def test_a_collator_of_pairs_may_sort_them_also_where_there_are_users(tmp_path):
     def collate(items):
         return DataCollatorForPreference(0)(sorted(items, key=lambda item: -len(item["chosen_ids"])))
 
@@ -162,10 +162,15 @@ def test_a_collator_of_pairs_may_sort_them_unless_there_are_users(tmp_path):
     assert_exact("dpo", tmp_path, models.llama(), **options)
     options["given"]["train_dataset"] = trainers.dataset("dpo", records()).add_column("owner", [*"aabbccdd"])
     privacy = {"noise_multiplier": 0.0, "user_ids": "owner", "max_records_per_user": 2}
-    with pytest.raises(PrivacyError, match="declare_rows"):
-        trainer_for(
-            "dpo", tmp_path, models.llama(), privacy=privacy, gradient_accumulation_steps=1, **options
-        ).train()
+    trained = []
+    for collator in (collate, DataCollatorForPreference(0)):
+        options["given"]["data_collator"] = collator
+        torch.manual_seed(0)
+        model = models.llama()
+        trainer_for("dpo", tmp_path, model, privacy=privacy, gradient_accumulation_steps=1, **options).train()
+        trained.append(model.state_dict())
+    torch.testing.assert_close(*trained)
+    assert not torch.equal(model.lm_head.weight, models.llama().lm_head.weight)
 
 
 def test_a_subclass_whose_loss_couples_records_is_refused(tmp_path):

@@ -16,7 +16,7 @@ FAULTS = {
         *(
             Scores.record_means,
             "self.label_mask.sum(1)",
-            "marks.unmarked(self.label_mask).sum(1).float().mean()",
+            "self.label_mask.sum(1).float().mean()",
         ),
         lambda folder: long_record(folder, "sft"),
     ),

@@ -118,7 +118,10 @@ def test_two_ranks():
 
 
 def test_the_gradient_under_the_noise_is_the_clipped_sum():
-    seeded = (Run(signal=s, prepare=nn.Module.double, noise_generator=torch.Generator()) for s in (0.0, 1.0))
+    seeded = (
+        Run(signal=s, prepare=nn.Module.double, noise_generator=torch.Generator().manual_seed(0))
+        for s in (0.0, 1.0)
+    )
     noise, both = (run.until(6) for run in seeded)
     for alone, together, drawn in zip(noise.released, both.released, both.drawn, strict=True):
         batch = torch.tensor([*drawn, 0], dtype=torch.float64)[:, None]
@@ -245,7 +248,7 @@ def test_a_resume_is_planned_also_if_the_history_came_first():
 
 
 def test_a_seeded_run_repeats_no_noise_of_a_history_that_it_is_given():
-    first, second = (Run(width=10_000, noise_generator=torch.Generator()) for _ in range(2))
+    first, second = (Run(width=10_000, noise_generator=torch.Generator().manual_seed(0)) for _ in range(2))
     second.engine.accountant.compose(first.until(8).engine.accountant)
     assert_white(np.concatenate([first.fresh_values(16), second.until(8).fresh_values(16)]))
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import itertools
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -19,6 +20,7 @@ from hypothesis.stateful import (
 from torch.utils.data import DataLoader
 
 import dpgrad
+from dpgrad import flow
 from dpgrad.mechanism.noise import IndependentNoise
 from tests.support.census import SIGMA, SPARE, Census, records
 
@@ -64,17 +66,18 @@ class CarelessUser(RuleBasedStateMachine):
             assert torch.equal(self.run.model.weight, weight)
             return
         assert self.counts[-1].min() >= 0 and self.counts[-1].max() <= 1
-        if hasattr(batch, "mark"):  # Otherwise the engine can only go by the batch's size.
-            assert self.counts[-1].nonzero().flatten().tolist() == draw.units.tolist()
-            assert draw.turn.number not in self.draws
-            self.draws.append(draw.turn.number)
+        assert self.counts[-1].nonzero().flatten().tolist() == draw.units.tolist()
+        assert draw.turn.number not in self.draws
+        self.draws.append(draw.turn.number)
 
     def next_batch(self):
-        batch = next(self.batches, None)
+        batch = None
+        with contextlib.suppress(dpgrad.PrivacyError):  # A pass ends so if a batch was skipped.
+            batch = next(self.batches, None)
         if batch is None:
             self.batches = iter(self.run.loader)
-            batch = next(self.batches)
-        return batch, batch.mark.microbatch.draw
+            return self.next_batch()
+        return batch, flow.trace_of(batch).scope.microbatch.draw
 
     @rule(copy=COPIES)
     def step(self, copy):
@@ -91,6 +94,11 @@ class CarelessUser(RuleBasedStateMachine):
     @rule(age=st.integers(1, 3))
     def repeat(self, age):
         self.attempt(*self.used[-min(age, len(self.used))])
+
+    @rule(count=st.integers(1, 4))
+    def take_updates(self, count):
+        with contextlib.suppress(dpgrad.PrivacyError):
+            list(itertools.islice(self.run.optimizer.updates(lambda model, batch: model(batch).sum()), count))
 
     @rule()
     def peek(self):
@@ -190,4 +198,4 @@ def play(**options):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_whatever_is_released_is_sound():
-    play()
+    play(phases=[Phase.generate])  # Shrinking takes minutes.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils import data
 
 import dpgrad
-from dpgrad.training.fetching import fetchers
+from dpgrad.training.fetching import Fetcher, Request
 from tests.support import reference
 
 
@@ -47,7 +47,7 @@ def test_a_step_equals_the_loop_over_records(kind, count, options):
     dataset, plain, engine = Whole(count, kind), nn.Linear(3, 1).double(), dpgrad.PrivacyEngine()
     expected = reference.clipped_sum(reference.record_gradients(plain, loss_of, dataset.tensors), 0.5)
     if "max_records_per_user" in options:  # Each user has their record twice.
-        dataset = data.Subset(dataset, [*range(count)] * 2)
+        dataset.tensors = {name: values.repeat(2, 1) for name, values in dataset.tensors.items()}
         options = options | {"user_ids": [*range(count)] * 2}
     model, optimizer, loader = engine.make_private(
         module=plain,
@@ -66,6 +66,6 @@ def test_a_step_equals_the_loop_over_records(kind, count, options):
 
 
 def test_a_worker_reaches_the_data_set_that_it_fetches_from():
-    dataset, collate = pickle.loads(pickle.dumps(fetchers(Whole(4, tuple), named, lambda collate: collate)))
-    dataset.tensors = {name: 0 * tensor for name, tensor in dataset.tensors.items()}
-    assert collate(dataset.__getitems__([0, 1, 2]))["x"].equal(torch.zeros(3, 3))
+    fetcher = pickle.loads(pickle.dumps(Fetcher(Whole(4, tuple), named, None)))
+    fetcher.tensors = {name: 0 * tensor for name, tensor in fetcher.tensors.items()}
+    assert fetcher[Request([0, 1, 2], b"seed")].batch["x"].equal(torch.zeros(3, 3))

@@ -88,9 +88,9 @@ def test_leaving_after_an_update_and_looking_at_norms_are_fine():
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("batch_size", [2, 20])  # Within a pass over the loader, and from pass to pass.
-def test_gradients_that_are_thrown_away_are_warned(strategy, batch_size):
+def test_gradients_that_are_thrown_away_are_refused(strategy, batch_size):
     run = Census(batch_size=batch_size, strategy=strategy)
-    with pytest.warns(UserWarning, match="thrown away"):
+    with pytest.raises(PrivacyError, match="thrown away"):
         for number, batch in enumerate(batch for _ in range(8) for batch in run.loader):
             run.optimizer.zero_grad()
             run.backward(batch)
@@ -176,7 +176,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_scheduler_that_steps_on_each_microbatch_is_warned(name):
+def test_a_scheduler_that_steps_on_each_microbatch_is_refused(name):
     run = Census(batch_size=10, max_physical_batch_size=2)
     schedule = SCHEDULES[name](run)
     with no_warning():
@@ -185,11 +185,11 @@ def test_a_scheduler_that_steps_on_each_microbatch_is_warned(name):
             run.step(batch)
             if run.optimizer.steps > steps:
                 schedule.step()
-    with pytest.warns(UserWarning, match=f"{name} changed between the microbatches") as caught:
+    with pytest.raises(PrivacyError, match=f"{name} changed between the microbatches"):
         for batch in run.loader:
             run.step(batch)
             schedule.step()
-    assert len(caught) == 1
+    assert run.accounted == 2
 
 
 def test_a_module_that_holds_the_wrapper_loads_its_own_state():

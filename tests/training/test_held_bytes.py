@@ -29,7 +29,7 @@ def deep(reentrant=False, change=lambda h: h):
         for number, block in enumerate(self.blocks):
 
             def run(h, number=number, block=block):
-                self.calls[number] += 1
+                self._calls[number] += 1
                 return h + block(change(h))
 
             x = checkpoint(run, x, use_reentrant=reentrant)
@@ -40,7 +40,7 @@ def deep(reentrant=False, change=lambda h: h):
         [nn.Linear(WIDTH, WIDTH, False), nn.Tanh(), nn.Linear(WIDTH, WIDTH, False)] for _ in range(BLOCKS)
     )
     model = Net(forward, first=nn.Linear(2, WIDTH), blocks=nn.ModuleList(nn.Sequential(*b) for b in blocks))
-    model.calls = Counter()
+    model._calls = Counter()
     return model.double()
 
 
@@ -63,7 +63,7 @@ class Steady:
 
     def step(self, loss=squares):
         """Notes the blocks that ran a third time, and the most that was held before a form came."""
-        self.model.calls.clear()
+        self.model._calls.clear()
         self.most = 0
 
         def add(batch, *arguments, add=Batch.add, **named):
@@ -72,7 +72,7 @@ class Steady:
 
         with mock.patch.object(Batch, "add", add):
             reference.run_epoch(*self.made, loss)
-        self.repeated = sorted(number for number, count in self.model.calls.items() if count > 2)
+        self.repeated = sorted(number for number, count in self.model._calls.items() if count > 2)
         return {name: 5 * gradient for name, gradient in reference.gradients_of(self.made[0]).items()}
 
 
@@ -232,7 +232,9 @@ def test_the_clock_chooses_a_way_to_the_gram_matrices_only_in_a_run_without_a_se
     monkeypatch.setattr(grams, "WAYS", list(map(taking, (3, 1, 2), grams.WAYS)))
     monkeypatch.setattr(grams, "time", mock.Mock(perf_counter=lambda: now[0]))
     monkeypatch.setattr(grams, "_timings", type(grams._timings)(list))
-    run = Steady(deep(), noise_multiplier=1.0, noise_generator=torch.Generator() if seeded else None)
+    run = Steady(
+        deep(), noise_multiplier=1.0, noise_generator=torch.Generator().manual_seed(0) if seeded else None
+    )
     assert set(used) == ({3} if seeded else {1, 2, 3})
     used.clear()
     run.step()

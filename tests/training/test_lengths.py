@@ -1,6 +1,7 @@
 """A record's gradient does not depend on how far the collate function pads it."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -148,7 +149,6 @@ def test_a_translation_whose_labels_are_as_wide_as_its_inputs_is_exact():
     )
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("lengths", [(5, 6, 6), (6, 1, 3), (6, 4, 6)])
 def test_a_translation_with_shifted_labels_as_the_decoders_inputs_is_exact(lengths):
     def collate(items):
@@ -217,7 +217,6 @@ UNLIKE_ALONE = {
 }
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("lengths", [(9, 4, 6), (3, 2, 3), (5, 1, 2)])
 @pytest.mark.parametrize("name", UNLIKE_ALONE)
 def test_padding_is_found_though_a_record_alone_is_laid_out_otherwise(name, lengths):
@@ -242,12 +241,13 @@ def frames(lengths, features=3):
     return [torch.randn(length, features, generator=generator).double() for length in lengths]
 
 
-def assert_unchecked(model, loss, items, collate, reason, batch_size=None):
+def assert_unproven(model, loss, items, collate, reason, batch_size=None):
+    """The plain loop is refused, and so nothing is left of the run with a finite epsilon."""
     engine = dpgrad.PrivacyEngine()
     made = made_private(model, items, collate, batch_size=batch_size, engine=engine)
-    with pytest.warns(UserWarning, match=f"could not be checked.*{reason}"):
+    with pytest.raises(PrivacyError, match=reason):
         reference.run_epoch(*made, loss)
-    assert engine.report(1e-5)["loss_checked"] is False
+    assert engine.get_epsilon(1e-5) in (0, math.inf)
 
 
 # How the targets are collated, and how the loop gets them back to [records, positions, features].
@@ -258,7 +258,6 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("keys", [("mask", "y"), ("y", "mask"), ("y", "mask", "stop")])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_tensor_has_its_padding_in_its_own_place(name, keys):
@@ -284,7 +283,6 @@ def test_each_tensor_has_its_padding_in_its_own_place(name, keys):
     assert_as_alone(model, masked, items, collate, plainly)
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_two_fields_of_one_length_may_be_padded_on_opposite_sides():
     def collate(items):
         return {side: pad_sequence(items, True, padding_side=side) for side in ("left", "right")}
@@ -315,17 +313,16 @@ def normalising(*, masked):
 @pytest.mark.parametrize("scale", [1, 1e-8])
 def test_a_mask_does_not_hide_a_collate_function_that_computes_across_the_padding(scale):
     model, items = nn.Linear(3, 2).double(), [scale * one for one in frames((9, 4, 6))]
-    assert_unchecked(copy.deepcopy(model), masked_sum, items, normalising(masked=False), "other values")
-    assert_refused(model, lambda m, b: m(b["x"]).mean(), items, normalising(masked=False))
+    for loss in (masked_sum, lambda m, b: m(b["x"]).mean()):
+        assert_unproven(copy.deepcopy(model), loss, items, normalising(masked=False), "other values")
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_a_collate_function_that_normalises_each_record_without_its_padding_is_checked():
     assert_as_alone(nn.Linear(3, 2).double(), masked_sum, frames((90, 41, 6)), normalising(masked=True))
 
 
 @pytest.mark.parametrize("length", [7, 9])
-def test_a_padded_field_that_the_shortest_record_lacks_is_not_reported_as_checked(length):
+def test_a_padded_field_that_the_shortest_record_lacks_is_refused(length):
     def collate(items):
         batch = {"ids": pad_sequence([ids for ids, _ in items], True)}
         return batch | ({"y": y} if (y := pad_sequence([y for _, y in items], True)).numel() else {})
@@ -334,19 +331,18 @@ def test_a_padded_field_that_the_shortest_record_lacks_is_not_reported_as_checke
         return (model(batch["ids"][:, 0])[:, None] - batch["y"]).square().mean()
 
     items = list(zip(texts(0, (9, 4, 6)), frames((length, 0, 3)), strict=True))
-    assert_unchecked(nn.Embedding(40, 3).double(), loss, items, collate, "another shape")
+    assert_unproven(nn.Embedding(40, 3).double(), loss, items, collate, "gives it other fields")
 
 
-def test_a_tuple_that_grows_at_its_front_is_not_reported_as_checked():
+def test_a_tuple_that_grows_at_its_front_is_refused():
     def collate(items):
         ids = pad_sequence(items, True)
         return (ids,) if ids.all() else ((ids != 0).sum(1), ids)
 
     model = pooled(lambda s, x: s.table(x))
-    assert_unchecked(model, lambda m, b: m(b[-1]).square().mean(), texts(), collate, "another shape")
+    assert_unproven(model, lambda m, b: m(b[-1]).square().mean(), texts(), collate, "gives it other fields")
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_a_list_with_a_tensor_for_each_record_is_no_padding():
     def collate(items):
         return {"x": torch.stack([one[0] for one in items]), "boxes": items}
@@ -366,13 +362,15 @@ PADDED_UNSEEN = {
 
 
 @pytest.mark.parametrize("name", PADDED_UNSEEN)
-def test_padding_that_neither_the_batchs_tensors_nor_a_mask_show_is_not_reported_as_checked(name):
+def test_padding_that_neither_the_batchs_tensors_nor_a_mask_show_is_refused(name):
     (collate, prepare), model = PADDED_UNSEEN[name], pooled(lambda s, x: s.table(x))
     items = texts(0, range(30, 90))
-    assert_unchecked(model, lambda m, b: m(prepare(b)).square().mean(), items, collate, "change in size", 12)
+    assert_unproven(
+        model, lambda m, b: m(prepare(b)).square().mean(), items, collate, "optimizer.updates", 12
+    )
 
 
-def test_padding_in_the_loop_is_found_by_its_mask_beside_the_loaders_own_tensors():
+def test_padding_in_the_loop_is_refused_also_beside_the_loaders_own_tensors():
     def collate(items):
         return [ids.tolist() for ids in items], torch.rand(len(items), 1)
 
@@ -381,11 +379,9 @@ def test_padding_in_the_loop_is_found_by_its_mask_beside_the_loaders_own_tensors
         return model(ids, batch[1], mask=ids != 0).square().mean()
 
     model = Net(lambda s, ids, scale, mask: s.table(ids).mean(1) * scale, table=nn.Embedding(40, 4))
-    with pytest.raises(PrivacyError, match="depends on how far .* padded"):
-        reference.run_epoch(*made_private(model, texts(0, range(30, 150)), collate, batch_size=12), loss)
+    assert_unproven(model, loss, texts(0, range(30, 150)), collate, "entry `0`, which is no tensor", 12)
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_a_mask_that_the_loop_makes_for_records_of_one_size_is_no_padding():
     def loss(model, batch):
         mask = torch.ones(batch.shape[:2], dtype=torch.bool)
@@ -404,14 +400,14 @@ UNHELPFUL_MASKS = {
 
 
 @pytest.mark.parametrize("name", UNHELPFUL_MASKS)
-def test_padding_in_the_loop_beside_a_mask_that_does_not_show_it_is_not_reported_as_checked(name):
+def test_padding_in_the_loop_beside_a_mask_that_does_not_show_it_is_refused(name):
     def loss(model, batch):
         ids, mask = UNHELPFUL_MASKS[name](pad_sequence([torch.tensor(ids) for ids in batch], True))
         return model(ids, mask=mask).square().mean()
 
     model = Net(lambda s, ids, mask: s.table(ids).mean(1), table=nn.Embedding(40, 4))
     items = [ids.tolist() for ids in texts(0, range(30, 90))]
-    assert_unchecked(model, loss, items, list, "change in size", 12)
+    assert_unproven(model, loss, items, list, "optimizer.updates", 12)
 
 
 def test_padded_targets_do_not_hide_inputs_that_are_padded_as_an_array():
@@ -422,7 +418,7 @@ def test_padded_targets_do_not_hide_inputs_that_are_padded_as_an_array():
         return model(torch.as_tensor(batch[0])).square().mean()
 
     model = pooled(lambda s, x: s.table(x))
-    assert_unchecked(model, loss, texts(0, range(30, 90)), collate, "change in size", 12)
+    assert_unproven(model, loss, texts(0, range(30, 90)), collate, "optimizer.updates", 12)
 
 
 @pytest.mark.parametrize("dim", [2, 3])
@@ -437,9 +433,8 @@ def test_both_paddings_of_a_square_image_are_tried(dim):
     )
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("in_loop", [False, True])
-def test_inputs_that_change_in_size_with_a_mask_or_with_the_batch_are_checked(in_loop):
+def test_inputs_that_change_in_size_train_though_lists_must_be_vouched_for(in_loop):
     def loss(model, batch):
         batch = padder()([torch.tensor(ids) for ids in batch]) if in_loop else batch
         rows, width = batch["input_ids"].shape
@@ -449,10 +444,11 @@ def test_inputs_that_change_in_size_with_a_mask_or_with_the_batch_are_checked(in
         return [ids.tolist() for ids in items] if in_loop else padder()(items)
 
     items = texts(0, [9] * 12 + [8] * 12)
-    made = made_private(models.llama(), items, collate, batch_size=8)
+    made = made_private(models.llama(), items, collate, batch_size=8, trust_loss=in_loop)
     reference.run_epoch(*made, loss)
     items[:] = texts(0, [7] * 24)
     reference.run_epoch(*made, loss)
+    assert made[1].steps == 6
 
 
 def test_pooling_over_the_padding_of_squeezed_inputs_is_refused():
@@ -462,21 +458,22 @@ def test_pooling_over_the_padding_of_squeezed_inputs_is_refused():
     )
 
 
-def test_padding_by_a_collate_function_that_fails_on_one_record_is_not_reported_as_checked():
+def test_padding_by_a_collate_function_that_fails_on_one_record_is_refused():
     def collate(items):
         return pad_sequence(items, True).squeeze()[:, :64]
 
     items = texts(0, range(2, 62))
-    assert_unchecked(nn.Embedding(40, 2), lambda m, b: m(b).mean(), items, collate, "fails on one alone", 12)
+    assert_unproven(
+        nn.Embedding(40, 2), lambda m, b: m(b).mean(), items, collate, "fails on a record alone", 12
+    )
 
 
-def test_cropping_to_the_shortest_record_is_not_reported_as_checked():
+def test_cropping_to_the_shortest_record_is_refused():
     def collate(items):
         return torch.stack([ids[: min(map(len, items))] for ids in items])
 
-    made = made_private(nn.Embedding(40, 2), texts(0, range(2, 42)), collate, batch_size=5)
-    with pytest.warns(UserWarning, match="another shape among others"):
-        reference.run_epoch(*made, lambda m, b: m(b).sum(1).mean())
+    items = texts(0, range(2, 42))
+    assert_unproven(nn.Embedding(40, 2), lambda m, b: m(b).sum(1).mean(), items, collate, "collate_fn", 5)
 
 
 def pooled(prepare):
@@ -486,17 +483,20 @@ def pooled(prepare):
 UNTRIABLE = {
     "fails on a record without": (pooled(lambda s, x: s.table(x.unfold(1, 5, 1)).mean(2)), lambda ids: ids),
     "random draws differ": (pooled(lambda s, x: s.table(x) * torch.poisson(torch.ones(40))), lambda ids: ids),
-    "could not be taken off": (pooled(lambda s, x: x), lambda ids: F.one_hot(ids, 40).float()),
+    "depends on how far": (pooled(lambda s, x: x), lambda ids: F.one_hot(ids, 40).float()),
 }
 
 
 @pytest.mark.parametrize("reason", UNTRIABLE)
-def test_padding_that_could_not_be_tried_is_not_reported_as_checked(reason):
-    (model, prepare), engine = UNTRIABLE[reason], dpgrad.PrivacyEngine()
-    made = made_private(copy.deepcopy(model), texts(), padder(), engine=engine)
-    with pytest.warns(UserWarning, match=reason):
-        reference.run_epoch(*made, lambda m, b: m(prepare(b["input_ids"])).square().mean())
-    assert engine.report(1e-5)["loss_checked"] is False
+def test_padding_that_could_not_be_tried_is_refused(reason):
+    model, prepare = UNTRIABLE[reason]
+    assert_unproven(
+        copy.deepcopy(model),
+        lambda m, b: m(prepare(b["input_ids"])).square().mean(),
+        texts(),
+        padder(),
+        reason,
+    )
 
 
 BOTH_WAYS = nn.GRU(40, 20, batch_first=True, bidirectional=True).requires_grad_(False)
@@ -515,19 +515,15 @@ JOINING = {
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("name", JOINING)
-def test_a_loop_that_computes_across_the_padding_is_not_reported_as_checked(name, masked):
+def test_a_loop_that_computes_across_the_padding_is_refused(name, masked):
     def loss(model, batch):
         return model(JOINING[name](batch), *([(batch != 0).any(2)] if masked else [])).square().mean()
 
-    items, engine = [torch.randn(length, 40) for length in (9, 4, 6)], dpgrad.PrivacyEngine()
+    items = [torch.randn(length, 40) for length in (9, 4, 6)]
     model = Net(lambda s, x, *mask: s.last(x[:, 0]), last=nn.Linear(40, 2))
-    made = made_private(model, items, lambda items: pad_sequence(items, True), engine=engine)
-    with pytest.warns(UserWarning, match="could not be checked.*how far it was padded"):
-        reference.run_epoch(*made, loss)
-    assert engine.report(1e-5)["loss_checked"] is False
+    assert_unproven(model, loss, items, lambda items: pad_sequence(items, True), "how far it was padded")
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_lengths_and_positions_that_the_loop_takes_from_a_mask_are_checked():
     def loss(model, batch):
         positions = (batch["attention_mask"].float().cumsum(1) - 1).clamp(min=0).long()
@@ -547,7 +543,6 @@ def test_padding_is_tried_in_each_call_of_the_model():
     check_second_call()
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 def test_padding_of_the_targets_alone_is_checked():
     def collate(items):
         return {"first": torch.stack([ids[0] for ids in items]), "labels": padder()(items)["labels"]}
@@ -580,15 +575,16 @@ def test_a_batch_that_is_wider_than_any_before_is_tested_too():
         reference.run_epoch(*made, models.own_loss)
 
 
-def test_the_trial_collation_leaves_the_collate_functions_chance_alone():
+def test_a_collate_functions_draws_neither_follow_the_programs_seed_nor_move_it():
     def collate(items):
         return padder()(items) | {"draw": torch.rand(len(items))}
 
-    loader = made_private(models.llama(), texts(), collate)[2]
-    torch.manual_seed(1)
-    found = next(iter(loader))["draw"]
-    torch.manual_seed(1)
-    assert torch.equal(found, next(iter(DataLoader(texts(), 5, collate_fn=collate)))["draw"])
+    loader, draws = made_private(models.llama(), texts(), collate)[2], []
+    for _ in range(2):
+        torch.manual_seed(1)
+        draws += next(iter(loader))["draw"].tolist()
+    assert len(set(draws)) == 10
+    assert set(draws).isdisjoint(torch.rand(40, generator=torch.Generator().manual_seed(1)).tolist())
 
 
 def check_sharded():

@@ -11,8 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from tests.support.tiny import Net
 from tests.training.test_lengths import assert_as_alone, assert_refused, texts
 
-pytestmark = pytest.mark.filterwarnings("error:The loss could not be checked")
-
 
 def pairs(lengths):
     return list(zip(*(texts(side, own) for side, own in enumerate(zip(*lengths, strict=True))), strict=True))

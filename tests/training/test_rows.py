@@ -72,11 +72,14 @@ def test_every_part_of_a_batch_is_padded_along_its_own_rows():
         assert batch["fixed"].shape == (5,)
 
 
-def test_a_batch_without_rows_is_left_unpadded():
+def test_a_packed_sequence_is_padded_too():
+    def unpacked(loader):
+        for batch in loader:
+            assert len(batch.data) == 6
+            yield batch.data
+
     loader = DataLoader(records(20), 5, collate_fn=lambda items: rnn.pack_sequence([i[None] for i in items]))
-    with pytest.warns(UserWarning, match="pad_batches has no effect"):
-        run = Census(loader=loader, **PADDED).train(3, lambda loader: (batch.data for batch in loader))
-    assert run.members == drawn()
+    assert Census(loader=loader, **PADDED).train(3, unpacked).members == drawn()
 
 
 def through_numpy(batch):
@@ -98,11 +101,6 @@ def test_a_peek_in_mid_epoch(persistent):
         run.step(batch)
     assert all(members in (rows, []) for members, rows in zip(run.members, given, strict=True))
     assert sum(0 in members for members in run.members) <= 1 and any(run.members)
-
-
-def test_a_peek_is_refused_where_it_hides_which_rows_are_padding():
-    with pytest.raises(PrivacyError, match="cannot be identified"):
-        Census(**PADDED).train(3, lambda loader: map(through_numpy, peeking(loader)))
 
 
 def ahead(batches):
@@ -136,10 +134,11 @@ def test_copying_one_batch_ahead(how, options):
 
 
 @pytest.mark.parametrize("options", [{}, PADDED])
-def test_batches_rebuilt_outside_torch_are_matched_by_their_size(options):
-    assert Census(**options).train(3, lambda loader: map(through_numpy, loader)).members == drawn()
-    with pytest.raises(PrivacyError, match="cannot be identified"):
-        Census(**options).train(20, lambda loader: ahead(map(through_numpy, loader)))
+def test_batches_rebuilt_outside_torch_are_refused_unless_vouched_for(options):
+    with pytest.raises(PrivacyError, match="left torch in `numpy`.*trust_loss"):
+        Census(**options).train(3, lambda loader: map(through_numpy, loader))
+    run = Census(trust_loss=True, **options).train(3, lambda loader: map(through_numpy, loader))
+    assert run.members == drawn()
 
 
 def ends_swapped(x):
@@ -150,12 +149,6 @@ def ends_swapped(x):
 def jittered(x):
     """The copies that are padding then differ from their records."""
     return x * (1 + torch.rand(len(x), 1))
-
-
-def test_padding_that_is_changed_at_random_outside_torch_is_taken_to_be_last():
-    with pytest.warns(UserWarning, match="no longer show which rows are padding"):
-        run = Census(**PADDED).train(3, lambda loader: map(jittered, map(through_numpy, loader)))
-    assert run.members == drawn()
 
 
 @pytest.mark.parametrize(
@@ -183,13 +176,12 @@ def test_rows_are_followed_when_the_loop_reorders_them(reorder, mode):
         ends_swapped,
         lambda x: x.scatter(0, torch.arange(len(x)).flip(0)[:, None].expand_as(x), x),
         lambda x: rnn.pack_sequence(list(x.flip(0)[:, None])).data,
-        lambda x: through_numpy(x).flip(0),
         lambda x: torch.stack(list(x)[::-1]),
         lambda x: torch.cat([x[3:], x[:3]]),
     ],
 )
 @pytest.mark.parametrize("options", [{}, PADDED])
-def test_padding_is_found_by_its_values_where_the_order_is_lost(reorder, options):
+def test_rows_are_followed_when_the_loop_takes_them_apart(reorder, options):
     assert Census(**options).train(3, lambda loader: map(reorder, loader)).members == drawn()
 
 
@@ -207,7 +199,7 @@ def test_padding_is_found_in_a_packed_sequence():
 
 def test_padding_that_is_moved_and_changed_is_refused():
     run = Census(**PADDED)
-    with pytest.raises(PrivacyError, match="reordered"):
+    with pytest.raises(PrivacyError, match="several records"):
         run.train(3, lambda loader: (jittered(batch.sort(0).values) for batch in loader))
     assert not run.members
 
@@ -355,7 +347,7 @@ def test_accelerates_accumulation_is_refused_if_it_has_prepared_first(accelerato
     assert run.members == (drawn(1) if steps == 1 else []) and run.accounted == len(run.members)
 
 
-def test_a_marked_batch_is_an_ordinary_tensor_to_the_user_and_the_model():
+def test_a_batch_is_an_ordinary_tensor_to_the_user_and_the_model():
     run, seen = Census(), []
     run.model._module.register_forward_pre_hook(lambda _, args: seen.append(type(args[0])))
     batch = next(iter(run.loader))
@@ -373,7 +365,7 @@ def test_a_marked_batch_is_an_ordinary_tensor_to_the_user_and_the_model():
     assert batch.detach().unsqueeze_(0).shape == (1, *plain.shape)
 
 
-def test_compiled_code_takes_marked_batches():
+def test_compiled_code_takes_the_loaders_batches():
     doubled = torch.compile(lambda x: 2 * x, backend="aot_eager", fullgraph=True)
     run = Census(**PADDED)
     run.model = torch.compile(run.model, backend="aot_eager")

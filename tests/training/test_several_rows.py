@@ -15,7 +15,6 @@ from tests.support import models, reference, units
 from tests.support.tiny import Net, sequences
 from tests.training.test_lengths import made_private, padder, texts
 
-pytestmark = pytest.mark.filterwarnings("error:The loss could not be checked")
 OPTIONS = [
     {},
     {"max_physical_batch_size": 1},
@@ -151,17 +150,19 @@ def test_rows_that_records_chose_may_be_shuffled_cropped_and_taken_in_chunks():
     reference.assert_exact(linears(), loss, sequences(4) | {"count": torch.tensor([1, 3, 2, 2])})
 
 
-@pytest.mark.filterwarnings("default:The loss could not be checked")
 @pytest.mark.parametrize(
     ("times", "message"),
-    [(lambda b: int(b["count"].max()), "reads the batch"), (lambda b: 2 + len(b["x"]) % 2, "earlier batch")],
+    [
+        (lambda b: int(b["count"].max()), "left torch in `int`"),
+        (lambda b: 2 + len(b["x"]) % 2, "earlier batch"),
+    ],
 )
-def test_a_number_of_rows_that_the_batch_decides_is_not_reported_as_checked(times, message):
-    batch, engine = sequences(5) | {"count": torch.tensor([2, 3, 2, 2, 2])}, dpgrad.PrivacyEngine()
-    made = reference.made_private(linears(), batch, engine=engine, max_physical_batch_size=3)
-    with pytest.warns(UserWarning, match=message):
+def test_a_number_of_rows_that_the_batch_decides_is_refused(times, message):
+    batch = sequences(5) | {"count": torch.tensor([2, 3, 2, 2, 2])}
+    made = reference.made_private(linears(), batch, max_physical_batch_size=3)
+    with pytest.raises(PrivacyError, match=message):
         reference.run_epoch(*made, lambda m, b: m(b["x"].repeat(times(b), 1, 1)).square().mean())
-    assert not engine.report(1e-5)["loss_checked"]
+    assert made[1].steps == 0
 
 
 def test_a_loss_that_pairs_the_wrong_rows_is_refused():

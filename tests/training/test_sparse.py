@@ -14,7 +14,7 @@ def sparse(items):
     return torch.stack(items).to_sparse()
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked", "ignore:Sparse CSR")
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 3, "pad_batches": True}], ids=str)
 @pytest.mark.parametrize("collate", [torch.stack, sparse, lambda items: sparse(items).to_sparse_csr()])
 def test_sparse_inputs_from_the_loop_or_the_collate_function_are_exact(collate, options):

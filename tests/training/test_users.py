@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import dpgrad
-from dpgrad import PrivacyError
+from dpgrad import PrivacyError, flow
 from dpgrad.forms import OuterForm
 from dpgrad.forms.pieces import Pieces
 from dpgrad.grad_sample.module import tracker_in
@@ -60,7 +60,6 @@ def items_of(batch):
     return reference.loader_over(batch).dataset
 
 
-@pytest.mark.filterwarnings("error:The loss could not be checked")
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("length", [3, 12])
 @pytest.mark.parametrize("tied", [False, True])
@@ -190,12 +189,18 @@ def sorting_first(items):
     return declaring(items)
 
 
+def declaring_copies(items):
+    return declaring([ids.clone() for ids in sorted(items, key=len)])
+
+
 def own_loss(model, batch):
     return model(**{key: value for key, value in batch.items() if key != "noise"}).loss
 
 
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 7, "pad_batches": True}], ids=str)
-@pytest.mark.parametrize("collate", [padder(), by_length, with_noise, declaring, sorting_first])
+@pytest.mark.parametrize(
+    "collate", [padder(), by_length, with_noise, declaring, sorting_first, declaring_copies]
+)
 def test_rows_keep_their_users_whatever_order_the_collate_function_gives_them(collate, options):
     model, items = models.llama(), texts(0, [9, 4, 6, 3, 7, 5, 8, 4, 6, 9, 3, 5])
     alone = [reference.record_gradients(model, own_loss, collate([item])) for item in items]
@@ -204,14 +209,6 @@ def test_rows_keep_their_users_whatever_order_the_collate_function_gives_them(co
     reference.run_epoch(*made, own_loss)
     found = {name: USERS * gradient for name, gradient in reference.gradients_of(made[0]).items()}
     reference.assert_close(found, reference.clipped_sum(gradients, 2.0), 1e-5)
-
-
-def test_a_declaration_about_copies_of_the_items_does_not_say_whose_they_are():
-    def collate(items):
-        return declaring([ids.clone() for ids in sorted(items, key=len)])
-
-    with pytest.raises(PrivacyError, match="not copies"):
-        next(iter(private(models.llama(), texts(0, range(14, 2, -1)), collate=collate)[2]))
 
 
 @pytest.mark.parametrize(("shift", "scale"), [(1.7e9, 1.0), (0.0, 1e-10)])
@@ -229,22 +226,29 @@ def test_records_that_are_nearly_equal_are_told_apart(shift, scale):
 
 
 @pytest.mark.parametrize("spread", [1.0, 1e-9])
-def test_records_that_a_batch_rounds_in_another_way_are_found_unless_they_are_too_close(spread):
+def test_a_record_that_a_batch_rounds_in_another_way_gets_the_values_that_it_has_alone(spread):
     def collate(items):
         return torch.stack(items[::-1]) * (1 + 1e-9 * len(items))
 
     items = list(1 + spread * torch.randn(6, 40).double())
-    made = Collation(collate, None, in_order=True)(items)
-    assert made.items == ([5, 4, 3, 2, 1, 0] if spread == 1 else None)
+    made = Collation(collate, None)(items)
+    records = (made.layout.owners[()].flatten() >> 1).tolist()
+    assert sorted(records) == [*range(6)] and made.batch.equal(
+        torch.cat([collate([items[r]]) for r in records])
+    )
 
 
-def test_records_that_the_collate_function_hides_are_refused():
+def test_records_that_the_collate_function_hides_under_noise_keep_their_users():
     def collate(items):
-        x = default_collate(items)["x"]
-        return {"x": x + torch.randn_like(x), "ones": torch.ones(len(x))}
+        x = default_collate(items[::-1])["x"]
+        return {"x": x + 1e-3 * torch.randn_like(x)}
 
-    with pytest.raises(PrivacyError, match="declare_rows"):
-        reference.run_epoch(*private(linears(), items_of(sequences(12)), collate=collate), squares)
+    model, batch = linears(), sequences(12)
+    gradients = units.user_gradients(reference.record_gradients(model, squares, batch), IDS)
+    made = private(model, items_of(batch), collate=collate, max_grad_norm=0.1)
+    reference.run_epoch(*made, squares)
+    found = {name: USERS * gradient for name, gradient in reference.gradients_of(made[0]).items()}
+    reference.assert_close(found, reference.clipped_sum(gradients, 0.1), 0.01)
 
 
 REORDERINGS = {
@@ -265,12 +269,12 @@ def test_rows_that_left_torch_are_refused():
         units.assert_exact(linears(), lambda m, b: m(torch.tensor(b["x"].numpy())).mean(), sequences(12))
 
 
-def test_rows_that_numpy_may_have_reordered_in_place_are_not_reported_as_checked():
+def test_rows_that_numpy_may_have_reordered_in_place_are_refused():
     def loss(model, batch):
         np.random.default_rng(0).shuffle(batch["x"].numpy())
         return squares(model, batch)
 
-    with pytest.warns(UserWarning, match="could not be checked.*reordered unseen"):
+    with pytest.raises(PrivacyError, match="shares the batch's memory"):
         reference.run_epoch(*private(linears(), items_of(sequences(12))), loss)
 
 
@@ -287,7 +291,7 @@ def test_an_empty_draw_and_workers():
     empty = []
     for batch in [*loader, *loader]:
         reference.run_epoch(model, optimizer, [batch], squares)
-        empty.append(batch["x"].mark.microbatch.real == 0)
+        empty.append(flow.trace_of(batch["x"]).scope.microbatch.real == 0)
         assert empty[-1] == (not any(parameter.grad.any() for parameter in model.parameters()))
     assert len(loader) == USERS and any(empty) and not all(empty)
 

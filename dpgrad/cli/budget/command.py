@@ -133,8 +133,8 @@ def _recompute(options: argparse.Namespace) -> None:
     _show(options, result, f"{on_history}\n{on_weights}")
     if not (result["loss_checked"] or options.json or math.isinf(again)):
         print(
-            "The loss was not checked: the caller vouched for it with trust_loss, or an older dpgrad could not "
-            "follow it. Epsilon holds only if each record's gradient depended on that record alone."
+            "The loss was not checked: the caller vouched for it with trust_loss, or an older dpgrad could "
+            "not follow it. Epsilon holds only if each record's gradient depended on that record alone."
         )
     if report.get("other_data") and not options.json:
         print("It leaves out earlier private training, which the caller said was on other people's data.")

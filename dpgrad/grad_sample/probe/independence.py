@@ -88,6 +88,9 @@ class Outputs:
                     place not in self.roles or trace.worst == LOST
                 ):  # A count, say; or only values vouch for it.
                     role = Kind.SUM if trace.worst == TOTAL else Kind.IRREGULAR
+                elif trace.worst == TOTAL and not self.repeatable:  # Its values, being random, show nothing.
+                    weights = {(term.power, *term.factors) for term in trace.terms}
+                    role = Kind.MEAN if weights == {(-1,)} else Kind.SUM if weights == {(0,)} else role
                 found[self.paths[place]] = Output(
                     role, coupled=trace.cause if trace.worst == COUPLED else None
                 )

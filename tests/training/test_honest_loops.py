@@ -1,0 +1,165 @@
+"""Programs that keep the records apart train in whole microbatches, in both forms of the loop."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim.swa_utils import AveragedModel
+from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+from dpgrad.flow.follower import Follower
+from tests.support import models
+from tests.support.loops import (
+    PLAIN,
+    Program,
+    assert_as_alone,
+    classifier,
+    cross_entropy,
+    in_both_loops,
+    table,
+    told,
+)
+from tests.support.tiny import Net
+from tests.training.test_lengths import texts
+
+at_both_rates = pytest.mark.parametrize("batch_size", [None, 8])
+
+
+def assert_trains(loop, loss_fn, *arguments, after=lambda: None, **options):
+    program = Program(loop, *arguments, lr=0.1, noise_multiplier=1.0, **options)
+    with told() as messages:
+        for _ in range(3):
+            program.train(loss_fn)
+            after()
+    assert not [message for message in messages if "samples in target" not in message]
+    assert len(program.sums) == 3 * len(program.loader) and program.engine.report(1e-5)["loss_checked"]
+
+
+@in_both_loops
+@at_both_rates
+def test_a_metric_before_backward(batch_size, loop):
+    auroc = torchmetrics.AUROC("multiclass", num_classes=3)
+
+    def loss(model, batch):
+        scores = model(batch["x"])
+        assert 0 <= auroc(scores.softmax(1), batch["y"]).item() <= 1
+        return F.cross_entropy(scores, batch["y"])
+
+    assert_trains(loop, loss, batch_size=batch_size)
+
+
+@in_both_loops
+@at_both_rates
+def test_an_averaged_teacher(batch_size, loop):
+    model = classifier()
+    teacher = AveragedModel(model)
+
+    def loss(model, batch):
+        with torch.no_grad():
+            wanted = teacher(batch["x"]).softmax(1)
+        return F.cross_entropy(model(batch["x"]), wanted)
+
+    assert_trains(
+        loop, loss, None, model, batch_size=batch_size, after=lambda: teacher.update_parameters(model)
+    )
+
+
+@in_both_loops
+@at_both_rates
+def test_diffusion(batch_size, loop):
+    kept, logged = (1 - torch.linspace(1e-4, 0.02, 100).double()).cumprod(0), []
+    model = Net(
+        lambda s, x, t: s.last((s.first(x) + s.times(t)).relu()),
+        first=nn.Linear(5, 8),
+        times=nn.Embedding(100, 8),
+        last=nn.Linear(8, 5),
+    ).double()
+
+    def loss(model, batch):
+        x = batch["x"]
+        t, noise = torch.randint(0, 100, (x.shape[0],)), torch.randn_like(x)
+        share = kept[t].view(-1, 1)
+        value = F.mse_loss(model(share.sqrt() * x + (1 - share).sqrt() * noise, t), noise)
+        logged.append(value.item())
+        return value
+
+    assert_trains(loop, loss, None, model, batch_size=batch_size)
+
+
+@in_both_loops
+def test_wav2vec2(loop):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolutions = {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    config = Wav2Vec2Config(vocab_size=8, ctc_loss_reduction="mean", **sizes, **convolutions, **positions)
+    records = [{"input_values": torch.randn(400), "labels": torch.randint(1, 8, [4])} for _ in range(8)]
+    assert_trains(loop, models.own_loss, records, Wav2Vec2ForCTC(config).train(), batch_size=4)
+
+
+@in_both_loops
+def test_a_collate_function_that_pads_and_shifts(loop):
+    def collate(items):
+        ids = pad_sequence(items, True)
+        return {"ids": ids[:, :-1], "next": ids[:, 1:]}
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["ids"]).logits.mT, batch["next"], ignore_index=0)
+
+    assert not assert_as_alone(loop, loss, texts(), models.llama(), collate=collate)
+
+
+@in_both_loops
+def test_a_count_for_the_log_that_equals_a_constant_of_the_loss(loop):
+    records, logged = [{"x": one["x"], "y": torch.tensor(row % 2)} for row, one in enumerate(table(34))], []
+
+    def loss(model, batch):
+        logged.append((batch["y"] == 1).sum().item() / len(batch["y"]))
+        return 0.5 * cross_entropy(model, batch)
+
+    assert not assert_as_alone(loop, loss, records, max_grad_norm=1.0) and 0.5 in logged
+
+
+def test_the_loaders_tensors_and_the_models_outputs_are_plain_ones():
+    program = Program(PLAIN)
+    for batch in program.loader:
+        x = batch["x"]
+        x.source = "kept"
+        start, twin, scores = nn.Parameter(x.mean(0)), copy.deepcopy(x), program.model(x)
+        assert type(start) is nn.Parameter and start.is_leaf and twin.source == "kept" and twin.equal(x)
+        assert type(x) is type(twin) is type(scores) is torch.Tensor
+        F.cross_entropy(scores, batch["y"]).backward()
+        program.optimizer.step()
+    assert len(program.sums) == 1
+
+
+@in_both_loops
+def test_a_frozen_teacher_is_not_followed_layer_by_layer_at_each_step(loop, monkeypatch):
+    teacher = nn.Sequential(*(nn.Linear(5, 5) for _ in range(100))).double().requires_grad_(False).eval()
+    operations, follow = [], Follower.__torch_dispatch__
+
+    def counted(self, func, *arguments, **named):
+        operations.append(func)
+        return follow(self, func, *arguments, **named)
+
+    def loss(model, batch):
+        return F.mse_loss(model(batch["x"]), teacher(batch["x"])[:, :3])
+
+    program = Program(loop).train(loss, 4)
+    monkeypatch.setattr(Follower, "__torch_dispatch__", counted)
+    program.train(loss)
+    assert 0 < len(operations) < 100
+
+
+@in_both_loops
+def test_torchs_mean_cross_entropy_over_padded_tokens_gives_no_warning(loop):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["ids"]).flatten(0, 1), batch["ids"].flatten(), ignore_index=0)
+
+    def collate(items):
+        return {"ids": pad_sequence(items, True)}
+
+    assert not assert_as_alone(loop, loss, texts(), nn.Embedding(40, 40).double(), collate=collate)

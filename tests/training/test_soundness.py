@@ -1,0 +1,548 @@
+"""Programs by which one record could move the sum by more than the bound, in both forms of the loop."""
+
+import copy
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Variable
+from torch.utils.data import Subset, default_collate
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
+
+from dpgrad import PrivacyError
+from tests.support import losses, models, reference
+from tests.support.loops import (
+    PLAIN,
+    UPDATES,
+    Program,
+    as_alone,
+    assert_as_alone,
+    classifier,
+    cross_entropy,
+    in_both_loops,
+    influence,
+    table,
+    told,
+)
+from tests.support.tiny import Net
+
+ROUNDING = 1e-6
+
+
+def by_record(model, batch):
+    return F.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+
+
+def assert_refused(loop, loss_fn=cross_entropy, *arguments, match=None, **options):
+    """At its first step, so nothing is released."""
+    program = Program(loop, *arguments, **options)
+    with told(), pytest.raises(PrivacyError, match=match):
+        program.train(loss_fn)
+    assert not program.sums and program.epsilon == 0
+
+
+# A loss that cannot be followed
+
+
+class TokenMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, mask):
+        ctx.weights = torch.from_numpy(mask.numpy() / mask.numpy().sum())
+        return (values * ctx.weights).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.weights, None
+
+
+def class_weights_through_numpy(out, b):
+    weights = 1 / np.bincount(b["label"].numpy(), minlength=losses.CLASSES).clip(1)
+    return (losses.by_record(out, b) * torch.from_numpy(weights)[b["label"]]).mean()
+
+
+HIDDEN = {
+    "a custom function": lambda out, b: TokenMean.apply(*losses.by_token(out, b)),
+    "class weights through NumPy": class_weights_through_numpy,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_hidden_coupling_is_refused_in_a_plain_loop_and_undone_in_updates(name):
+    records, loss = reference.loader_over(losses.batch_of(32)).dataset, losses.of_model(HIDDEN[name])
+    assert_refused(PLAIN, loss, records, losses.model_for(), match="optimizer.updates")
+    assert_as_alone(UPDATES, loss, records, losses.model_for(), max_grad_norm=2.0)
+
+
+@in_both_loops
+def test_a_compiled_mean_over_all_tokens_is_seen_for_what_it_is(loop):
+    records = reference.loader_over(losses.batch_of(32)).dataset
+    loss = losses.of_model(torch.compile(losses.token_mean, backend="aot_eager"))
+    assert_refused(loop, loss, records, losses.model_for(), match="couples the records")
+
+
+# Collate functions
+
+
+def changing(change):
+    def collate(items):
+        batch = default_collate(items)
+        return batch | change(batch["x"], batch["y"])
+
+    return collate
+
+
+def mixup(x, y):
+    share = torch.rand(()).item()
+    return {"x": share * x + (1 - share) * x[torch.randperm(len(x))]}
+
+
+def cropped(items):
+    lengths = [3 + int(item["y"] != 2) * 2 for item in items]
+    x = torch.stack([item["x"][: min(lengths)] for item in items])
+    return {"x": F.pad(x, (0, 5 - x.shape[1])), "y": default_collate(items)["y"]}
+
+
+def packed(items):
+    values = torch.cat([item["x"][: 3 + int(item["y"])] for item in items])
+    rows = F.pad(values, (0, -len(values) % 5)).view(-1, 5)
+    return {"x": rows, "y": torch.zeros(len(rows), dtype=torch.long)}
+
+
+MIXING = {
+    "by the maximum": changing(lambda x, y: {"x": x / x.abs().max()}),
+    "standardised": changing(lambda x, y: {"x": (x - x.mean(0)) / (x.std(0, correction=0) + 1)}),
+    "standardised in NumPy": changing(lambda x, y: {"x": torch.tensor(x.numpy() - x.numpy().mean(0))}),
+    "class weights": changing(lambda x, y: {"weight": 1 / y.bincount()[y].double()}),
+    "mixup": changing(mixup),
+    "cropped to the shortest": cropped,
+    "packed": packed,
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("name", MIXING)
+def test_a_collate_function_that_mixes_records_is_refused(name, loop):
+    def loss(model, batch):
+        return (by_record(model, batch) * batch.get("weight", 1)).mean()
+
+    assert_refused(loop, loss, collate=MIXING[name], match="collate_fn")
+
+
+@in_both_loops
+def test_hugging_faces_padding_and_masking_collators_work(loop):
+    tokenizer = AutoTokenizer.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M", pad_token="<|im_end|>", mask_token="<|im_start|>"
+    )
+    items = [{"input_ids": list(range(20, 20 + length))} for length in (9, 4, 16, 12)]
+    labelled = [item | {"labels": item["input_ids"]} for item in items]
+    for records, collate in [
+        (items, DataCollatorForLanguageModeling(tokenizer, mlm=False)),
+        (labelled, DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)),
+    ]:
+        assert not assert_as_alone(loop, models.own_loss, records, models.llama(), collate=collate)
+    masking = DataCollatorForLanguageModeling(tokenizer, True, mlm_probability=0.9, random_replace_prob=0)
+    with told() as messages:
+        program = Program(loop, items, models.llama(), collate=masking).train(models.own_loss, 3)
+    assert not messages and all(total.norm() > 0 for total in program.sums)
+
+
+# A value goes through Python
+
+
+def damped_if_large():
+    def loss(model, batch):
+        value = cross_entropy(model, batch)
+        return value * 1e-4 if value.item() > 1.2 else value
+
+    return loss
+
+
+def turned_by_a_tensor():
+    def loss(model, batch):
+        value = cross_entropy(model, batch)
+        if batch["x"].max() > 100:
+            value = -value
+        return value
+
+    return loss
+
+
+def up_to_the_longest():
+    def loss(model, batch):
+        longest = int((1 + batch["y"]).max())
+        return model(batch["x"])[:, :longest].square().mean(1).mean()
+
+    return loss
+
+
+def over_its_running_mean():
+    means = [1.0]
+
+    def loss(model, batch):
+        value = cross_entropy(model, batch)
+        means.append(0.5 * means[-1] + 0.5 * value.item() ** 4)
+        return value / means[-1]
+
+    return loss
+
+
+def centred_by_a_list():
+    return lambda m, b: cross_entropy(m, b | {"x": b["x"] - torch.tensor(b["x"].mean(0).tolist())})
+
+
+def damped_lines_later():
+    def loss(model, batch):
+        value = cross_entropy(model, batch)
+        damped, size = value * 1e-4, value.item()
+        is_large = size > 1.2
+        return damped if is_large else value
+
+    return loss
+
+
+THROUGH_PYTHON = [
+    damped_lines_later,
+    damped_if_large,
+    turned_by_a_tensor,
+    up_to_the_longest,
+    over_its_running_mean,
+    centred_by_a_list,
+]
+
+
+@in_both_loops
+@pytest.mark.parametrize("rows", [None, 8, 1])
+@pytest.mark.parametrize("make", THROUGH_PYTHON)
+def test_a_value_that_went_through_python_moves_no_other_record(make, rows, loop):
+    records = table()[::-1]
+    moved, refusal = influence(loop, make, records, removed=0, max_physical_batch_size=rows)
+    assert moved <= 1 + ROUNDING and (refusal or moved > 0)
+
+
+@pytest.mark.parametrize("make", THROUGH_PYTHON)
+def test_at_a_real_rate_no_step_with_a_finite_epsilon_has_gone_by_such_a_value(make):
+    """Only a run whose steps all had one loss of each record alone may keep its epsilon."""
+    records, loss, seen = table(), make(), []
+    program = Program(PLAIN, records, batch_size=8, noise_multiplier=1e-9)
+    with pytest.raises(PrivacyError):
+        program.train(lambda model, batch: seen.append(batch) or loss(model, batch), 20)
+    for batch, found in zip(seen, program.sums if program.epsilon < math.inf else [], strict=False):
+        undamped = cross_entropy if make in (damped_if_large, damped_lines_later) else make()
+        alone = as_alone(classifier(), undamped, reference.loader_over(batch).dataset)
+        torch.testing.assert_close(found, alone, atol=1e-8, rtol=0)
+
+
+# The trail
+
+
+class Meta(torch.Tensor):
+    """As MONAI's tensors, it passes itself and a note on."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Meta):
+            result.note = "kept"
+        return result
+
+
+WRAPPINGS = {
+    "torch.tensor": torch.tensor,
+    "Variable": Variable,
+    "data": lambda x: x.data,
+    "Parameter": nn.Parameter,
+    "a subclass": lambda x: x.as_subclass(Meta),
+    "a deep copy": copy.deepcopy,
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("name", WRAPPINGS)
+def test_wrapping_a_batch_again_hides_nothing(name, loop):
+    def loss(centre):
+        return lambda m, b: cross_entropy(m, b | {"x": WRAPPINGS[name](b["x"] - centre(b["x"]))})
+
+    assert_refused(loop, loss(lambda x: x.mean(0)), match="other records.*`mean`|`mean`.*other records")
+    assert_as_alone(loop, loss(lambda x: x.mean(1, keepdim=True)))
+
+
+@in_both_loops
+def test_records_of_a_tensor_subclass_are_followed_like_plain_ones(loop):
+    def weighted(model, batch):
+        return (by_record(model, batch) / batch["y"].bincount()[batch["y"]]).mean()
+
+    records = [{key: value.as_subclass(Meta) for key, value in one.items()} for one in table()]
+    assert_refused(loop, lambda m, b: cross_entropy(m, b | {"x": b["x"] / b["x"].std()}), records)
+    assert_refused(loop, weighted, records, match="couples the records")
+    torch.testing.assert_close(
+        Program(loop, records).train().sums, Program(loop).train().sums, check_dtype=False
+    )
+
+
+@in_both_loops
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("role", ["teacher", "features"])
+def test_a_helpers_batch_norm_is_refused_in_training_mode(role, compiled, loop):
+    helper = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 5)).double().requires_grad_(False)
+    run = torch.compile(helper, backend="aot_eager") if compiled else helper
+
+    def loss(model, batch):
+        if role == "features":
+            return cross_entropy(model, batch | {"x": run(batch["x"])})
+        with torch.no_grad():
+            wanted = run(batch["x"])[:, :3]
+        return F.mse_loss(model(batch["x"]), wanted)
+
+    helper.eval()
+    assert not assert_as_alone(loop, loss)
+    program = Program(loop).train(loss, 3)
+    helper.train()
+    with pytest.raises(PrivacyError, match="batch_norm"):
+        program.train(loss)
+    assert len(program.sums) == 3
+
+
+# The model changes
+
+SETTINGS = {"centre": False}
+
+
+def by_attribute():
+    model = Net(lambda s, x: s.body(x - x.mean(0) if s.centre else x), body=classifier(), centre=False)
+    return model, lambda: setattr(model, "centre", True)
+
+
+def by_a_global():
+    SETTINGS["centre"] = False
+    model = Net(lambda s, x: s.body(x - x.mean(0) if SETTINGS["centre"] else x), body=classifier())
+    return model, lambda: SETTINGS.update(centre=True)
+
+
+def by_a_buffer():
+    def forward(self, x):
+        scores = self.body(x)
+        return scores - scores.mean(0) if self.centre else scores
+
+    model = Net(forward, body=classifier())
+    model.register_buffer("centre", torch.tensor(False))
+    return model, lambda: model.centre.fill_(True)
+
+
+def by_a_hook():
+    model = classifier()
+    return model, lambda: model[1].register_forward_hook(lambda _, __, out: out - out.detach().mean(0))
+
+
+@in_both_loops
+@pytest.mark.parametrize("step", [5, 9])
+@pytest.mark.parametrize("make", [by_attribute, by_a_global, by_a_buffer, by_a_hook])
+def test_a_model_that_begins_to_mix_is_refused_at_that_step(make, step, loop):
+    model, switch = make()
+    program = Program(loop, model=model, noise_multiplier=1.0).train(epochs=step - 1)
+    switch()
+    with pytest.raises(PrivacyError, match="mix"):
+        program.train()
+    assert len(program.sums) == step - 1 and program.epsilon < math.inf
+
+
+@in_both_loops
+def test_mixing_that_only_a_later_check_finds_leaves_no_finite_epsilon(loop):
+    flags = np.zeros(1)
+    model = Net(lambda s, x: s.body(x - x.mean(0) if flags[0] else x), body=classifier())
+    program = Program(loop, model=model, noise_multiplier=1.0).train(epochs=4)
+    flags[0] = 1
+    with pytest.raises(PrivacyError, match="no finite epsilon"):
+        program.train(epochs=4)
+    assert program.epsilon == math.inf
+
+
+# Weights outside the model
+
+
+@in_both_loops
+def test_centres_that_learn_beside_the_model_are_refused(loop):
+    centres = nn.Parameter(torch.zeros(3, 3).double())
+    other, program = torch.optim.SGD([centres], 0.5), Program(loop)
+    with pytest.raises(PrivacyError, match="outside the private model"):
+        for _ in range(2):
+            program.train(lambda m, b: (m(b["x"]) - centres[b["y"]]).square().mean())
+            other.step()
+    assert not centres.any()
+
+
+# Random draws
+
+
+def with_dropout():
+    return nn.Sequential(*classifier()[:2], nn.Dropout(0.5), classifier()[2])
+
+
+RANDOM = {
+    "dropout": (with_dropout, cross_entropy),
+    "Python's chance": (
+        lambda: Net(lambda s, x: s.body(x + random.random()), body=classifier()),
+        cross_entropy,
+    ),
+    "noise in the loss": (
+        classifier,
+        lambda m, b: cross_entropy(m, b | {"x": b["x"] + torch.randn_like(b["x"])}),
+    ),
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("name", RANDOM)
+def test_random_draws_come_from_the_key_whatever_seed_the_program_set(name, loop):
+    def released(seed=None, program_seed=42):
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        program = Program(loop, model=RANDOM[name][0](), noise_generator=generator)
+        torch.manual_seed(program_seed), random.seed(program_seed)
+        return torch.stack(program.train(RANDOM[name][1], 2).sums)
+
+    first, second = released(), released()
+    assert not torch.allclose(first, second) and not torch.allclose(first[0], first[1])
+    assert torch.equal(released(7), released(7, program_seed=43))
+
+
+@in_both_loops
+def test_a_generator_that_was_never_seeded_gives_fresh_noise(loop):
+    first, second = (Program(loop, noise_multiplier=1.0, noise_generator=torch.Generator()) for _ in range(2))
+    assert not torch.allclose(first.train().sums[0], second.train().sums[0])
+
+
+# Skipped batches
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["before forward", "after forward"])
+def test_skipping_a_batch_is_refused_before_the_next_update(late):
+    program, skipped = Program(PLAIN, table(256), batch_size=8, noise_multiplier=1.0), None
+    with pytest.raises(PrivacyError, match="skipped"):
+        for number, batch in enumerate(program.loader):
+            loss = cross_entropy(program.model, batch) if late else None
+            if len(batch["x"]) > 8:
+                skipped = number if skipped is None else skipped
+                continue
+            (loss if late else cross_entropy(program.model, batch)).backward()
+            program.optimizer.step()
+            program.optimizer.zero_grad()
+    assert len(program.sums) == skipped
+
+
+@pytest.mark.parametrize("rows", [None, 3])
+def test_ctrl_c_and_beginning_the_loop_again_works(rows):
+    program, calls = Program(PLAIN, batch_size=8, max_physical_batch_size=rows), itertools.count()
+
+    def interrupted(model, batch):
+        loss = cross_entropy(model, batch)
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return loss
+
+    with told():
+        with pytest.raises(KeyboardInterrupt):
+            program.train(interrupted)
+        before = len(program.sums)
+        assert len(program.train(epochs=2).sums) >= before + 5
+
+
+# 16 bits
+
+
+def under_autocast(loss_fn):
+    return torch.autocast("cpu", torch.bfloat16)(loss_fn)
+
+
+@in_both_loops
+@pytest.mark.parametrize("rows", [80, 400])
+def test_a_models_summed_loss_is_read_as_a_sum_under_autocast(rows, loop):
+    def summing():
+        return Net(
+            lambda s, x, y: F.cross_entropy(s.body(x), y, reduction="sum"), body=classifier(torch.float32)
+        )
+
+    records, loss = table(rows, dtype=torch.float32), under_autocast(lambda m, b: m(b["x"], b["y"]))
+    expected = Program(loop, table(rows, dtype=torch.float32), classifier(torch.float32), max_grad_norm=3.0)
+    found = Program(loop, records, summing(), max_grad_norm=3.0, loss_reduction="sum").train(loss)
+    reference.assert_close({"sum": found.sums[0]}, {"sum": expected.train().sums[0]}, 0.03)
+    if loop == PLAIN:
+        assert_refused(loop, loss, records, summing(), match="sum")
+
+
+@in_both_loops
+@pytest.mark.parametrize("count", [1024, 1000])
+def test_the_number_of_rows_rounds_no_other_records_gradient(count, loop):
+    """The records are alike and unclipped, so an error in 1 / rows would add up over all of them."""
+    records = [{"x": torch.full([5], 0.3), "y": torch.tensor(0)} for _ in range(count)]
+    model = nn.Linear(5, 3)
+    bound = 1.05 * reference.norms_of(
+        reference.record_gradients(model, cross_entropy, default_collate(records[:1]))
+    )
+    options = {"max_physical_batch_size": 256, "max_grad_norm": bound.item(), "epochs": 1}
+    moved, refusal = influence(loop, lambda: under_autocast(cross_entropy), records, model, **options)
+    assert refusal is None and 0.9 < moved <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("likeness", [0.9, 0.99, 0.999])
+def test_a_record_whose_terms_cancel_stays_inside_the_bound(likeness, dtype):
+    first = torch.randn(64)
+    x = torch.stack([first, likeness * first + (1 - likeness) * torch.randn(64)]).to(dtype)
+    signs = torch.tensor([1.0, -1.0], dtype=dtype)[:, None] * torch.randn(64).to(dtype)
+    model = nn.Linear(64, 64, bias=False)
+    loss = torch.autocast("cpu", torch.bfloat16, dtype != torch.float32)(
+        lambda m, b: (m(b) * signs).sum((1, 2)).mean()
+    )
+    (total,) = Program(UPDATES, [x.float()], model, max_grad_norm=1e-3).train(loss).sums
+    assert 0 < total.norm() <= 1e-3 * (1 + ROUNDING)
+
+
+# One unit counts twice
+
+
+def test_a_subset_that_repeats_an_index_is_refused():
+    with pytest.raises(PrivacyError, match="repeat|more than once"):
+        Program(PLAIN, Subset(table(), [*range(32), *[31] * 9]))
+
+
+@in_both_loops
+@pytest.mark.parametrize("ids", [(7, "7"), (7.0, 7), ("Ann", "ann"), ("ann", " ann ")], ids=str)
+def test_two_spellings_of_an_id_are_one_user(ids, loop):
+    records = [table()[0] for _ in ids]
+    program = Program(loop, records, batch_size=1, user_ids=list(ids), max_records_per_user=2).train()
+    assert [total.norm().item() for total in program.sums] == [pytest.approx(0.01)]
+
+
+@in_both_loops
+def test_shuffling_the_records_after_their_ids_were_given_is_refused(loop):
+    records = table()
+    program = Program(
+        loop, records, batch_size=8, user_ids=[row // 4 for row in range(32)], max_records_per_user=4
+    )
+    random.Random(0).shuffle(records)
+    with pytest.raises(PrivacyError, match="order"):
+        program.train()
+    assert not program.sums
+
+
+# The loop's wishes
+
+
+@in_both_loops
+def test_a_hook_on_a_weights_gradient_is_refused(loop):
+    model = classifier()
+    model[0].weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0), 0))
+    assert_refused(loop, cross_entropy, None, model, match="hook")
+
+
+def test_a_scheduler_in_the_body_of_updates_steps_once_for_each_update():
+    program = Program(UPDATES, batch_size=4, max_physical_batch_size=1, lr=1.0)
+    scheduler, rates = torch.optim.lr_scheduler.LambdaLR(program.optimizer, lambda step: 1 - step / 8), []
+    for _ in program.optimizer.updates(cross_entropy):
+        rates.append(program.optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    assert rates == [1 - step / 8 for step in range(8)]
