@@ -293,7 +293,7 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def recover(units: Sequence[Any]) -> None:
-    """After an exception in a pass, make FSDP2's units ready for the next. torch 2.11 has no call for that."""
+    """After an exception in a pass, make FSDP2's units ready for the next. torch 2.11 has no such call."""
     for unit in units:
         state = unit._get_fsdp_state()
         if hasattr(unit, "reset_iter_state"):

@@ -34,9 +34,9 @@ _BANDED = (
     "can draw a given {unit}."
 )
 _LOSS = {
-    True: "Checked: in every step, the loss was shown to be a sum of per-record terms, or ran on one unit at a time.",
-    False: "Not checked: for some steps the caller vouched for the loss (trust_loss), or an older dpgrad could not "
-    "follow it. The guarantee holds only if it was a sum of per-record terms.",
+    True: "Checked: each step's loss was shown to be a sum of per-record terms, or ran unit by unit.",
+    False: "Not checked: for some steps the caller vouched for the loss (trust_loss), or an older dpgrad "
+    "could not follow it. The guarantee holds only if it was a sum of per-record terms.",
 }
 _OTHER_DATA = (
     "Anyone who was also in the earlier private training that other_data lists. That nobody was is the "

@@ -43,7 +43,7 @@ class Hosts:
     def extremes(
         self, values: Sequence[float], first_tag: int = 0, seconds: float | None = None
     ) -> list[tuple[float, float]]:
-        """Each value's lowest and highest over all ranks, in log2(ranks) exchanges. It waits `seconds` at most."""
+        """Each value's lowest and highest over all ranks, in log2(ranks) exchanges, within `seconds`."""
         limit = [] if seconds is None else [datetime.timedelta(seconds=seconds)]
         highest = np.array([values, [-value for value in values]], dtype=np.float64)
         theirs = np.empty_like(highest)

@@ -1,4 +1,4 @@
-"""What crosses between torch and Python: the records' values on their way out, and constants on their way in."""
+"""What crosses between torch and Python: the records' values going out, and constants coming in."""
 
 import functools
 import math
@@ -95,7 +95,7 @@ def changed_outside(scope: Scope) -> str | None:
 def uses_of(
     scope: Scope, func: Any, name: str, arguments: Any, made: list[Tensor], foreign: list[Tensor]
 ) -> list[Use]:
-    """What a call adds to the recipe of the tensors that it `made`. It took `foreign` ones, made unwatched."""
+    """What a call adds to the recipe of the tensors that it `made`. `foreign` ones were made unwatched."""
     args, kwargs = arguments
     caller = places.calling_frame() if func else places.users_frame()
     frame = places.users_frame(caller)
@@ -109,7 +109,8 @@ def uses_of(
         first, *others = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
         given[1] = others if type(first) is int else args[1]  # The traces say which record that picks.
     tensors = [value for value in _leaves(given, scope) if isinstance(value, Tensor)]
-    for number in {value for value in _leaves(given, scope) if isinstance(value, (int, float, np.number))}:
+    numbers: set[Any] = {v for v in _leaves(given, scope) if isinstance(v, (int, float, np.number))}
+    for number in numbers:
         if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
             continue
         literal = places.is_literal(number, caller) or number in _defaults(func)
@@ -201,7 +202,7 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
 def _is_own(scope: Scope, number: Any, made: list[Tensor]) -> bool:
     """Whether the call is about one record, and the number is one that left torch as that record's."""
     trace = trace_of(made[0]) if scope.own_values and made else None
-    records = own.rows_in(trace.owners) if trace and trace.is_clean else ()
+    records = list(own.rows_in(trace.owners)) if trace and trace.is_clean else []
     return len(records) == 1 and any(values[records[0]] == number for values in scope.own_values)
 
 

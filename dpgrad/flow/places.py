@@ -116,7 +116,7 @@ def is_literal(number: float, frame: FrameType) -> bool:
 
 
 def is_operand(number: float, frame: FrameType) -> bool:
-    """Whether it stands in the running expression. Small integers are shared, so they go by their position."""
+    """Whether it stands in the running expression. Small integers are shared, so they go by position."""
     if isinstance(number, float):
         return any(number is constant for constant in frame.f_code.co_consts)
     return _code(frame.f_code).operands.get(frame.f_lasti) is number

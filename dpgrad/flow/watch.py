@@ -170,7 +170,7 @@ def _settle() -> None:
 
 
 class _Tripwire(Tensor):
-    """What the records' tensors are while nothing watches. The first use of any makes them all plain again."""
+    """What the records' tensors are while nothing watches. The first use of any makes all plain again."""
 
     @classmethod
     @torch.compiler.disable
@@ -241,7 +241,7 @@ def current() -> Scope | None:
 
 @contextlib.contextmanager
 def _hooking_modules() -> Iterator[None]:
-    """torch would warn the user of this hook. Only its own filter goes again, as others may come meanwhile."""
+    """torch would warn the user of this hook. Only this filter goes again, as others may be added."""
     filters: Any = warnings.filters
     filters.insert(0, _OF_THE_HOOK)
     try:

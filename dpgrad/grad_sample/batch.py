@@ -50,7 +50,7 @@ class Batch:
         topology: Topology,
         indices: list[int],
         rows: int,
-        scale: int,
+        scale: float,
         real: slice | list[int] | None = None,
         grouping: Grouping | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class Batch:
         self.settled: dict[int, Tensor] = {}  # The final measures `[2, B]` of single parameters.
         self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.
         self.refusal: str | None = None
-        # On the losses whose gradients have come: the verdict, their recipe, and whether the records are in any.
+        # On the losses so far: the verdict, their recipe, and whether the records are in any.
         self.verdict, self.judged = Verdict(doubt="no gradient came through the model's outputs"), False
         self.uses: set[Use] = set()
         self.from_records = False

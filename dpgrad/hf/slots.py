@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 
 class Slots:
-    """Yields `per_step` slots for each of an epoch's `steps`. The last is true, and stands for the whole step."""
+    """Yields `per_step` slots for each of an epoch's `steps`. The last is true, and takes the step."""
 
     def __init__(self, loader: DataLoader[Any], per_step: int, steps: int) -> None:
         self.loader, self.dataset, self._per_step, self._steps = loader, loader.dataset, per_step, steps

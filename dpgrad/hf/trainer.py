@@ -281,7 +281,7 @@ class PrivateTrainer(ShardingTrainer):
         return [] if finished else [next(epoch_iterator) for _ in range(num_batches)], None
 
     def training_step(self, model: nn.Module, inputs: bool, num_items_in_batch: Any = None) -> Tensor:
-        """In a step's last slot, sum the clipped gradients of its whole batch. Returns its records' mean loss."""
+        """In a step's last slot, sum its whole batch's clipped gradients. Gives its records' mean loss."""
         if not inputs:
             return torch.zeros_like(self._last_loss)
         assert self._updates is not None
@@ -305,7 +305,7 @@ class PrivateTrainer(ShardingTrainer):
 
         self._updates.sum(Loss(compute, trial=self._unlogged, taken=taken, again=again))
         if records := sum(real for _, real in losses):  # After an empty draw, the log repeats the last loss.
-            self._last_loss = sum(loss * real for loss, real in losses) / records
+            self._last_loss = torch.stack([loss * real for loss, real in losses]).sum() / records
         return self._last_loss
 
     def _end_microbatch(self, *, counts: bool) -> None:

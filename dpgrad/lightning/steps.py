@@ -152,7 +152,7 @@ class Steps:
                 if self._trainer.world_size > 1:
                     stack.enter_context(replaced(self._trainer.strategy, "all_gather", refusals.gathering))
                 scope = watch.current()
-                read = scope and scope.left
+                read = None if scope is None else scope.left
                 output = self._model.training_step(batch, *arguments)
                 if scope is not None:
                     scope.doubt = self._model.doubt(batch, read) or scope.doubt

@@ -1,4 +1,4 @@
-"""Collates a microbatch so that each record's rows are what the collate function gives it alone, plus padding.
+"""Collates so that each record's rows are what the collate function gives it alone, plus padding.
 
 Each record is collated alone too, and found in the batch. Where the function draws at random, the record's
 own result takes the place of its rows. Workers run this.
@@ -26,7 +26,7 @@ _MIXING_SEEDS = 4
 
 @dataclass
 class Collated:
-    """The batch has so many `records`, padding included. Without a `layout`, its tensors have one row for each."""
+    """So many `records`, padding included. Without a `layout`, the tensors have one row for each."""
 
     batch: Any
     records: int

@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 
 class Fetcher:
-    """The data set of a plain loader, whose items are batches. A `worker_init_fn` gets the real one's attributes.
+    """A data set whose items are batches. A `worker_init_fn` gets the real one's attributes.
 
     Where `__getitems__` returns a whole batch, and not a list of records, it counts as a part of collating.
     """

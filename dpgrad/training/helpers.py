@@ -129,7 +129,7 @@ def _rows_in(tensors: list[Tensor]) -> _Rows | None:
             wide, moved = wides[0], np.moveaxis(trace.owners & 1, (dim, wides[0]), (0, 1))
             padded = moved.reshape(*moved.shape[:2], -1).all(2)
         found = found or _Rows(trace.scope, order.tolist(), {}, padded, trace.past)
-        known = padded if found.padded is None else found.padded
+        known: Any = padded if found.padded is None else found.padded
         if (found.scope, found.order) != (trace.scope, order.tolist()) or not (
             padded is None or np.array_equal(padded, known)
         ):

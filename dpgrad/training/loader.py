@@ -38,7 +38,7 @@ KEPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class Cut:
-    """How a draw is split: between the ranks, and into microbatches of at most `limit` rows, or of one unit `alone`."""
+    """A draw is split between the ranks, and into microbatches: of `limit` rows, or of one unit `alone`."""
 
     rank: int = 0
     ranks: int = 1
@@ -98,12 +98,11 @@ class _Workers:
     """An ordinary loader, which serves one pass at a time. Its batches come in the order of `notes`."""
 
     def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
-        options, cut = {name: getattr(loader, name) for name in KEPT_OPTIONS}, microbatches.cut
+        options: dict[str, Any] = {name: getattr(loader, name) for name in KEPT_OPTIONS}
+        options["collate_fn"], cut = as_it_is, microbatches.cut
         fetcher: Any = Fetcher(loader.dataset, loader.collate_fn, cut.limit if cut.pad else None)
         self._microbatches, self.source, self._requests = microbatches, loader.collate_fn, _Requests()
-        self._loader = data.DataLoader(
-            fetcher, None, sampler=self._requests, **options | {"collate_fn": as_it_is}
-        )
+        self._loader = data.DataLoader(fetcher, None, sampler=self._requests, **options)
 
     def epoch(self, again: Draw | None) -> Iterator[tuple[Collated, Microbatch]]:
         notes: deque[tuple[Draw, int, int, Share]] = deque()

@@ -15,7 +15,10 @@ from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.mechanism.sampling import Microbatch, Padding
 
 _SEVERAL_BATCHES = "The model's inputs come from several batches of the private loader. Pass one at a time."
-_OWN = "so one record's influence is not bounded. Transform each record by itself, with statistics from public data."
+_OWN = (
+    "so one record's influence is not bounded. Transform each record by itself, with statistics from public "
+    "data."
+)
 _MIXED = f"A row of the model's inputs was made from several records, as in mixup, {_OWN}"
 _PICKED = (
     "The batch's rows were picked again, so that some repeat and others are lost: a row repeats another in "
@@ -161,7 +164,10 @@ def _problem_in(trace: flow.Trace, scope: flow.Scope, rows: int) -> Mismatch | N
         f"so one record's influence is not bounded. {verdict.IN_COLLATE}" if cause.kind == "collate" else _OWN
     )
     what = "several records of this batch and another" if cause.kind == "batches" else "several records"
-    reason = f"A row of the model's inputs depends on other records, through {cause.pool or cause.place}. It was made from {what}, {remedy}"
+    reason = (
+        f"A row of the model's inputs depends on other records, through {cause.pool or cause.place}. It was "
+        f"made from {what}, {remedy}"
+    )
     return Mismatch(reason, other_size=rows != scope.rows)
 
 

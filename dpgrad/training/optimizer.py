@@ -104,7 +104,7 @@ class DPOptimizer(Optimizer):
         self._private_model: nn.Module = (
             _engine.model if _engine else tracker.topology.wrapper or tracker.root
         )
-        self._loader: PrivateLoader | None = earlier and earlier._loader  # The engine's.
+        self._loader: PrivateLoader | None = earlier._loader if earlier else None  # The engine's.
         self._updates: Updates | None = None
         if accelerated.is_optimizer(self.original_optimizer):  # `save_state` knows only that one.
             saved_state.carry_in(self.original_optimizer.optimizer, self._run)  # type: ignore[attr-defined]

@@ -241,9 +241,9 @@ class Placing:
         layout.paddings = tuple(self._paddings())
         for path, packed in self._packed.items():
             if path in self._found:
-                order = np.asarray(self._found[path][1])
+                rows = np.asarray(self._found[path][1])
                 layout.owners[path] = own.packed(
-                    order, packed.sorted_indices, packed.batch_sizes, packed.data.ndim
+                    rows, packed.sorted_indices, packed.batch_sizes, packed.data.ndim
                 )
                 layout.ragged.add(path)
             else:

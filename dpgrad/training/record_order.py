@@ -63,7 +63,11 @@ class RecordOrder:
 
 def _sampled(holder: Any, size: int, depth: int) -> Iterator[Any]:
     """Some entries of each list or array in the data set that has one for every record."""
-    if isinstance(holder, (list, Tensor, np.ndarray)) and getattr(holder, "ndim", 1) and len(holder) == size:
+    if (
+        isinstance(holder, (list, Tensor, np.ndarray))
+        and getattr(holder, "ndim", None) != 0
+        and len(holder) == size
+    ):
         plain = not isinstance(holder, Tensor) or not (
             holder.is_sparse or holder.is_sparse_csr or holder.is_meta
         )

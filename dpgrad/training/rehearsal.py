@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 
 class Rehearsal:
-    """Its records are among this rank's in the draw, and are fetched once. Every rank rehearses equally many."""
+    """Its records are among this rank's in the draw. Every rank rehearses equally many."""
 
     def __init__(
         self,

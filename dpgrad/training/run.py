@@ -504,7 +504,8 @@ class Run:
             raise
 
     def _end_watch(self) -> None:
-        scopes, self._open, self._given = (self._open and self._open.scope, self._given), None, None
+        scopes = None if self._open is None else self._open.scope, self._given
+        self._open = self._given = None
         for scope in scopes:
             if scope is not None and scope.program is self._program:
                 watch.end(scope)

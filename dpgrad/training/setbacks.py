@@ -25,7 +25,7 @@ class Cause(enum.IntEnum):
 
 
 class Setback(BaseException):
-    """No `except Exception` of the user's stops it. `rows` are those of a microbatch that ran out of memory."""
+    """No `except Exception` of the user's stops it. A microbatch of `rows` ran out of memory."""
 
     def __init__(self, cause: Cause, reason: str = "", rows: float = math.inf) -> None:
         self.cause, self.reason, self.rows = cause, reason, rows
@@ -43,7 +43,8 @@ class Setbacks:
     @contextlib.contextmanager
     def shared(self, rows: int | None) -> Iterator[None]:
         """A setback or a refusal in here is one on every rank. With `rows`, so is running out of memory."""
-        own, error = Setback(Cause.NONE), None
+        own = Setback(Cause.NONE)
+        error: BaseException | None = None
         try:
             yield
         except _Shared:

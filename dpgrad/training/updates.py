@@ -153,7 +153,7 @@ class Updates:
         before: list[Result] | None,
         recipes: list[tuple[Recipe, bool]],
     ) -> None:
-        """Before the release: the loss keeps no state, and took nothing from Python that a unit alone would not."""
+        """The loss keeps no state, and took nothing from Python that a unit alone would not."""
         run, earlier = self._run, [known.recipe] if known.recipe else []
         reads = any(left for _, left in recipes)
         pairs = zip(

@@ -41,7 +41,7 @@ def cross_entropy(model, batch):
 
 
 class Program:
-    """By default every record is in every batch, and there is no noise. `sums` has an entry for each update."""
+    """By default every record is in every batch, without noise. `sums` has an entry for each update."""
 
     def __init__(self, loop, records=None, model=None, *, collate=None, batch_size=None, lr=0.0, **options):
         records, model = table() if records is None else records, classifier() if model is None else model
@@ -102,7 +102,7 @@ def assert_as_alone(loop, loss_fn, records=None, model=None, *, collate=None, ep
 
 
 def influence(loop, make_loss, records=None, model=None, *, removed=-1, epochs=3, **options):
-    """The most, in bounds, that one record moves a sum that is released with a finite epsilon, and any refusal.
+    """The most, in bounds, that one record moves a sum with a finite epsilon, and any refusal.
 
     A run that is refused before its update has released nothing there.
     """

@@ -88,8 +88,8 @@ class PlanCache:
         """The plan, and what a trial without this batch's padding has shown, if one was due."""
         kind, lockstep = self._kind(arguments, indices), self.topology.in_lockstep
         plan = self._by_kind.get(kind)
-        if plan is not None and (changed := plan.with_other_settings()):
-            self._changes.update(changed)
+        if plan is not None and (layers := plan.with_other_settings()):
+            self._changes.update(layers)
             self.forget()
             plan = None
         # One row can neither show mixing nor hold padding, so it is tried only if it has to be.
