@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import Phase
 
+from dpgrad import PrivacyError
 from dpgrad.accounting import auditing, groups
 from dpgrad.distributed import Topology
 from dpgrad.flow import constants, mean_losses, verdict, weights
@@ -94,6 +95,18 @@ def case(test, *arguments, **named):
     return functools.partial(test, *arguments, **named)
 
 
+def with_one_guard(other, test):
+    """Where another guard would notice too, the test runs without that one."""
+
+    def run():
+        with planted(*other):
+            test()
+
+    return run
+
+
+attributes_unwatched = PlanCache._is_as_checked, "return known is not None", "return True"
+skips_unwatched = Passes.before_step, "raise _Skipped(self._skipped())", "pass"
 steps_have_fresh_noise = test_optimizer.test_pitfall_the_global_seed_repeats_the_noise
 sum_equals_the_loop = case(test_optimizer.test_each_style_equals_the_loop, "flat", "one_pass")
 rate_is_right = case(test_sampling.test_records_are_drawn_independently_at_the_rate, 0.25)
@@ -130,7 +143,9 @@ FAULTS = {
     ),
     "a batch skipped under bands": (
         *(BandedNoise.admit, "if draw.turn.tick !=", "if draw.turn.tick <"),
-        test_banded_noise.test_a_skipped_batch_is_refused_and_a_new_loop_goes_on,
+        with_one_guard(
+            skips_unwatched, test_banded_noise.test_a_skipped_batch_is_refused_and_a_new_loop_goes_on
+        ),
     ),
     "a scale changed under bands": (
         *(BandedNoise.admit, "(noise_multiplier, bound) != so_far.scale", "False"),
@@ -200,7 +215,11 @@ FAULTS = {
     ),
     "padding counted": (Run._new_batch, "indices, found.real, ", "indices, None, ", padding_is_left_out),
     "padding comes first": (
-        *(Collation.__call__, "[row % len(items) for", "[max(row - self._rows + len(items), 0) for"),
+        *(
+            Collation.__call__,
+            "[row % len(items) for",
+            "[max(row - (self._rows or len(items)) + len(items), 0) for",
+        ),
         padding_is_left_out,
     ),
     "an empty draw's filler counted": (
@@ -210,7 +229,7 @@ FAULTS = {
         empty_draws,
     ),
     "reordering not followed": (
-        *(matching.match, "tuple((codes >> 1).tolist())", "tuple(range(rows))"),
+        *(matching.match, "(codes >> 1).tolist()", "range(rows)"),
         case(
             test_rows.test_rows_are_followed_when_the_loop_reorders_them, lambda x: x[torch.randperm(6)], None
         ),
@@ -229,8 +248,8 @@ FAULTS = {
         case(test_optimizer.test_a_batch_is_not_stepped_on_twice, False, "one_pass"),
     ),
     "microbatch skipped": (ClippedSum.admit, "!= (self.added, self.parts)", "is ...", skipping_is_refused),
-    "large draws dropped": (
-        *(Passes.before_step, "unfinished.draw is not draw", "False"),
+    "a loop that never ends a draw goes on": (
+        *(Passes.begin, "self._restarts > 1", "False"),
         case(test_habits.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
     ),
     "spending forgotten": (
@@ -267,11 +286,17 @@ FAULTS = {
     ),
     "a changed setting is not noticed": (
         *(Plan.with_other_settings, "not setting.holds", "False"),
-        case(test_look_alikes.test_a_layer_whose_setting_changes_is_recognised_again, "on the layer"),
+        with_one_guard(
+            attributes_unwatched,
+            case(test_look_alikes.test_a_layer_whose_setting_changes_is_recognised_again, "on the layer"),
+        ),
     ),
     "changed forward not noticed": (
         *(Taps.restore, "return changed", "return False"),
-        test_replaced_forwards.test_a_new_forward_is_checked_like_the_first,
+        with_one_guard(
+            (PlanCache.after_forward, "if now.on_any_rank(is_new)", "if False"),
+            test_replaced_forwards.test_a_new_forward_is_checked_like_the_first,
+        ),
     ),
     "a coupling loss passes": (
         *(verdict.on, "trace.worst == COUPLED and", "False and"),
@@ -281,11 +306,11 @@ FAULTS = {
         ),
     ),
     "a value that left torch is forgotten": (
-        *(constants.note_value, "scope.leave(place, places.offsets(frame))", "return"),
+        *(constants.note_value, "caller, scope =", "return\n    caller, scope ="),
         case(
             test_soundness.test_a_value_that_went_through_python_moves_no_other_record,
-            test_soundness.over_its_running_mean,
-            1,
+            test_soundness.damped_if_large,
+            None,
             "plain",
         ),
     ),
@@ -304,9 +329,13 @@ FAULTS = {
     ),
     "a doubtful loss runs in whole microbatches": (
         *(updates._unless_alone, "and not alone", "and False"),
+        case(test_updates.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
+    ),
+    "a row's place may count": (
+        *(updates.Updates._confirm, "if by_place:", "if False:"),
         case(
-            test_soundness.test_hidden_coupling_is_refused_in_a_plain_loop_and_undone_in_updates,
-            "a custom function",
+            test_soundness.test_a_loss_that_goes_by_the_rows_places_runs_on_each_record_alone,
+            "every other row",
         ),
     ),
     "a loss may keep state": (
@@ -328,7 +357,7 @@ FAULTS = {
         ),
     ),
     "a changed attribute goes unseen": (
-        *(PlanCache._is_as_checked, "return known is not None", "return True"),
+        *attributes_unwatched,
         case(
             test_soundness.test_a_model_that_begins_to_mix_is_refused_at_that_step,
             test_soundness.by_attribute,
@@ -341,7 +370,7 @@ FAULTS = {
         case(test_soundness.test_mixing_that_only_a_later_check_finds_leaves_no_finite_epsilon, "plain"),
     ),
     "a batch may be skipped": (
-        *(Passes.before_step, "raise _Skipped(self._skipped())", "pass"),
+        *skips_unwatched,
         case(test_soundness.test_skipping_a_batch_is_refused_before_the_next_update, False),
     ),
     "a sum passes for a mean": (
@@ -392,18 +421,19 @@ FAULTS = {
         case(test_users.test_rows_keep_their_users_when_the_loop_reorders_them, "a permutation"),
     ),
     "a sorting collate function is trusted": (
-        *(Placing._place, "if found[0].holds(*found[1:])", "if True"),
-        case(
-            test_users.test_rows_keep_their_users_whatever_order_the_collate_function_gives_them,
-            *(test_users.by_length, {}),
+        *(
+            Placing.layout,
+            "own.along(order, leaf.whole.shape, leaf.dim)",
+            "own.along(sorted(order), leaf.whole.shape, leaf.dim)",
         ),
+        case(test_users.test_records_that_are_nearly_equal_are_told_apart, 0.0, 1.0),
     ),
     "records' steps count for users": (
         *(Ledger.require_unit, "!= by_users", "is ..."),
         test_users.test_one_engine_does_not_train_one_model_by_records_and_another_by_users,
     ),
     "rows go to records by their count": (
-        *(matching.match, "tuple((codes >> 1).tolist())", "tuple(sorted((codes >> 1).tolist()))"),
+        *(matching.match, "(codes >> 1).tolist()", "sorted((codes >> 1).tolist())"),
         case(test_several_rows.test_rows_are_followed_however_they_are_made, "cat", "mean"),
     ),
     "a mean over unequal rows passes": (
@@ -448,7 +478,10 @@ ON_RANKS = {
 
 
 def assert_caught(function, right, wrong, test):
-    with planted(function, right, wrong), pytest.raises((AssertionError, pytest.fail.Exception)):
+    with (
+        planted(function, right, wrong),
+        pytest.raises((AssertionError, pytest.fail.Exception, PrivacyError)),
+    ):
         test()
 
 
@@ -466,7 +499,7 @@ def test_the_careless_user_finds_a_fault(name):
     assert_caught(*FAULTS[name][:3], case(test_careless_user.play, phases=[Phase.generate]))
 
 
-@pytest.mark.parametrize("name", ["a doubtful loss runs in whole microbatches", "a coupling loss passes"])
+@pytest.mark.parametrize("name", ["a value that left torch is forgotten", "a mixing collate function passes"])
 def test_the_generated_programs_find_a_fault(name):
     assert_caught(*FAULTS[name][:3], case(test_generated_programs.try_any, phases=[Phase.generate]))
 

@@ -174,6 +174,8 @@ def along_dimensions(op: Operation) -> Trace | None:
     cells = _met(op, op.first.ndim)
     owners = dropped(own.folded(cells, dims, linear=False), dims, op.out.ndim)
     source = next(iter(op.traces.values()))
+    if whole and owners.min(initial=0) == COUPLED:  # The records' values decide its length.
+        return op.result(owners, ragged=True)
     if source.ragged and len(dims) == cells.ndim and source.worst != LOST:
         return op.result(own.everywhere(COUPLED, op.out.ndim), ragged=False)
     power = op["ord"] if op.name == "linalg_vector_norm" else op["p"] if op.name == "norm" else None

@@ -20,7 +20,6 @@ from dpgrad.flow.trace import Cause, Past, Trace, note_of, set_note, set_trace, 
 # The getters whose results hold the tensor's own values.
 VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 _PASSIVE = {"dim", "is_floating_point", "stride", "is_contiguous", "_set_grad_enabled", "__hash__"}
-_PRINTING = {"__repr__", "__format__"}
 
 
 def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -43,8 +42,10 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
             with torch_private.without_torch_function():
                 constants.note_size(trace, args[0], name, (*args[1:], *kwargs.values()))
         return result
-    if name in constants.VALUES or name in _PRINTING:
+    if name in constants.VALUES or name == "__repr__":
         return _leaving(func, name, args, kwargs)
+    if name == "one_hot" and args and [*args, *kwargs.values(), -1][1] < 0 and (trace := trace_of(args[0])):
+        trace.scope.doubt = f"{places.here(name)} takes its width from the batch, unless it gets num_classes"
     if name == "register_hook":
         return func(args[0], _watched(*args[1:], *kwargs.values(), trace=trace_of(args[0])))
     if name == "__deepcopy__":
@@ -78,7 +79,7 @@ def _leaving(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     with torch_private.without_dispatch_modes():
         result = func(*args, **kwargs)
         with torch_private.without_torch_function():
-            for trace, tensor in traced if name not in _PRINTING else ():
+            for trace, tensor in traced if name != "__repr__" else ():
                 constants.note_value(trace, tensor, name, result)
     return result
 

@@ -19,8 +19,17 @@ from dpgrad.flow.trace import Past, Trace, note_of, trace_of
 
 SIZES = {"shape", "size", "__len__", "numel", "nelement"}
 _SHARING = {"numpy", "__array__", "__dlpack__"}
-VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__"}
-VALUES |= {"equal", "allclose", "is_nonzero", "untyped_storage", "storage", "__reduce_ex__", *_SHARING}
+VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__format__"}
+VALUES |= {
+    "__contains__",
+    "equal",
+    "allclose",
+    "is_nonzero",
+    "untyped_storage",
+    "storage",
+    "__reduce_ex__",
+    *_SHARING,
+}
 # These take Python's data whole, which then shows as a tensor.
 _MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 TAKE_DATA = {*_MAKERS, "__getitem__", "__setitem__"}
@@ -31,7 +40,7 @@ _COUNTERS = {"__getitem__", "__setitem__", "arange", "narrow", "full", "new_full
 _FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
 # They ask about values in order to raise, or for a metric.
 _VALIDATORS = ("torch.", "torchmetrics.")
-_MOST_HASHED = 4096
+_IGNORED_LABEL, _MOST_HASHED = -100, 4096
 
 
 def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
@@ -39,7 +48,8 @@ def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
     scope, place, codes = trace.scope, places.here(name), trace.owners
     scope.size_reads.add(place[1:])
     counted: dict[int, str] = {}
-    if trace.ragged or (trace.is_clean and len(set(own.shares(codes)) - {0}) > 1):
+    is_count = trace.ragged or (trace.is_clean and len(set(own.shares(codes)) - {0}) > 1)
+    if is_count:
         varying = [dim for dim, size in enumerate(codes.shape) if size > 1][:1]
         counted = dict.fromkeys(
             varying or range(codes.ndim), "a count over the whole batch, which couples the records"
@@ -59,6 +69,13 @@ def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
         elif size > 1:
             scope.counts[size] = f"{place} read {what}"
             scope.program.left = scope.program.left or place
+    frame, is_counted = places.calling_frame(), any(what for _, what in found)
+    if frame is places.users_frame(frame) and not places.is_framework(frame):
+        if is_count and is_counted:
+            scope.leave(place, places.offsets(frame))
+        goes_by_rows = scope.microbatch is not None and any(size == scope.rows for size, _ in found)
+        if places.decides(frame) and (is_counted or goes_by_rows):
+            scope.branch, scope.program.left = scope.branch or place, scope.program.left or place
 
 
 def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
@@ -77,7 +94,7 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
     if trace.cause is not None and trace.cause.is_foreign:
         scope.from_others = scope.from_others or place
     if name in _SHARING:
-        scope.shared.append((tensor, tensor.detach().clone(), place))
+        scope.shared.append((tensor, tensor.detach().clone(), torch_private.version(tensor), place))
     elif name == "tolist" and trace.is_clean and tensor.shape == (scope.rows,):
         by_row = np.broadcast_to(trace.owners >> 1, scope.rows).tolist()
         if sorted(by_row) == list(range(scope.rows)):
@@ -86,8 +103,8 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
 
 def changed_outside(scope: Scope) -> str | None:
     """NumPy writes to a tensor's memory unseen. What torch wrote there has been followed."""
-    for tensor, before, place in scope.shared:
-        if not torch_private.version(tensor) and not tensor.detach().isclose(before, 0, 0, True).all():
+    for tensor, before, version, place in scope.shared:
+        if torch_private.version(tensor) == version and not tensor.detach().isclose(before, 0, 0, True).all():
             return f"the array from {place} was changed, and shares the batch's memory"
     return None
 
@@ -113,7 +130,7 @@ def uses_of(
     for number in numbers:
         if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
             continue
-        literal = places.is_literal(number, caller) or number in _defaults(func)
+        literal = places.is_literal(number, caller) or number in (*_defaults(func), _IGNORED_LABEL)
         is_size = _is_size(scope, number, name, tensors) or _is_own(scope, number, made)
         suspect = "" if is_size or literal else _count_in(scope, number)
         if left and not (is_size or suspect or literal or places.is_constant(number, frame)):
@@ -196,7 +213,7 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
     if name in _COUNTERS:
         sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
         return not sizes.isdisjoint(abs(number) + step for step in (-1, 0, 1))
-    return number in scope.sizes or (number in sizes and number not in scope.counts)
+    return number in scope.sizes or (number in sizes and number not in scope.counts and not scope.left)
 
 
 def _is_own(scope: Scope, number: Any, made: list[Tensor]) -> bool:

@@ -73,6 +73,10 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def lines_of_callers() -> tuple[tuple[str, int], ...]:
+    return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in stack(sys._getframe(1)))
+
+
 def here(operation: str) -> Place:
     frame = users_frame()
     return Place(operation.strip("_"), frame.f_code.co_filename, frame.f_lineno)

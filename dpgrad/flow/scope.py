@@ -72,6 +72,7 @@ class Scope:
     microbatch: Any = None  # The loader's, if one made it.
     memory: Memory | None = None
     owned: bool = False  # Whether the library runs the loss, and so knows where that ends.
+    origin: Any = None  # Where in the user's code its pass over the loader began.
     done: bool = False  # Whether a step has taken it, or will not.
     number: int = field(default_factory=lambda: next(_numbers))  # Where two meet, the later one counts.
 
@@ -85,7 +86,7 @@ class Scope:
     counts: dict[int, str] = field(default_factory=dict)  # The others, each with what it counts.
     longest: set[int] = field(default_factory=set)  # Of such listed tensors as differ in size.
     own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
-    shared: list[tuple[Tensor, Tensor, Place]] = field(default_factory=list)  # With NumPy, and as they were.
+    shared: list[tuple[Tensor, Tensor, int, Place]] = field(default_factory=list)  # With NumPy, as they were.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
 
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.

@@ -268,8 +268,11 @@ def _before_module(module: nn.Module, args: Any) -> None:
     with paused():
         finish = scope.program.shortcut(scope, module, arguments)
     if finish is not None:
+        depth = _watch.pauses + 1
 
         def after(_: nn.Module, __: Any, output: Any) -> None:
+            if _watch.pauses > depth:  # The checks call the model again, from inside this call.
+                return
             handle.remove()
             try:
                 finish(output)

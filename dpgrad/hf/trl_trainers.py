@@ -12,7 +12,6 @@ from typing import Any
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from trl import DPOTrainer, SFTTrainer
-from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
 from dpgrad import declare_rows
 from dpgrad.engine import ledger_of
@@ -168,9 +167,8 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
 
 
 def _pairs(collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
-    """DPO's loss joins row i with row n + i. Only TRL's collators are known to keep the items' order."""
-    in_order = type(collate) in (DataCollatorForPreference, DataCollatorForVisionPreference)
-    declare_rows(items if in_order else [object() for _ in items], 2 * list(range(len(items))))
+    """DPO's loss joins row i with row n + i."""
+    declare_rows(items, 2 * list(range(len(items))))
     return collate(items)
 
 

@@ -16,6 +16,7 @@ from dpgrad import trees
 from dpgrad.distributed import Topology
 from dpgrad.errors import PrivacyError, require_count
 from dpgrad.flow import Scope, watch
+from dpgrad.flow.places import lines_of_callers
 from dpgrad.mechanism.sampling import Draw, Microbatch, Population
 from dpgrad.mechanism.shares import Share, shares, single_units
 from dpgrad.training import accelerated, tracing
@@ -194,9 +195,9 @@ def collated(
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 
 
-def single_records(loader: PrivateLoader, draw: Draw) -> Iterator[Collated]:
+def single_records(loader: PrivateLoader, draw: Draw, copies: int | None = None) -> Iterator[Collated]:
     """Some of this rank's records in the draw, each alone and without end. They lie far apart in it."""
-    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, None)
+    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, copies)
     own = [
         r
         for share in shares(draw, microbatches.cut.rank, microbatches.cut.ranks, None)
@@ -225,6 +226,7 @@ def handed_out(
     supply, count = loader._microbatches.supply, 0
     own, again = supply.passes.begin()
     batches = collated(loader, again)
+    origin = lines_of_callers()
     try:
         while True:
             watch.resume(wholly=True)
@@ -240,6 +242,7 @@ def handed_out(
                 scope = Scope(
                     microbatch.rows, loader._microbatches.cut.ranks, supply.program, microbatch, owned=owned
                 )
+                scope.origin = origin
                 tracing.trace(made, scope)
                 supply.passes.hand_out(own, scope)
                 watch.begin(scope, None if owned else own)

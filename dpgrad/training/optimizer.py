@@ -173,8 +173,9 @@ class DPOptimizer(Optimizer):
 
         `loss_fn(model, batch)` gets the batch on the model's device, and returns the mean of its records'
         losses (or their sum, with `loss_reduction="sum"`). A unit's gradient is that of `loss_fn` on the unit
-        alone. Whole microbatches run while that is shown to give the same, and otherwise one unit at a time.
-        A loss that couples units, or keeps state between calls, raises `PrivacyError`.
+        alone, except that torch's class weights stay out of the divisor. Whole microbatches run while that is
+        shown to give the same, and otherwise one unit at a time. A loss that couples units, or keeps state
+        between calls, raises `PrivacyError`.
 
         `loss_fn` may also be called for checks. In the loop's body, `p.grad` holds the noised gradient.
         """

@@ -1,7 +1,7 @@
 """The loop's passes over the loader. Each logical batch that one yields must be stepped on, in its turn.
 
 The accountant assumes that the records have no say in which steps are taken. So a skipped batch is refused,
-and one that is left half done begins the next pass again.
+and one that is left without its update begins the next pass again.
 """
 
 import threading
@@ -35,7 +35,7 @@ SKIPPED = (
 BOUND = "clipping bound"
 # By Chernoff's bound, an honest loop passes this at a step with a probability below 2 exp(-26), or 1e-11.
 _SURPRISE = 26
-_MOST_WAITING, _MOST_PASSES = 4096, 64
+_MOST_WAITING, _MOST_PASSES, _MOST_REPEATS = 4096, 64, 100
 
 
 @dataclass(eq=False)
@@ -62,6 +62,7 @@ class Passes:
         self._has_gradients = False  # Whether backward has, too.
         self._unfinished: Microbatch | None = None  # The last that was stepped on, unless it ended its draw.
         self._restarts = 0
+        self._repeats = 0  # Passes that have begun with the same draw.
         self._drawn = self._chances = 0  # Units in the draws that were stepped on, and in their populations.
         self._settings: tuple[Draw, dict[str, Any]] | None = None  # At the last step.
         self._bound_moved = False  # Whether it did between the last two microbatches of one draw.
@@ -82,6 +83,10 @@ class Passes:
         if unfinished is not None and self._restarts > 1:
             self._restarts = 0
             raise PrivacyError(_UNFINISHED.format(unfinished.part + 1, unfinished.parts))
+        self._repeats += 1
+        if self._repeats > _MOST_REPEATS:
+            self._repeats = 0
+            raise PrivacyError(SKIPPED)
         return new, self._begun[0]
 
     def repeat(self, draw: Draw) -> None:
@@ -116,6 +121,9 @@ class Passes:
             own.waiting.clear()
         if own.finished or last is None:
             return
+        is_free = self._begun is None or self._begun[0].state is not Draw.State.FRESH
+        if is_free and self._owed(own) and not any(other.live for other in self._recent):
+            self._begun = own.draws[0], own  # Or leaving the loop and beginning it again would skip it.
         if self._unfinished is not None and self._all.get(self._unfinished) is own:
             self._restarts += after_its_length
             self.warn_of_unfinished()
@@ -178,9 +186,10 @@ class Passes:
 
     def after_step(self, microbatch: Microbatch) -> None:
         self._unfinished = None if microbatch.last else microbatch
+        self._repeats = 0
 
     def released(self) -> None:
-        self._begun, self._unfinished, self._restarts = None, None, 0
+        self._begun, self._unfinished, self._restarts, self._repeats = None, None, 0, 0
 
     def excuse(self, error: BaseException | None = None) -> None:
         """The user knows that the current draw is lost: it was refused, or a checkpoint took its place."""

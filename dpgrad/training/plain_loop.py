@@ -7,9 +7,9 @@ from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism.ledger import Ledger
 
 _REMEDY = (
-    "Give the loss to `for update in optimizer.updates(loss_fn)`, which is sound for any loss. Or, if you "
-    "vouch that each record's gradient depends on that record alone, pass trust_loss=True, which the report "
-    "will state."
+    "Give the loss to `for update in optimizer.updates(loss_fn)`, which can run one record at a time. Or, if "
+    "you vouch that each record's gradient depends on that record alone, pass trust_loss=True, which the "
+    "report will state."
 )
 _TENSORS = (
     f"A loss that goes by it couples the records. Keep it a tensor for each record, as in {WITHIN_RECORDS}"
@@ -23,6 +23,7 @@ class PlainLoop:
     def __init__(self, ledger: Ledger, *, trusted: bool) -> None:
         self._ledger, self.trusted = ledger, trusted
         self._last: Recipe | None = None
+        self._origin: object = None  # Of that recipe's loop. Another loop may have another loss.
 
     def judge(self, batch: Batch, name: str) -> None:
         verdict, scope = batch.verdict, batch.scope
@@ -32,6 +33,8 @@ class PlainLoop:
             raise PrivacyError(f"{refusal} {VOID}" if voided else refusal)
         if self.trusted or not batch.rows:
             return
+        if scope.origin != self._origin:
+            self._last, self._origin = None, scope.origin
         doubt, earlier = doubt_in(batch), False
         if doubt is None and scope.program.left is not None:
             doubt, earlier = self._after_leaving(batch, recipe)
@@ -51,7 +54,7 @@ class PlainLoop:
             left = changed.suspect or f"a value of the records left torch in {scope.program.left}"
             return (
                 f"{left}, and {_what(changed)} is not as it was for the last batch"
-                + f". {_TENSORS}" * bool(changed.suspect),
+                + (f". {_TENSORS}" if changed.suspect else ". If it is random, draw it with torch"),
                 gone,
             )
         # With all records in every batch, it would be the same whatever it came from.

@@ -389,6 +389,8 @@ class Run:
         by_layer, batch.receiver = batch.receiver, None
         if isinstance(found := self._matches.get(batch), Mismatch):
             batch.refusal = found.reason
+        elif found is not None and found.microbatch.draw.state is Draw.State.RELEASED:
+            batch.refusal = matching.FOREIGN
         if batch.scope.microbatch is not None or self.supply is None:
             watch.end(batch.scope)
         self.tracker.refuse_faults(batch)

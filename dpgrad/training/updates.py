@@ -144,7 +144,7 @@ class Updates:
         if not run.setbacks.is_local:
             run.add()
         loss.taken(value.detach(), microbatch)
-        return recipe, scope.left is not None or recipe.suspect is not None
+        return recipe, bool(scope.left or scope.counts or recipe.suspect)
 
     def _confirm(
         self,
@@ -171,6 +171,7 @@ class Updates:
         before = before or rehearsal.of(2)
         thorough = suspect and (changed or (known.steps + 1).bit_count() == 1)
         after = rehearsal.of(_MOST_WITNESSES if thorough else len(before))
+        by_place = not known.alone and (known.steps + 1).bit_count() == 1 and rehearsal.goes_by_place()
         with run.setbacks.shared(None):
             if any(first.differs_from(second) for first, second in zip(before, after, strict=False)):
                 voided = known.steps > 0 and known.reads and run.void()
@@ -178,15 +179,19 @@ class Updates:
                     "loss_fn keeps state between calls: it gave two results for one record under the same "
                     "random draws. So one record could change the others' gradients. Let it depend on the "
                     "model and the batch alone, as in `loss = losses.mean() / 2.0`, and change its constants "
-                    "between updates, by `update.step`." + f" {plain_loop.VOID}" * voided
+                    "between updates, by `update.step`. Draw with torch's global generator."
+                    + f" {plain_loop.VOID}"
+                    * voided
                 )
+            if by_place:
+                raise Setback(Cause.DOUBT, "it goes by the number of rows, or by their places in the batch")
             for recipe in (recipe for recipe, left in recipes if left and not known.alone):
                 for result in after:
-                    if result.recipe is None:
+                    if result.recipe is None and recipe.suspect:
                         raise Setback(
                             Cause.DOUBT, "it reads a value of the batch, and fails on a record alone"
                         )
-                    if use := recipe.difference(result.recipe):
+                    if use := result.recipe and recipe.difference(result.recipe):
                         raise Setback(
                             Cause.DOUBT,
                             f"it reads a value of the batch, and {use.site} is not as for a record alone",
@@ -265,7 +270,7 @@ def _through_python(scope: Scope, recipe: Recipe) -> str | None:
     """A branch, a count or a tensor may be the same for a few records alone, and yet differ for another."""
     if scope.branch is not None:
         return f"it may branch on a value of the batch, from {scope.branch}"
-    doubtful = (use for use in recipe.uses if not (type(use.value) is float and use.value % 1))
+    doubtful = (use for use in recipe.uses if scope.left and not (type(use.value) is float and use.value % 1))
     use = Recipe(0, frozenset(doubtful)).suspect
     return use and f"{use.suspect}, and {use.site} may depend on it"
 

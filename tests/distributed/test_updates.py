@@ -1,5 +1,6 @@
 """`optimizer.updates` in every layout. What happens to one rank happens to all."""
 
+import itertools
 import warnings
 
 import pytest
@@ -69,14 +70,14 @@ def check_one_ranks_trouble(parallelise):
 
 
 def check_inputs_that_fsdp_casts():
-    for loop in (PLAIN, UPDATES):
+    """Only NaN shows mixing behind a zero."""
+    for loop, (dtype, share) in itertools.product(
+        (PLAIN, UPDATES), ((torch.float64, 0), (torch.bfloat16, 1))
+    ):
         model = Net(
-            lambda s, x: s.body(x + s.gate(x.mean(0))),
-            body=loops.classifier(torch.float32),
-            gate=torch.nn.Linear(5, 5),
+            lambda s, x: s.body(x + s.share * x.mean(0)), body=loops.classifier(torch.float32), share=share
         )
-        torch.nn.init.zeros_(model.gate.requires_grad_(False).weight)
-        fully_shard(model, mesh=layouts.everyone(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(model, mesh=layouts.everyone(), mp_policy=MixedPrecisionPolicy(dtype))
         with pytest.raises(PrivacyError, match="mix"):
             Program(loop, loops.table(8, dtype=torch.float32), model).train()
 

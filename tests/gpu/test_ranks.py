@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 import dpgrad
 from dpgrad import kernels
 from dpgrad.mechanism.noise.philox import NOISE
-from tests.gpu.test_steps import exactly_representable, linear_loss
+from tests.gpu.test_steps import exactly_representable, linear_loss, without_allowance
 from tests.support import reference
 from tests.support.interpreter import gpu_path
 from tests.support.ranks import ROOT, run_on_ranks
@@ -59,7 +59,9 @@ def shards_equal_the_loop():
         model, batch = exactly_representable(4, count)
         options = {"loss_reduction": "sum", "max_physical_batch_size": 2 if count == 40 else 1}
         with gpu_path():
-            reference.assert_exact(model, linear_loss, batch, 2e-5, parallelise=sharded, **options)
+            without_allowance(reference.assert_exact)(
+                model, linear_loss, batch, 2e-5, parallelise=sharded, **options
+            )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="two FSDP2 ranks cannot share one GPU")
@@ -89,7 +91,7 @@ def test_shard_builds_the_mesh_for_the_backend_that_torch_chose(config, expected
 
 RECIPE = """
 import sys, torch, dpgrad
-from tests.gpu.test_steps import exactly_representable, linear_loss
+from tests.gpu.test_steps import exactly_representable, linear_loss, without_allowance
 from tests.support import reference
 
 torch.distributed.init_process_group(init_method=sys.argv[1], rank=0, world_size=1)

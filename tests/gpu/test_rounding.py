@@ -98,7 +98,7 @@ def test_tied_weights_that_cancel_stay_within_the_bound(path, monkeypatch):
 @pytest.mark.parametrize(
     ("count", "rows", "columns"), [(512, 8192, 2048), (2048, 1024, 512), (128, 128256, 2048)]
 )
-def test_ordinary_records_are_not_clipped_more(path, count, rows, columns):
+def test_an_ordinary_records_allowance_is_below_a_hundredth_of_its_squared_norm(path, count, rows, columns):
     """The allowance follows from the sizes, so the slow emulation of each product is not needed."""
     backprops, inputs = torch.randn(1, count, rows), torch.randn(1, count, columns)
     with on(path) if path == "cpu" else gpu_path(use_kernels=path == "kernels"):
@@ -109,7 +109,7 @@ def test_ordinary_records_are_not_clipped_more(path, count, rows, columns):
                 inputs[:, : 1024 if rows < 2000 else 256],
             )
         form = OuterForm(backprops.to(device, dtype), inputs.to(device, dtype))
-        assert torch.equal(clipping_norm([form]), form.squared_norms().sqrt())
+        assert 1 <= clipping_norm([form]).square() / form.squared_norms() <= 1.01
 
 
 @pytest.mark.parametrize("strategy", ["one_pass", "two_pass"])

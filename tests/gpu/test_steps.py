@@ -1,17 +1,22 @@
 """Whole steps on the GPU's two paths."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.mechanism import clipping
 from dpgrad.training import two_pass
 from tests.support import models, reference, units
 from tests.support.interpreter import DEVICE, gpu_path
 from tests.support.tiny import Net, sequences, squares
 
 STRATEGIES = ["one_pass", "two_pass"]
+# The loop clips by the true norms. test_rounding.py has the allowance that is added to them.
+without_allowance = mock.patch.object(clipping, "ROUNDING", 0)
 
 
 def exactly_representable(records, count):
@@ -44,6 +49,7 @@ def linear_loss(model, batch):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("count", "limit"), [(40, None), (40, 3), (130, None), (130, 1)])
+@without_allowance
 def test_a_step_equals_the_loop(device, strategy, count, limit):
     model, batch = exactly_representable(4, count)
     options = {"loss_reduction": "sum", "max_physical_batch_size": limit, "pad_batches": limit == 3}
@@ -54,6 +60,7 @@ def test_a_step_equals_the_loop(device, strategy, count, limit):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("ids", [[0, 1, 0, 1], [0, 1, 2, 1, 0, 1]], ids=["equal", "unequal"])
+@without_allowance
 def test_a_step_on_users_equals_the_loop(device, strategy, ids):
     model, batch = exactly_representable(len(ids), 20)
     options = {"loss_reduction": "sum", "strategy": strategy, "parallelise": lambda m: m.to(device)}
@@ -61,6 +68,7 @@ def test_a_step_on_users_equals_the_loop(device, strategy, ids):
 
 
 @pytest.mark.parametrize("count", [40, 130])
+@without_allowance
 def test_a_record_with_nan_adds_nothing(device, count):
     model, batch = exactly_representable(3, count)
     expected = reference.record_gradients(model, linear_loss, {name: v[[0, 2]] for name, v in batch.items()})

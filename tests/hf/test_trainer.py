@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import TrainerCallback, TrainingArguments
 
 from dpgrad import PrivacyError, flow
+from dpgrad.flow import watch
+from dpgrad.grad_sample.tracker import first_tracker
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
 from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks
@@ -49,9 +51,11 @@ class Steps(TrainerCallback):
         compute_loss = trainer.compute_loss
 
         def watched(model, inputs, **options):
-            real = flow.trace_of(inputs["input_ids"]).scope.microbatch.real
-            rows = [BATCH["input_ids"].tolist().index(ids) for ids in inputs["input_ids"].tolist()]
-            self.microbatches[-1].append(rows[:real])
+            if not first_tracker(model.parameters()).in_trial:
+                with watch.paused():
+                    real = flow.trace_of(inputs["input_ids"]).scope.microbatch.real
+                    rows = [BATCH["input_ids"].tolist().index(ids) for ids in inputs["input_ids"].tolist()]
+                self.microbatches[-1].append(rows[:real])
             return compute_loss(model, inputs, **options)
 
         trainer.compute_loss = watched

@@ -154,6 +154,7 @@ def test_users_are_units(tmp_path, kind):
     assert_exact(kind, tmp_path, models.llama(), gradients=gradients, privacy=privacy, given=given, **sizes)
 
 
+@pytest.mark.filterwarnings("ignore:The loss now runs on one unit")
 def test_a_collator_of_pairs_may_sort_them_also_where_there_are_users(tmp_path):
     def collate(items):
         return DataCollatorForPreference(0)(sorted(items, key=lambda item: -len(item["chosen_ids"])))

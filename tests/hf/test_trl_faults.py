@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpgrad.hf import trl_refusals, trl_trainers
+from dpgrad.hf import trl_refusals
 from dpgrad.hf.figures import Figures
 from dpgrad.hf.scoring import Scores
 from tests.hf import test_trl
@@ -19,10 +19,6 @@ FAULTS = {
             "self.label_mask.sum(1).float().mean()",
         ),
         lambda folder: long_record(folder, "sft"),
-    ),
-    "a collator's order is trusted": (
-        *(trl_trainers._pairs, "items if in_order", "items if True"),
-        test_trl.test_a_collator_of_pairs_may_sort_them_unless_there_are_users,
     ),
     "metrics are stored": (
         *(Figures.note, "set(names) - _STORABLE", "set()"),

@@ -161,7 +161,7 @@ MICROBATCHES = st.sampled_from([None, None, 1, 2, 5])
 
 
 def try_any(**limits):
-    @settings(max_examples=120, **limits)
+    @settings(max_examples=120, report_multiple_bugs=False, **limits)
     @given(
         programs(st.sampled_from([1, 1, 1, 2, 0])),
         DATA,

@@ -100,10 +100,12 @@ def test_gradients_that_are_thrown_away_are_refused(strategy, batch_size):
 
 @pytest.mark.parametrize("large", [True, False])
 def test_choosing_draws_by_their_size_is_refused_even_if_it_leaves_no_gap(large):
-    run = Census()
+    run, passes = Census(), []
     with no_warning(), pytest.raises(PrivacyError, match="chooses them by their size"):
         for _ in range(500):
-            batch = next(iter(run.loader))
+            batch = next(
+                passes.append(iter(run.loader)) or passes[-1]
+            )  # One that ends would hand its draw on.
             if len(batch) > 6 if large else len(batch) < 4:
                 run.step(batch)
     assert run.accounted < 40

@@ -163,3 +163,25 @@ def test_torchs_mean_cross_entropy_over_padded_tokens_gives_no_warning(loop):
         return {"ids": pad_sequence(items, True)}
 
     assert not assert_as_alone(loop, loss, texts(), nn.Embedding(40, 40).double(), collate=collate)
+
+
+def test_a_second_loop_that_logs_its_loss_may_have_another():
+    program, logged = Program(PLAIN, batch_size=8), []
+
+    def logging(loss):
+        logged.append(loss.item())
+        return loss
+
+    program.train(lambda m, b: logging(m(b["x"]).square().mean()))
+    program.train(lambda m, b: logging(cross_entropy(m, b)))
+    assert len(program.sums) == len(logged) == 8
+
+
+@in_both_loops
+def test_a_logged_loss_that_fails_on_one_record(loop):
+    def loss(model, batch):
+        value = F.binary_cross_entropy_with_logits(model(batch["x"]).squeeze(), (batch["y"] > 0).double())
+        assert value.item() > 0
+        return value
+
+    assert_trains(loop, loss, None, nn.Linear(5, 1).double())

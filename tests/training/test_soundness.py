@@ -237,6 +237,53 @@ def test_at_a_real_rate_no_step_with_a_finite_epsilon_has_gone_by_such_a_value(m
         torch.testing.assert_close(found, alone, atol=1e-8, rtol=0)
 
 
+def with_term(when):
+    def loss(model, batch):
+        scores = model(batch["x"])
+        value = F.cross_entropy(scores, batch["y"])
+        return value + when(scores, batch) * scores.square().mean()
+
+    return lambda: loss
+
+
+def written_through_numpy(model, batch):
+    x = batch["x"].clone().add_(1)
+    values = x.numpy()
+    values -= values.mean(0)
+    return cross_entropy(model, batch | {"x": x})
+
+
+BY_SIZES = {
+    "any rare record": with_term(lambda scores, b: 10 if len(scores[b["y"] == 2]) > 0 else 0),
+    "the rare records' count": with_term(lambda scores, b: 10 * len(scores[b["y"] == 2])),
+    "a full batch": with_term(lambda scores, b: 10 if len(scores) >= 32 else 0),
+    "the classes so far": with_term(lambda scores, b: F.one_hot(b["y"]).shape[1] ** 4),
+    "distinct labels": with_term(lambda scores, b: len(b["y"].unique())),
+    "a set of labels": with_term(lambda scores, b: len(set(b["y"].tolist()))),
+    "a formatted figure": with_term(lambda scores, b: float(f"{b['x'].mean():.3f}")),
+    "a write through NumPy": lambda: written_through_numpy,
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("name", BY_SIZES)
+def test_sizes_and_text_leave_torch_as_values_do(name, loop):
+    moved, refusal = influence(loop, BY_SIZES[name])
+    assert moved <= 1 + ROUNDING and (refusal or moved > 0)
+
+
+BY_PLACES = {
+    "every other row": lambda x: x * (1 - 2 * (torch.arange(len(x)) % 2))[:, None],
+    "a ramp": lambda x: x + torch.linspace(0, 1, len(x))[:, None],
+    "over the rows": lambda x: x / len(x),
+}
+
+
+@pytest.mark.parametrize("name", BY_PLACES)
+def test_a_loss_that_goes_by_the_rows_places_runs_on_each_record_alone(name):
+    assert assert_as_alone(UPDATES, lambda m, b: cross_entropy(m, b | {"x": BY_PLACES[name](b["x"])}))
+
+
 # The trail
 
 
@@ -431,6 +478,18 @@ def test_skipping_a_batch_is_refused_before_the_next_update(late):
             program.optimizer.step()
             program.optimizer.zero_grad()
     assert len(program.sums) == skipped
+
+
+def test_leaving_the_loop_and_beginning_it_again_passes_no_batch_over():
+    program, seen = Program(PLAIN, batch_size=8), set()
+    with pytest.raises(PrivacyError, match="skipped"):
+        while len(program.sums) < 12:
+            for batch in program.loader:
+                if 2 not in batch["y"]:
+                    seen.add(batch["x"].sum().item())
+                    break
+                reference.run_epoch(program.model, program.optimizer, [batch], cross_entropy)
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("rows", [None, 3])

@@ -130,7 +130,7 @@ def test_an_interruption_loses_no_draw():
     run, calls = Census(max_physical_batch_size=2), itertools.count()
 
     def loss(model, batch):
-        if next(calls) == 9:
+        if next(calls) == 30:
             raise KeyboardInterrupt
         return model(batch).sum()
 
@@ -144,7 +144,8 @@ def test_an_interruption_loses_no_draw():
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_loss_equals_the_reference(name):
     messages = assert_as_alone(UPDATES, of_model(HONEST[name]), records_of(batch_of()), model_for())
-    assert not [message for message in messages if ALONE in message]
+    takes_lists = name == "ctc_on_joined_targets"
+    assert any(ALONE in message for message in messages) == takes_lists
 
 
 @pytest.mark.parametrize("name", UNFOLLOWED)
@@ -268,7 +269,7 @@ def running_out_above(rows, seen, error=torch.OutOfMemoryError, in_backward=Fals
     def loss(model, batch):
         seen.append(len(batch["x"]))
         value = cross_entropy(model, batch)
-        if len(batch["x"]) > rows:
+        if seen[-1] > rows:
             value.register_hook(fail) if in_backward else fail()
         return value
 
