@@ -7,7 +7,6 @@ checks of the first batch need real values, so the plan is made on a narrow twin
 import argparse
 import copy
 import math
-import warnings
 import weakref
 from typing import Any
 from unittest import mock
@@ -86,7 +85,6 @@ def borrow_plan(private: Any, narrow: Any) -> None:
         site.covered = [(same[module], name, index) for module, name, index in site.covered]
     plan.held_bytes = math.inf  # The twin's sizes say nothing, so the forms are counted as they come.
     private._tracker.plans.get = lambda *_, **__: (plan, [])
-    warnings.filterwarnings("ignore", "The loss could not be checked")  # Fake tensors are not followed.
 
 
 def simulate(
@@ -100,8 +98,13 @@ def simulate(
     if options is not None:
         model = dpgrad.GradSampleModule(model, grad_sample_mode="ghost")
         borrow_plan(model, llama(NARROW, layers, checkpointed=checkpointed))
-        optimizer = dpgrad.DPOptimizer(
-            optimizer, noise_multiplier=1.0, max_grad_norm=1.0, expected_batch_size=ranks, **options
+        optimizer = dpgrad.DPOptimizer(  # Fake tensors are not followed.
+            optimizer,
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+            expected_batch_size=ranks,
+            trust_loss=True,
+            **options,
         )
     with fake:
         ids = torch.zeros(max(4096 // length, 1), length, dtype=torch.long)
