@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 BatchNorm = _BatchNorm
@@ -212,7 +211,7 @@ def put_modes(function_mode: Any, dispatch_mode: Any, *, on: bool) -> None:
     """Put the two at the bottom of this thread's stacks, or take them out. A default device stays lowest."""
     functions = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     functions = [mode for mode in reversed(functions) if mode is not function_mode]
-    lowest = bool(functions) and isinstance(functions[0], DeviceContext)
+    lowest = bool(functions) and functions[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     for mode in (*functions[:lowest], *[function_mode] * on, *functions[lowest:]):
         torch._C._push_on_torch_function_stack(mode)
     _put_dispatch_mode(dispatch_mode, on=on)

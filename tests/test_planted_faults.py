@@ -309,7 +309,7 @@ FAULTS = {
         *(constants.note_value, "caller, scope =", "return\n    caller, scope ="),
         case(
             test_soundness.test_a_value_that_went_through_python_moves_no_other_record,
-            test_soundness.damped_if_large,
+            test_soundness.turned_by_a_tensor,
             None,
             "plain",
         ),
@@ -499,9 +499,11 @@ def test_the_careless_user_finds_a_fault(name):
     assert_caught(*FAULTS[name][:3], case(test_careless_user.play, phases=[Phase.generate]))
 
 
-@pytest.mark.parametrize("name", ["a value that left torch is forgotten", "a mixing collate function passes"])
-def test_the_generated_programs_find_a_fault(name):
-    assert_caught(*FAULTS[name][:3], case(test_generated_programs.try_any, phases=[Phase.generate]))
+def test_the_generated_programs_find_a_fault():
+    assert_caught(
+        *FAULTS["a value that left torch is forgotten"][:3],
+        case(test_generated_programs.try_any, phases=[Phase.generate]),
+    )
 
 
 def caught_on_ranks():

@@ -267,6 +267,10 @@ def test_modes_that_lie_lowest_may_come_and_go_inside_anothers_block():
     assert watchers() == list(ours)
     with torch_private.without_mode(ours[1]):
         assert watchers() == [ours[0]]
+    torch.set_default_device("cpu")
+    torch_private.put_modes(*ours, on=True)
+    torch.set_default_device(None)
+    assert watchers() == list(ours)
     torch_private.put_modes(*ours, on=False)
     assert not watchers()
 

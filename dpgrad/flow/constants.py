@@ -37,6 +37,7 @@ TAKE_DATA = {*_MAKERS, "__getitem__", "__setitem__"}
 _SHAPERS = {"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "resize_", "new_empty"}
 _SHAPERS |= {"zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "randperm", "eye"}
 _COUNTERS = {"__getitem__", "__setitem__", "arange", "narrow", "full", "new_full", "randint", "repeat"}
+_TAKE_LENGTHS = {"ctc_loss"}
 _FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
 # They ask about values in order to raise, or for a metric.
 _VALIDATORS = ("torch.", "torchmetrics.")
@@ -213,7 +214,9 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
     if name in _COUNTERS:
         sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
         return not sizes.isdisjoint(abs(number) + step for step in (-1, 0, 1))
-    return number in scope.sizes or (number in sizes and number not in scope.counts and not scope.left)
+    if scope.left and name not in _TAKE_LENGTHS:
+        sizes = set()
+    return number in scope.sizes or (number in sizes and number not in scope.counts)
 
 
 def _is_own(scope: Scope, number: Any, made: list[Tensor]) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dpgrad import flow, trees
 from dpgrad.errors import PrivacyError
+from dpgrad.flow import watch
 from dpgrad.lightning.entrance import in_trial
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their size in bytes.
@@ -34,6 +35,7 @@ def refused(module: nn.Module, model: nn.Module) -> Iterator[None]:
     """`model` is the part of `module` that the engine checks."""
     buffers, known = dict(module.named_buffers()), _stored(module)
 
+    @watch.paused()
     def compare(*_: Any) -> None:
         if in_trial(model):
             return
@@ -49,6 +51,7 @@ def refused(module: nn.Module, model: nn.Module) -> Iterator[None]:
                 "on_train_batch_end."
             )
 
+    @watch.paused()
     def accept(*_: Any) -> None:
         if not in_trial(model):
             buffers.update(module.named_buffers())

@@ -34,7 +34,8 @@ def test_ranks_split_each_draw():
 
 
 def peek(run):
-    next(iter(run.loader))
+    run.unfinished = iter(run.loader)  # A pass that has ended would hand its draw on to the next.
+    next(run.unfinished)
 
 
 def state_loaded(run):

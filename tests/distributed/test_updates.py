@@ -20,8 +20,8 @@ def through_numpy(model, batch):
 
 
 def out_of_memory_on_rank_0(model, batch):
-    loss = models.own_loss(model, batch)
-    if dist.get_rank() == 0 and len(batch["labels"]) > 2:
+    loss, rows = models.own_loss(model, batch), len(batch["labels"])
+    if dist.get_rank() == 0 and rows > 2:
         raise torch.OutOfMemoryError("out of memory")
     return loss
 

@@ -163,7 +163,7 @@ def test_a_collator_of_pairs_may_sort_them_also_where_there_are_users(tmp_path):
     assert_exact("dpo", tmp_path, models.llama(), **options)
     options["given"]["train_dataset"] = trainers.dataset("dpo", records()).add_column("owner", [*"aabbccdd"])
     privacy = {"noise_multiplier": 0.0, "user_ids": "owner", "max_records_per_user": 2}
-    trained = []
+    trained, options["learning_rate"] = [], 0.01
     for collator in (collate, DataCollatorForPreference(0)):
         options["given"]["data_collator"] = collator
         torch.manual_seed(0)

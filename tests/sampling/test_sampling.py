@@ -103,7 +103,8 @@ def test_ranks_and_microbatches_split_each_draw_exactly(batch_size, ranks, limit
     for rank in range(ranks):
         microbatches = Microbatches(supply(), Cut(rank, ranks, limit, pad))
         batches = list(collated(PrivateLoader(data.DataLoader(range(30)), microbatches)))
-        for rows, microbatch in batches:
+        for made, microbatch in batches:
+            rows = made.batch
             assert len(rows) == (limit if pad else max(microbatch.real, 1)) <= (limit or 30)
             found.setdefault(microbatch.draw.turn.number, []).extend(rows[: microbatch.real].tolist())
         schedules.add(tuple(microbatch.last for _, microbatch in batches))

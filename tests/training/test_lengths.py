@@ -575,14 +575,15 @@ def test_a_batch_that_is_wider_than_any_before_is_tested_too():
         reference.run_epoch(*made, models.own_loss)
 
 
-def test_a_collate_functions_draws_neither_follow_the_programs_seed_nor_move_it():
+def test_a_collate_functions_draws_do_not_follow_the_programs_seed():
     def collate(items):
         return padder()(items) | {"draw": torch.rand(len(items))}
 
     loader, draws = made_private(models.llama(), texts(), collate)[2], []
     for _ in range(2):
         torch.manual_seed(1)
-        draws += next(iter(loader))["draw"].tolist()
+        (batch,) = loader
+        draws += batch["draw"].tolist()
     assert len(set(draws)) == 10
     assert set(draws).isdisjoint(torch.rand(40, generator=torch.Generator().manual_seed(1)).tolist())
 
@@ -631,6 +632,7 @@ def test_time_first_batches_that_are_square_by_chance_are_not_refused():
     )
 
     def loss(model, ids):
+        squares.append(len(set(ids.shape)))
         return F.cross_entropy(model(ids).flatten(0, 1), ids.flatten(), ignore_index=0)
 
     squares, items = [], texts(0, [4, 3, 4, 2] * 12)
@@ -638,7 +640,5 @@ def test_time_first_batches_that_are_square_by_chance_are_not_refused():
         private, optimizer, loader = made_private(
             copy.deepcopy(model), first, pad_sequence, batch_size=4, batch_first=False
         )
-        reference.run_epoch(
-            private, optimizer, (squares.append(len(set(b.shape))) or b for b in loader), loss
-        )
+        reference.run_epoch(private, optimizer, loader, loss)
     assert squares.count(1) > 1

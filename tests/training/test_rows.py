@@ -135,7 +135,7 @@ def test_copying_one_batch_ahead(how, options):
 
 @pytest.mark.parametrize("options", [{}, PADDED])
 def test_batches_rebuilt_outside_torch_are_refused_unless_vouched_for(options):
-    with pytest.raises(PrivacyError, match="left torch in `numpy`.*trust_loss"):
+    with pytest.raises(PrivacyError, match="cannot be shown to be sound.*trust_loss"):
         Census(**options).train(3, lambda loader: map(through_numpy, loader))
     run = Census(trust_loss=True, **options).train(3, lambda loader: map(through_numpy, loader))
     assert run.members == drawn()

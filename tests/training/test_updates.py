@@ -127,11 +127,11 @@ def test_the_body_may_evaluate_and_a_loop_may_be_left_and_begun_again():
 
 
 def test_an_interruption_loses_no_draw():
-    run, calls = Census(max_physical_batch_size=2), itertools.count()
+    run, interruptions = Census(max_physical_batch_size=2), [KeyboardInterrupt]
 
     def loss(model, batch):
-        if next(calls) == 30:
-            raise KeyboardInterrupt
+        if run.accounted == 2 and interruptions:
+            raise interruptions.pop()
         return model(batch).sum()
 
     with pytest.raises(KeyboardInterrupt):
@@ -144,8 +144,7 @@ def test_an_interruption_loses_no_draw():
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_loss_equals_the_reference(name):
     messages = assert_as_alone(UPDATES, of_model(HONEST[name]), records_of(batch_of()), model_for())
-    takes_lists = name == "ctc_on_joined_targets"
-    assert any(ALONE in message for message in messages) == takes_lists
+    assert not [message for message in messages if ALONE in message]
 
 
 @pytest.mark.parametrize("name", UNFOLLOWED)
