@@ -17,7 +17,6 @@ from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import Goal
-from dpgrad.accounting.base import supposing
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
@@ -231,23 +230,13 @@ class PrivacyEngine:
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
         if require_count("group_size", group_size) == 1:
-            epsilon = self._certain.get_epsilon(delta)
+            epsilon = self.accountant.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
-            epsilon = group_epsilon(self._certain.history, delta, group_size, self._ledger.noise_bands)
+            epsilon = group_epsilon(self.accountant.history, delta, group_size, self._ledger.noise_bands)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
             self._doubts_in_unit(setup)
         return epsilon
-
-    @property
-    def _certain(self) -> IAccountant:
-        """The accountant, with no noise for a step that is yet to be confirmed."""
-        name = self._ledger.unconfirmed
-        return (
-            self.accountant
-            if name is None
-            else supposing(self.accountant, self._ledger.history_without_noise(name))
-        )
 
     def account_for(
         self, report: str | os.PathLike[str] | Mapping[str, Any], *, disjoint_data: bool = False
@@ -292,7 +281,7 @@ class PrivacyEngine:
         setup = setup.after(None) if self._ledger.foreign_steps else setup
         setup = dataclasses.replace(setup, noise_bands=self._ledger.noise_bands)
         report = privacy_report(
-            self._certain,
+            self.accountant,
             delta,
             unit=unit,
             budget=budget,

@@ -338,6 +338,11 @@ def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
     return operator.overloadpacket.__name__, {a.name: a.default_value for a in arguments}, written
 
 
+def sizes_of(operator: Any) -> list[str]:
+    """Those of an operator's parameters that take whole numbers only: sizes, dimensions and indices."""
+    return [a.name for a in operator._schema.arguments if "int" in str(a.type)]
+
+
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 

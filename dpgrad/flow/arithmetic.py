@@ -151,7 +151,8 @@ def _mixes_padding(cells: Owners, dims: Sequence[int]) -> bool:
 def _is_even(op: Operation, cells: Owners) -> bool:
     """Whether a mean's divisor is a fixed multiple of the number of rows."""
     counts = np.bincount(cells[cells >= 0] >> 1, minlength=op.scope.rows)
-    if op.scope.memory is None or not op.scope.memory.rows_vary:
+    has_a_row_each = cells.size == op.scope.rows and counts.max() == 1  # Some of them may be constants.
+    if op.scope.memory is None or not op.scope.memory.rows_vary or has_a_row_each:
         counts = counts[counts > 0]
     return bool((counts == counts[0]).all())
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.flow import constants, learners, mean_losses, places, verdict, weights
+from dpgrad.flow import by_place, constants, learners, mean_losses, places, verdict, weights
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import Follower, tensors_in
 from dpgrad.flow.owners import LOST, TOTAL
@@ -58,7 +58,9 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
         with torch_private.without_torch_function():
             made = tensors_in([args[0] if name == "__setitem__" else result])
             if note.parents or places.calling_frame() is places.users_frame():
-                note.uses += constants.uses_of(scope, func, name, (args, kwargs), made, follower.foreign)
+                note.uses += constants.uses_of(
+                    scope, func, name, (args, kwargs), made, follower.foreign, note.numbers
+                )
             for tensor in made:  # A subclass, `vmap` or a mean loss may have wrapped what the operators gave.
                 if type(tensor) is not torch.nn.Parameter and note_of(tensor) is None and note.parents:
                     set_note(tensor, note)
@@ -182,6 +184,7 @@ def backward(
 def _judge(scope: Scope, loss: Tensor, trace: Trace, note: Note | None, start: places.Place) -> None:
     with torch_private.without_dispatch_modes():
         scope.running = (scope.running or Verdict()).joined(verdict.on(loss, trace, start))
+        scope.running = scope.running.joined(Verdict(doubt=by_place.doubt_behind(note, scope.rows)))
     scope.uses, scope.from_records = uses_behind(note), Past.RECORDS in trace.past
 
 

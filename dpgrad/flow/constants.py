@@ -74,6 +74,8 @@ def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
     if frame is places.users_frame(frame) and not places.is_framework(frame):
         if is_count and is_counted:
             scope.leave(place, places.offsets(frame))
+        if any(dim in trace.records_along for dim in dims):
+            scope.rows_read = scope.rows_read or place
         goes_by_rows = scope.microbatch is not None and any(size == scope.rows for size, _ in found)
         if places.decides(frame) and (is_counted or goes_by_rows):
             scope.branch, scope.program.left = scope.branch or place, scope.program.left or place
@@ -86,7 +88,7 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
     if validates and caller is not frame and type(result) is bool:
         return
     scope.leave(place, places.offsets(frame))
-    asks = type(result) is bool and not places.is_assertion(frame.f_code, frame.f_lineno)
+    asks = type(result) is bool and not places.only_asserts(frame, scope.origin)
     branches = (not validates and (asks or places.decides(frame))) or (
         scope.owned and places.may_branch(frame)
     )
@@ -111,9 +113,18 @@ def changed_outside(scope: Scope) -> str | None:
 
 
 def uses_of(
-    scope: Scope, func: Any, name: str, arguments: Any, made: list[Tensor], foreign: list[Tensor]
+    scope: Scope,
+    func: Any,
+    name: str,
+    arguments: Any,
+    made: list[Tensor],
+    foreign: list[Tensor],
+    computed: dict[Any, bool],
 ) -> list[Use]:
-    """What a call adds to the recipe of the tensors that it `made`. `foreign` ones were made unwatched."""
+    """What a call adds to the recipe of the tensors that it `made`. `foreign` ones were made unwatched.
+
+    `computed` has the numbers that its operators computed with, as `Note.numbers` does.
+    """
     args, kwargs = arguments
     caller = places.calling_frame() if func else places.users_frame()
     frame = places.users_frame(caller)
@@ -132,17 +143,31 @@ def uses_of(
         if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
             continue
         literal = places.is_literal(number, caller) or number in (*_defaults(func), _IGNORED_LABEL)
-        is_size = _is_size(scope, number, name, tensors) or _is_own(scope, number, made)
-        suspect = "" if is_size or literal else _count_in(scope, number)
-        if left and not (is_size or suspect or literal or places.is_constant(number, frame)):
-            suspect = left
-        uses.append(Use(site, _plain(number), is_size, suspect))
+        is_own = _is_own(scope, number, made)
+        is_size = is_own or _is_size(scope, number, name, tensors)
+        after_size = (scope.rows_read or scope.counts) and (number in computed or isinstance(number, float))
+        if not (left or after_size) or literal or is_own or places.is_constant(number, frame):
+            uses.append(Use(site, _plain(number), is_size))
+        else:
+            suspect = "" if is_size else (_count_in(scope, number) if after_size else "") or left
+            rows_read = scope.rows_read if after_size else None
+            uses.append(
+                Use(
+                    site,
+                    _plain(number),
+                    is_size,
+                    suspect,
+                    False,
+                    rows_read,
+                    bool(rows_read and computed.get(number)),
+                )
+            )
     if caller is frame and scope.microbatch is not None:  # A layer of torch's has weights that may change.
         meets = any(map(trace_of, tensors))
         for tensor in foreign:
             overwritten = name in _FILLS and tensor is args[0]
             if not overwritten and (type(tensor) is Tensor or (meets and type(tensor) is nn.Parameter)):
-                uses.append(Use(site, _fingerprint(tensor)))
+                uses.append(Use(site, fingerprint(tensor)))
     return uses
 
 
@@ -151,38 +176,41 @@ def note_of_call(scope: Scope, arguments: Any) -> Note:
     tensors = trees.tensors(arguments)
     leaves = trees.leaves(arguments, lambda node: _are_own_values(node, scope))
     foreign = [tensor for tensor in tensors if not (note_of(tensor) or trace_of(tensor))]
-    uses = uses_of(scope, None, "", (leaves, {}), [], foreign)
+    uses = uses_of(scope, None, "", (leaves, {}), [], foreign, {})
     for tensor in tensors:  # The loop has joined the records' own tensors, and may have padded them.
         if (trace := trace_of(tensor)) and Past.LISTED in trace.past:
             longest = not scope.longest.isdisjoint(tensor.shape[1:])
             suspect = "the loop may have padded the records to the longest, where no trial sees it" * longest
             uses.append(Use(uses[0].site, str(tensor.shape[1:]), False, suspect, longest))
-    return Note(uses, filter(None, map(note_of, tensors)))
+    note = Note(uses, filter(None, map(note_of, tensors)))
+    note.place = places.here("a module")
+    note.linear, note.exchangeable = False, note.exchangeable or not tensors  # It can only have drawn them.
+    return note
 
 
 def _are_own_values(node: Any, scope: Scope) -> bool:
     return type(node) is list and bool(node) and type(node[0]) is int and node in scope.own_values
 
 
-def use_of_data(scope: Scope, tensor: Tensor) -> Use:
+def note_data(note: Note, scope: Scope, tensor: Tensor) -> None:
     """For a tensor that was made from Python's or NumPy's values."""
     frame = places.users_frame()
-    values, suspect = _host_values(tensor), f"a value left torch in {scope.left}" * bool(scope.left)
+    site, values = places.site_of(frame), _host_values(tensor)
+    suspect = f"a value left torch in {scope.left}" * bool(scope.left)
     if values is None or not values.size:
-        return Use(places.site_of(frame))
-    if (values == values[0]).all():
+        use = Use(site)
+    elif (values == values[0]).all():
         number = values[0].item()
-        known = places.is_literal(number, frame) or number == scope.rows
-        return Use(places.site_of(frame), _plain(number), number == scope.rows, suspect * (not known))
-    is_size = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
-    is_size = is_size or (values.size == scope.rows and values.tolist() in scope.own_values)
-    return Use(
-        places.site_of(frame),
-        str(zlib.crc32(values.tobytes())),
-        is_size,
-        suspect * (not is_size),
-        scope.rows in tensor.shape[:1] or tensor.ndim > 1,
-    )
+        is_size, literal = number == scope.rows, places.is_literal(number, frame)
+        suspect = "" if is_size or literal else suspect or _count_in(scope, number)
+        rows_read = None if literal else scope.rows_read
+        use = Use(site, _plain(number), is_size, suspect, False, rows_read, rows_read is not None)
+    else:
+        is_order = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
+        note.exchangeable = values.size == scope.rows and values.tolist() in scope.own_values
+        is_size, by_row = is_order or note.exchangeable, scope.rows in tensor.shape[:1] or tensor.ndim > 1
+        use = Use(site, str(zlib.crc32(values.tobytes())), is_size, suspect * (not is_size), by_row)
+    note.uses.append(use)
 
 
 def _host_values(tensor: Tensor) -> Any:
@@ -227,16 +255,15 @@ def _is_own(scope: Scope, number: Any, made: list[Tensor]) -> bool:
 
 
 def _count_in(scope: Scope, number: Any) -> str:
-    size = abs(number if abs(number) >= 1 or not number else 1 / number)
-    whole = round(size) if math.isfinite(size) and math.isclose(size, round(size), rel_tol=1e-6) else 0
-    return next((what for count, what in scope.counts.items() if whole and whole % count == 0), "")
+    """The count that the number may have been made from."""
+    return "" if number in (0, 1, -1) or not math.isfinite(number) else next(iter(scope.counts.values()), "")
 
 
 def _plain(number: Any) -> Any:
     return float(number) if math.isfinite(number) else str(number)
 
 
-def _fingerprint(tensor: Tensor) -> Any:
+def fingerprint(tensor: Tensor) -> Any:
     """By its values, where reading them costs little."""
     with torch_private.without_dispatch_modes():
         small = tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _MOST_HASHED

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private
-from dpgrad.flow import arithmetic, collectives, constants, moves, places
+from dpgrad.flow import arithmetic, by_place, collectives, constants, moves, places
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
 from dpgrad.flow.owners import COUPLED, LOST
@@ -22,6 +22,13 @@ from dpgrad.flow.trace import Cause, Past, Trace, note_of, set_note, set_trace, 
 
 # How loops find lengths and positions in a mask, or in ids.
 _LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
+_COPYING = ("clone", "detach", "alias")
+_LINEAR = (
+    *(arithmetic.unchanged, arithmetic.overwritten, arithmetic.addition, arithmetic.product),
+    *(arithmetic.choice, arithmetic.total, arithmetic.matrix_product, arithmetic.constant),
+)
+# The numbers of these become factors. Those of the others only count, or are compared with ids.
+_SCALING, _NOT_COMPUTING = ("mul", "div", "full", "new_full", "full_like", "fill"), ("arange", "eq", "ne")
 
 
 class _Operator(NamedTuple):
@@ -31,6 +38,9 @@ class _Operator(NamedTuple):
     rule: Rule | None
     computes: bool = False  # Whether an entry of its result may come from several, of one argument.
     draws: bool = False
+    linear: bool = False
+    pointwise: bool = False
+    values: tuple[str, ...] = ()  # The parameters whose numbers it computes with.
 
 
 @functools.lru_cache(4096)
@@ -50,9 +60,11 @@ def _operator(func: Any) -> _Operator:
         or getattr(rule, "__module__", moves.__name__) != moves.__name__
     )
     written = [] if torch.Tag.inplace_view in func.tags else written
-    return _Operator(
-        name, parameters, written, rule, computes, torch.Tag.nondeterministic_seeded in func.tags
-    )
+    draws, pointwise = (tag in func.tags for tag in (torch.Tag.nondeterministic_seeded, torch.Tag.pointwise))
+    linear = not computes or rule in _LINEAR or name in _SCALING or name == "reciprocal"
+    sizes = parameters if name in _NOT_COMPUTING else torch_private.sizes_of(func)
+    values = tuple(parameter for parameter in parameters if parameter not in sizes)
+    return _Operator(name, parameters, written, rule, computes, draws, linear, pointwise, values)
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
@@ -99,22 +111,39 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         with torch_private.without_torch_function():
             operator, tensors = _operator(func), tensors_in((*args, *kwargs.values()))
             traces = {id(tensor): trace for tensor in tensors if (trace := trace_of(tensor))}
-            current = self.scope_for(traces.values())
-            if current is not None and operator.draws and (traces or _goes_by_row(args, current.rows)):
-                with current.program.chance("operator"):
-                    result = func(*args, **kwargs)
+            scope = self.scope_for(traces.values())
+            if scope is None and not traces:
+                return func(*args, **kwargs)
+            arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
+            written = tensors_in(arguments[name] for name in operator.written)
+            given = by_place.constants_of(operator.rule, tensors, traces, written) if traces else {}
+            secret = scope and operator.draws and (traces or _goes_by_row(operator, args, scope.rows))
+            if scope is not None and secret:
+                with scope.program.chance("operator"):
+                    result = _with_global_generator(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
-            if current is not None:
-                self._add_unseen(current, func, tensors, traces)
-            if traces or current is not None:
-                arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
-                written = tensors_in(arguments[name] for name in operator.written)
-                outputs = tensors_in([result]) or written
-                if current is not None:
-                    self._note_outputs(current, operator.name, tensors, outputs, written)
-                if traces and outputs:
-                    self._follow(operator, arguments, traces, outputs, written)
+            outputs, notes, note = tensors_in([result]) or written, {id(t): note_of(t) for t in tensors}, None
+            if scope is not None:
+                self._add_unseen(scope, func, tensors, traces)
+                note = self._noted(scope, operator, arguments, tensors, outputs)
+                note.exchangeable |= bool(secret)
+            if traces and outputs:
+                newest = max((trace.scope for trace in traces.values()), key=_number)
+                op = Operation(
+                    operator.name,
+                    self._asked,
+                    arguments,
+                    outputs,
+                    traces,
+                    newest,
+                    self._literals,
+                    tensors,
+                    notes,
+                )
+                _follow(operator, op, written, note, given)
+            if note is not None:
+                _give(note, outputs, written)
         return result
 
     def _add_unseen(self, scope: Scope, func: Any, tensors: list[Tensor], traces: dict[int, Trace]) -> None:
@@ -126,54 +155,75 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
                 cause = Cause(Place("a tensor that the model did not return", "", 0))
                 traces[id(tensor)] = Trace(scope, own.everywhere(LOST, tensor.ndim), cause=cause)
 
-    def _note_outputs(
-        self, scope: Scope, name: str, tensors: list[Tensor], outputs: list[Tensor], written: list[Tensor]
-    ) -> None:
+    def _noted(
+        self, scope: Scope, operator: _Operator, arguments: Any, tensors: list[Tensor], outputs: list[Tensor]
+    ) -> Note:
+        """The running call's note, with this operator in it."""
         note = self._note or Note()
-        note.parents += [parent for t in tensors if (parent := note_of(t)) is not None and parent is not note]
-        if name == "lift_fresh" and outputs and (not self._asked or self._asked in constants.TAKE_DATA):
-            note.uses.append(constants.use_of_data(scope, outputs[0]))
-        for tensor in outputs:
-            if not isinstance(tensor, torch.nn.Parameter):
-                set_note(tensor, note)
-        for tensor in written:
-            if (base := torch_private.base_of(tensor)) is not None and not isinstance(
-                base, torch.nn.Parameter
-            ):
-                set_note(base, Note(parents=filter(None, (note, note_of(base)))))
-
-    def _follow(
-        self, operator: _Operator, arguments: Any, traces: Any, outputs: list[Tensor], written: list[Tensor]
-    ) -> None:
-        if "out" in operator.written:
-            traces.pop(id(arguments.pop("out")), None)
-        scope: Any = max((trace.scope for trace in traces.values()), key=_number, default=None)
-        op = Operation(operator.name, self._asked, arguments, outputs, traces, scope, self._literals)
-        for key, trace in list(traces.items()):
-            if trace.scope is not scope:
-                cause = (
-                    trace.cause
-                    if trace.cause and trace.cause.is_foreign
-                    else Cause(op.place(), kind="batches")
-                )
-                traces[key] = Trace(scope, own.everywhere(COUPLED, trace.owners.ndim), cause=cause)
-        for output, trace in zip(outputs, _by_rule(operator.rule, op), strict=True):
-            trace = trace and _with_past(op, trace, computes=operator.computes)
-            (write if any(output is tensor for tensor in written) else set_trace)(output, trace)
+        parents = [parent for t in tensors if (parent := note_of(t)) is not None]
+        note.parents += [parent for parent in parents if parent is not note]
+        note.linear &= operator.linear
+        if operator.rule is not arithmetic.constant and any(parent.exchangeable for parent in parents):
+            ordered = operator.pointwise and not by_place.stays_exchangeable(tensors, outputs[0])
+            note.exchangeable = not ordered
+        for name in operator.values if scope.rows_read or scope.counts else ():
+            if type(arguments[name]) in (int, float):
+                note.numbers[arguments[name]] = operator.name in _SCALING
+        if operator.name == "lift_fresh" and (not self._asked or self._asked in constants.TAKE_DATA):
+            constants.note_data(note, scope, outputs[0])
+        return note
 
 
-def _goes_by_row(args: Any, rows: int) -> bool:
+def _follow(
+    operator: _Operator, op: Operation, written: list[Tensor], note: Note | None, given: by_place.Constants
+) -> None:
+    scope, traces = op.scope, op.traces
+    if "out" in operator.written:
+        traces.pop(id(op.arguments.pop("out")), None)
+    for key, trace in list(traces.items()):
+        if trace.scope is not scope:
+            foreign = trace.cause and trace.cause.is_foreign
+            cause = trace.cause if foreign else Cause(op.place(), kind="batches")
+            traces[key] = Trace(scope, own.everywhere(COUPLED, trace.owners.ndim), cause=cause)
+    found = _by_rule(operator.rule, op)
+    if note is not None and scope.rows > 1 and (written or found[0] is not None):
+        computes = operator.name not in _COPYING and (operator.computes or bool(written))
+        by_place.note_parts(note, op, operator.rule, given, computes=computes)
+        if found[0] is not None and given:
+            by_place.note_meeting(note, op, operator.rule, given, found[0])
+    for output, new in zip(op.outputs, found, strict=True):
+        new = new and _with_past(op, new, computes=operator.computes)
+        (write if any(output is tensor for tensor in written) else set_trace)(output, new)
+
+
+def _goes_by_row(operator: _Operator, args: Any, rows: int) -> bool:
     """Whether a draw may have values for each record. Other draws stay the program's own."""
     if isinstance(args[0], torch.nn.Parameter):
         return False
-    shapes = (value.shape if isinstance(value, Tensor) else value for value in args)
+    shapes = [value.shape if isinstance(value, Tensor) else value for value in args]
     return any(
         size % rows == 0
-        for shape in shapes
+        for shape in (*shapes, args[1:2] * (operator.name == "multinomial"))
         if isinstance(shape, (tuple, list))
         for size in shape[:2]
         if type(size) is int
     )
+
+
+def _with_global_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Someone may know the seed of the user's own."""
+    args = [None if isinstance(value, torch.Generator) else value for value in args]
+    return func(*args, **{**kwargs, "generator": None} if "generator" in kwargs else kwargs)
+
+
+def _give(note: Note, outputs: list[Tensor], written: list[Tensor]) -> None:
+    for tensor in outputs:
+        if not isinstance(tensor, torch.nn.Parameter):
+            set_note(tensor, note)
+    for view in written:
+        if (base := torch_private.base_of(view)) is not None and not isinstance(base, torch.nn.Parameter):
+            set_note(base, whole := Note(parents=filter(None, (note, note_of(base)))))
+            whole.exchangeable &= view.shape[:1] == base.shape[:1]
 
 
 def _number(scope: Scope) -> int:

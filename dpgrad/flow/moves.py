@@ -3,10 +3,11 @@
 Only an index into a dimension of rows is ever read, which waits for its device.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from dpgrad.flow import weights
 from dpgrad.flow.arithmetic import summed
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, NOBODY, TOTAL, Owners
-from dpgrad.flow.trace import Cause, Past, Trace
+from dpgrad.flow.trace import Cause, Past, Trace, is_exchangeable
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -92,6 +93,8 @@ def sliced(op: Operation) -> Trace:
 @rule_for("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind")
 def divided(op: Operation) -> list[Trace | None]:
     dim = op["dim"] % op.first.ndim
+    if dim in op.traces[id(op.first)].records_along:  # Python can count the parts.
+        op.scope.rows_read = op.scope.rows_read or op.place()
     if op.name == "unbind":
         return [_part(op, dim, index) for index in range(len(op.outputs))]
     ends = [0, *itertools.accumulate(out.shape[dim] for out in op.outputs)]
@@ -214,7 +217,7 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
                 places = _values(index).nonzero()
                 arrays += places
                 bys.append(np.broadcast_to(op.owners(index), index.shape)[places])
-                ragged |= op.owners(index).size > 1
+                ragged |= op.owners(index).size > 1 or is_exchangeable(index)
                 op.scope.picked_tokens |= index.numel() > op.scope.rows
             else:
                 arrays.append(_values(index))
@@ -230,6 +233,18 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
         return _picked(op, source, own.widened(values, by.ndim), by, complete=False, ragged=True)
     past = _past_of(op, op.trace(source), values) if by.max(initial=NOBODY) < 0 else Past.NOTHING
     return _picked(op, source, own.widened(values, by.ndim), by, complete=_covers(values, owners), past=past)
+
+
+def indices_of(op: Operation) -> Iterator[tuple[int, Tensor]]:
+    """The indices of an operator that reads by them, each with its dimension. Masks are left out."""
+    if op["index"] is not None:
+        yield op["dim"] % op.first.ndim, op["index"]
+    dim = 0
+    for index in op["indices"] if isinstance(op["indices"], (list, tuple)) else ():
+        is_mask = index is not None and index.dtype in _MASKS
+        if index is not None and not is_mask:
+            yield dim, index
+        dim += index.ndim if is_mask else 1
 
 
 @rule_for("index _unsafe_index index_select embedding masked_select")
@@ -319,6 +334,16 @@ def scattered(op: Operation) -> Trace:
     overwrites = op.name == "scatter" and op["reduce"] is None
     owners = _scattered(op, op.first.shape, tuple(places), np.broadcast_to(values, index.shape), overwrites)
     return _after_write(op, own.compact(owners), source, [index])
+
+
+def written_part(op: Operation) -> Trace:
+    """The trace of the entries that an operator of the next rule writes to."""
+    indices = op["indices"] or [None] * (op["dim"] % op.first.ndim) + [op["index"]]
+    return _indexed(
+        dataclasses.replace(op, outputs=[op.first[tuple(slice(None) if i is None else i for i in indices)]]),
+        op.first,
+        indices,
+    )
 
 
 @rule_for("index_add index_copy index_fill index_put _index_put_impl")

@@ -11,6 +11,7 @@ from dpgrad.flow import owners as own
 from dpgrad.flow import places
 from dpgrad.flow.owners import LOST, NOBODY, TOTAL, Owners
 from dpgrad.flow.places import Place
+from dpgrad.flow.recipes import Note
 from dpgrad.flow.scope import Scope
 from dpgrad.flow.trace import Cause, Trace
 from dpgrad.flow.weights import UNIT, Terms
@@ -27,6 +28,8 @@ class Operation:
     traces: dict[int, Trace]  # By the id of each followed argument.
     scope: Scope
     literals: Sequence[Any]
+    tensors: list[Tensor]  # Those among the arguments,
+    notes: dict[int, Note | None]  # and by their ids, how each was made.
 
     def __getitem__(self, name: Any) -> Any:
         return self.arguments.get(name)

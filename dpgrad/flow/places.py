@@ -92,6 +92,7 @@ class _Code(NamedTuple):
     numbers: frozenset[float]
     operands: dict[int, Any]  # By an instruction's offset, the constant that is its last operand.
     branches: list[tuple[int, int | None]]  # The offset and the line of each, but for an assertion's.
+    catches: bool  # Whether it has an `except`.
 
 
 @functools.lru_cache(1024)
@@ -99,7 +100,7 @@ def _code(code: CodeType) -> _Code:
     steps = list(dis.get_instructions(code))
     jumps = (step for step in steps if "_IF_" in step.opname and step.positions)
     lines = ((step.offset, step.positions.lineno) for step in jumps if step.positions)
-    branches = [(offset, line) for offset, line in lines if not is_assertion(code, line or 0)]
+    branches = [(offset, line) for offset, line in lines if not _is_assertion(code, line or 0)]
     constants = (value for own in code.co_consts for value in (own if type(own) is tuple else [own]))
     numbers = frozenset(value for value in constants if type(value) in (int, float))
     operands = {
@@ -107,11 +108,27 @@ def _code(code: CodeType) -> _Code:
         for before, step in itertools.pairwise(steps)
         if before.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and not step.is_jump_target
     }
-    return _Code(list(code.co_positions()), numbers, operands, branches)
+    pairs = ((before.opname, step.opname) for before, step in itertools.pairwise(steps))
+    catches = any(
+        name == "CHECK_EXC_MATCH" or (before, name) == ("PUSH_EXC_INFO", "POP_TOP") for before, name in pairs
+    )
+    return _Code(list(code.co_positions()), numbers, operands, branches, catches)
 
 
-def is_assertion(code: CodeType, line: int) -> bool:
+def _is_assertion(code: CodeType, line: int) -> bool:
     return linecache.getline(code.co_filename, line).lstrip().startswith(("assert ", "assert("))
+
+
+def only_asserts(frame: FrameType, origin: Any) -> bool:
+    """Whether the running line is an assertion that no function in the loop can catch.
+
+    `origin` has the lines that were running when the loop began.
+    """
+    if not _is_assertion(frame.f_code, frame.f_lineno):
+        return False
+    callers = set((origin or ())[1:])
+    inside = itertools.takewhile(lambda f: (f.f_code.co_filename, f.f_lineno) not in callers, stack(frame))
+    return not any(_code(each.f_code).catches and not is_framework(each) for each in inside)
 
 
 def is_literal(number: float, frame: FrameType) -> bool:

@@ -1,7 +1,8 @@
 """The rule for what left torch.
 
 A Python value has no trace. So once a value of the records has left torch, the loss's recipe, which is the
-operations and the Python constants that lead to it, must be one that other records gave too.
+operations and the Python constants that lead to it, must be one that other records gave too. Once the number
+of rows has been read, the same holds for the numbers that follow.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dpgrad.flow.places import Site
+from dpgrad.flow.places import Place, Site
 
 
 class Use(NamedTuple):
@@ -20,25 +21,52 @@ class Use(NamedTuple):
     is_size: bool = False  # It is a size of the batch, or the record's own value, and may change with them.
     suspect: str = ""  # What left torch before it in this microbatch, if it may have come from there.
     by_row: bool = False  # It is a tensor from Python with a row for each record.
+    after_rows: Place | None = None  # Where the number of rows was read before it, if it is computed with.
+    is_weight: bool = False  # It only scales terms of the loss, so `weights.py` judges it.
 
 
 class Note:
     """How a tensor was made: by one call, from tensors with these `parents`."""
 
-    __slots__ = ("parents", "uses")
+    __slots__ = (
+        *("by_place", "constants", "exchangeable", "indices", "linear", "numbers"),
+        *("parents", "parts", "place", "uses"),
+    )
 
     def __init__(self, uses: Iterable[Use] = (), parents: Iterable["Note"] = ()) -> None:
         self.uses, self.parents = list(uses), list(parents)
+        self.linear = True
+        self.numbers: dict[Any, bool] = {}  # Those that it computes with, and whether each is a factor.
+        # It is a constant whose rows are alike in law, as secret draws are, or the records' own values.
+        self.exchangeable: bool = any(parent.exchangeable for parent in self.parents)
+        # For `by_place.py`:
+        self.place: Place | None = None  # Set if it computes something from the records.
+        self.parts: dict[Note | None, frozenset[int]] = {}  # By parent, where it takes only some records.
+        self.constants: set[Any] = set()  # The fingerprints of the tensors that those then meet.
+        self.indices: list[Note | None] = []  # The parents that only picked among the rows.
+        self.by_place: str | None = None  # Where it meets a constant that differs between the rows.
 
 
-def uses_behind(note: Note | None) -> set[Use]:
-    seen = set(notes := [note] if note else [])
-    for known in notes:
+def notes_behind(*notes: Note | None) -> list[Note]:
+    """These, and all that they were made from."""
+    seen = set(found := [note for note in notes if note])
+    for known in found:
         for parent in known.parents:
             if parent not in seen:
                 seen.add(parent)
-                notes.append(parent)
-    return {use for known in notes for use in known.uses}
+                found.append(parent)
+    return found
+
+
+def uses_behind(note: Note | None) -> set[Use]:
+    """A factor is no weight if anything but sums and products lies between it and the tensor."""
+    notes = notes_behind(note)
+    bent = set(notes_behind(*(known for known in notes if not known.linear)))
+    return {
+        use._replace(is_weight=False) if use.is_weight and known in bent else use
+        for known in notes
+        for use in known.uses
+    }
 
 
 class Recipe(NamedTuple):
@@ -66,7 +94,30 @@ class Recipe(NamedTuple):
         return sorted(found, key=_order)
 
     def difference(self, other: "Recipe") -> Use | None:
-        return next(iter(self.beyond(other) or other.beyond(self)), None)
+        return next(iter(self.beyond(other) or other.beyond(self)), None) or self.by_rows(other)
+
+    def by_rows(self, other: "Recipe") -> Use | None:
+        """A number that may come from the number of rows, and is another for those of `other`.
+
+        Only a weight may go with them, or against them.
+        """
+        ratio = self.rows / other.rows
+        for use in sorted((use for use in self.uses if use.after_rows and ratio != 1), key=_order):
+            theirs = [known.value for known in other.uses if known.site == use.site]
+            if theirs and not any(_alike(use.value, v, ratio if use.is_weight else 1) for v in theirs):
+                return use
+        return None
+
+    def with_rows_suspected(self) -> "Recipe":
+        """A number that is no weight, and equals that of the rows or its inverse, may be just that."""
+        return self._replace(
+            uses=frozenset(
+                use._replace(suspect=f"the number of rows was read in {use.after_rows}")
+                if use.after_rows and not use.is_weight and _alike(use.value, 1, self.rows) and use.value != 1
+                else use
+                for use in self.uses
+            )
+        )
 
 
 def _alike(value: Any, known: Any, ratio: float) -> bool:

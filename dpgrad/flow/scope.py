@@ -87,6 +87,7 @@ class Scope:
     longest: set[int] = field(default_factory=set)  # Of such listed tensors as differ in size.
     own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
     shared: list[tuple[Tensor, Tensor, int, Place]] = field(default_factory=list)  # With NumPy, as they were.
+    rows_read: Place | None = None  # Where the user's code first learnt the number of rows.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
 
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.

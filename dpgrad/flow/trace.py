@@ -70,6 +70,20 @@ class Trace:
     def has_padding(self) -> bool:
         return bool((self.owners[self.owners >= 0] & 1).any())
 
+    @functools.cached_property
+    def records(self) -> frozenset[int]:
+        return frozenset(own.rows_in(self.owners).tolist())
+
+    @functools.cached_property
+    def records_along(self) -> dict[int, Owners]:
+        """For each dimension along which the records differ, whose each place is, or NOBODY."""
+        codes, found = np.maximum(self.owners >> 1, NOBODY), {}
+        for dim in (dim for dim, size in enumerate(codes.shape) if size > 1 and codes.size):
+            records = codes.max(tuple(other for other in range(codes.ndim) if other != dim))
+            if records.max() > records.min(initial=records.max(), where=records >= 0):
+                found[dim] = records
+        return found
+
     def dim_of(self, order: Any, shape: Any) -> int | None:
         """The dimension that has exactly these rows, in this order."""
         for dim, size in enumerate(self.owners.shape):
@@ -113,6 +127,10 @@ def traced_tensors() -> Iterator[tuple[Tensor, Trace]]:
 
 def note_of(tensor: Tensor) -> Note | None:
     return _notes.get(tensor)
+
+
+def is_exchangeable(tensor: Tensor) -> bool:
+    return (note := note_of(tensor)) is not None and note.exchangeable
 
 
 def set_note(tensor: Tensor, note: Note | None) -> None:

@@ -115,6 +115,23 @@ def _picked(leaf: Any, dim: int | None, records: list[int]) -> Any:
     return leaf
 
 
+def dims_of_rows(arguments: Any, pick: Picker) -> dict[int, int]:
+    """By their places among the arguments' leaves, the tensors that have the rows, and along what."""
+    pairs = zip(trees.leaves(arguments, _is_column), trees.leaves(pick([0]), _is_column), strict=True)
+    return {
+        place: dim
+        for place, (whole, one) in enumerate(pairs)
+        if isinstance(whole, Tensor) and not whole.is_nested
+        for dim in range(whole.ndim)
+        if whole.shape[dim] != one.shape[dim]
+    }
+
+
+def with_rows(arguments: Any, dims: dict[int, int]) -> list[tuple[Tensor, int]]:
+    leaves = trees.leaves(arguments, _is_column)
+    return [(leaves[place], dim) for place, dim in dims.items()]
+
+
 def sizes_per_row(arguments: Any, rows: int) -> list[int]:
     """How many values each tensor has for one row."""
     return [t.numel() // (rows if rows and rows in t.shape else 1) for t in trees.tensors(arguments)]

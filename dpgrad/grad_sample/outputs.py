@@ -10,7 +10,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import flow, torch_private, trees
-from dpgrad.flow import constants
+from dpgrad.flow import by_place, constants
 from dpgrad.flow import owners as own
 from dpgrad.flow.follower import note_output
 from dpgrad.flow.places import Place
@@ -18,6 +18,7 @@ from dpgrad.flow.recipes import Note, uses_behind
 from dpgrad.flow.scope import Verdict
 from dpgrad.flow.trace import Cause, Past, note_of, set_note
 from dpgrad.flow.weights import Term
+from dpgrad.grad_sample import inputs
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.lengths import Trimmed
@@ -51,13 +52,20 @@ class Source(NamedTuple):
         set_note(alias, self.note)
 
 
-def read_inputs(scope: flow.Scope, arguments: Any) -> None:
+def read_inputs(call: Call, arguments: Any) -> None:
     """Note why the inputs may not be their records' own, where no trial can tell."""
+    scope = call.batch.scope
+    with_rows = inputs.with_rows(arguments, call.plan.input_dims) if scope.microbatch else []
     for tensor in trees.tensors(arguments):
         if (trace := flow.trace_of(tensor)) is not None:
             scope.doubt = (_doubt_in(trace) if trace.scope is scope else None) or scope.doubt
-        elif use := next((use for use in uses_behind(note_of(tensor)) if use.suspect and use.by_row), None):
+            continue
+        placed = any(t is tensor and by_place.input_differs(t, dim, call.order) for t, dim in with_rows)
+        uses = (use for use in uses_behind(note_of(tensor)) if use.suspect and (use.by_row or placed))
+        if use := next(uses, None):
             scope.doubt = f"{use.suspect}, and the model takes a tensor from Python, made at {use.site}"
+        elif placed:
+            scope.doubt = f"an input of the model goes by the rows' places. {by_place.REMEDY}"
     scope.doubt = constants.changed_outside(scope) or scope.doubt
 
 

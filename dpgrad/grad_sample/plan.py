@@ -150,6 +150,7 @@ class Plan:
     rows: int = 0  # Of the batch on which it was made.
     for_many: bool = False  # Whether it was verified on more than one record.
     input_sizes: list[int] = field(default_factory=list)  # Per row of that batch.
+    input_dims: dict[int, int] = field(default_factory=dict)  # As `inputs.dims_of_rows` gives them.
     arrivals: list[int] = field(default_factory=list)  # The parameter of each form, in backward's order.
     # Per row: the bytes of the forms that one pass holds, of the largest one, and those that autograd saves.
     held_bytes: float = 0

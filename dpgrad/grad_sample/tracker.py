@@ -215,7 +215,7 @@ class Tracker:
         memory = None if owner is None else owner.memory
         call = Call(self.structure, plan, batch, self.loss_reduction, self._on_backward, memory)
         call.order, batch.scope.memory = order or call.order, memory
-        outputs.read_inputs(batch.scope, arguments)
+        outputs.read_inputs(call, arguments)
         self._source = self._source_of(batch.scope, arguments)
         if owner is not None:
             self._inside.enter_context(owner.forward_context())

@@ -35,6 +35,7 @@ class ClippedSum:
         self.added = 0  # Microbatches.
         self.confirmed = False  # Whether the ranks have compared their notes on it yet.
         self.vouched = False  # Whether the user answers for its loss.
+        self.unconfirmed = False  # Whether only the next microbatch can show that its loss was sound.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
         self._sums = sums_for(topology, indices, defer=defer_reduction)
         self._weights: dict[int, Weights] = {}

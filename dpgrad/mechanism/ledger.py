@@ -8,13 +8,15 @@ step and counts none twice, however often and in whatever order states are loade
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from dpgrad.accounting import IAccountant
+from dpgrad.accounting.base import supposing
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import checked
+from dpgrad.accounting.history import append, checked
 from dpgrad.errors import PrivacyError, require_count
 
 Steps = Counter[tuple[float, float]]  # By noise multiplier and sample rate.
@@ -94,8 +96,7 @@ class Ledger:
     """
 
     other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
-    # The name of a run whose only batch so far took values from Python. The next shows if they are constants.
-    unconfirmed: str | None = None
+    _suspended: Mapping[str, tuple[float, float]] = MappingProxyType({})  # Each such step's real setting.
     _own_steps = 0  # Those that `spend` recorded.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
@@ -129,6 +130,9 @@ class Ledger:
     def require_budget(self, noise_multiplier: float, rate: float) -> None:
         """Refuse a step that would go past the budget."""
         accountant, budget = self.accountant, self.budget
+        for real in self._suspended.values():  # Another run's, such as the other half of a GAN.
+            assert accountant is not None
+            accountant = supposing(accountant, _with_one_changed(accountant.history, (0.0, real[1]), real))
         if (
             accountant is not None
             and budget is not None
@@ -204,19 +208,34 @@ class Ledger:
 
     def void(self, name: str) -> bool:
         """The steps under this name have turned out unsound, so they count as without noise. True if any."""
-        self.unconfirmed = None
-        if self.accountant is None or not self._by_optimizer.get(name):
+        self.reinstate(name)
+        if self.accountant is None or not (own := self._by_optimizer.get(name)):
             return False
-        self.accountant.history = self.history_without_noise(name)
+        bare = [(0.0, rate, count) for _, rate, count in _listed(own)]
+        self.accountant.history = _listed(_counted(self.history) - own) + bare
+        self._by_optimizer[name] = _counted(bare)
         self.note_unchecked()
-        self._by_optimizer[name] = _counted(
-            [(0.0, rate, n) for _, rate, n in _listed(self._by_optimizer[name])]
-        )
         return True
 
-    def history_without_noise(self, name: str) -> History:
-        own = self._by_optimizer.get(name, Counter())
-        return _listed(_counted(self.history) - own) + [(0.0, rate, count) for _, rate, count in _listed(own)]
+    def suspend(self, name: str) -> None:
+        """A step under this name may be unsound. It counts as without noise, unless `reinstate` follows."""
+        if name not in self._suspended and (own := self._by_optimizer.get(name)):
+            real = next(reversed(own))
+            self._suspended = {**self._suspended, name: real}
+            self._relabel(name, real, (0.0, real[1]))
+
+    def is_suspended(self, name: str) -> bool:
+        return name in self._suspended
+
+    def reinstate(self, name: str) -> None:
+        if (real := self._suspended.get(name)) is not None:
+            self._suspended = {other: step for other, step in self._suspended.items() if other != name}
+            self._relabel(name, (0.0, real[1]), real)
+
+    def _relabel(self, name: str, old: tuple[float, float], new: tuple[float, float]) -> None:
+        assert self.accountant is not None
+        self.accountant.history = _with_one_changed(self.history, old, new)
+        self._by_optimizer[name] = self._by_optimizer[name] - Counter([old]) + Counter([new])
 
     def note_unchecked(self) -> None:
         """A step was taken whose loss is not shown to be a sum of per-record terms."""
@@ -285,6 +304,17 @@ class Ledger:
     @property
     def steps(self) -> int:
         return 0 if self.accountant is None else len(self.accountant)
+
+
+def _with_one_changed(history: History, old: tuple[float, float], new: tuple[float, float]) -> History:
+    """The last step with the `old` noise multiplier and rate has the `new` ones."""
+    last = max((place for place, run in enumerate(history) if tuple(run[:2]) == old), default=None)
+    changed: History = []
+    for place, (sigma, rate, count) in enumerate(history):
+        for run in [(sigma, rate, count - 1), (*new, 1)] if place == last else [(sigma, rate, count)]:
+            if run[2]:
+                append(changed, run)
+    return changed
 
 
 def _counted(history: History) -> Steps:

@@ -46,6 +46,8 @@ def release(
         ledger.spend(by.randomness.name, noise_multiplier, rate)
     if ledger.setup is not None:
         ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)
+    if total.unconfirmed:
+        ledger.suspend(by.randomness.name)
     if total.vouched:
         ledger.note_unchecked()
 

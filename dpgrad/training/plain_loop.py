@@ -20,42 +20,66 @@ VOID = "That holds for the steps so far too, so they have no finite epsilon."
 class PlainLoop:
     """With `trusted`, only what is shown to couple the records is refused. `name` files the run's steps."""
 
-    def __init__(self, ledger: Ledger, *, trusted: bool) -> None:
-        self._ledger, self.trusted = ledger, trusted
+    def __init__(self, ledger: Ledger, name: str, *, trusted: bool) -> None:
+        self._ledger, self._name, self.trusted = ledger, name, trusted
         self._last: Recipe | None = None
         self._origin: object = None  # Of that recipe's loop. Another loop may have another loss.
+        self.confirmed = (
+            True  # False while that recipe is its loop's first, and may hold the records' values.
+        )
+        self._rows_varied = False
 
-    def judge(self, batch: Batch, name: str) -> None:
+    def judge(self, batch: Batch) -> None:
         verdict, scope = batch.verdict, batch.scope
         recipe = Recipe(scope.rows, frozenset(batch.uses))
         if refusal := verdict.refusal or from_other_records(batch, recipe):
-            voided = verdict.earlier and self._ledger.void(name)
+            voided = verdict.earlier and self._void()
             raise PrivacyError(f"{refusal} {VOID}" if voided else refusal)
         if self.trusted or not batch.rows:
             return
-        if scope.origin != self._origin:
-            self._last, self._origin = None, scope.origin
+        if scope.origin != self._origin and (self.confirmed or not self._is_released):
+            self._last, self.confirmed, self._rows_varied = None, True, False
+        self._origin, last = scope.origin, self._last
+        if scope.memory is not None and scope.memory.rows_vary:
+            recipe = recipe.with_rows_suspected()
         doubt, earlier = doubt_in(batch), False
-        if doubt is None and scope.program.left is not None:
-            doubt, earlier = self._after_leaving(batch, recipe)
+        if doubt is None:
+            doubt, earlier = self._through_python(batch, recipe)
         if doubt is not None:
-            voided = earlier and self._ledger.void(name)
+            voided = earlier and self._void()
             raise PrivacyError(
                 f"This step cannot be shown to be sound: {doubt}. {f'{VOID} ' * voided}{_REMEDY}"
             )
-        self._ledger.unconfirmed = name if self._last is None and recipe.suspect else None
-        self._last = recipe
+        self._last, self.confirmed = recipe, last is not None or not recipe.suspect
+        self._rows_varied |= last is not None and last.rows != recipe.rows
+        if self.confirmed:
+            self._ledger.reinstate(self._name)
 
-    def _after_leaving(self, batch: Batch, recipe: Recipe) -> tuple[str | None, bool]:
-        """A value of the records has left torch. Also says whether it may have reached the earlier steps."""
+    @property
+    def _is_released(self) -> bool:
+        return self._ledger.is_suspended(self._name)
+
+    def _void(self) -> bool:
+        self.confirmed = True  # No later step can do anything for them.
+        return self._ledger.void(self._name)
+
+    def _through_python(self, batch: Batch, recipe: Recipe) -> tuple[str | None, bool]:
+        """Why what left torch may have reached the loss, and whether it may have in earlier steps too."""
         scope, last, microbatch = batch.scope, self._last, batch.scope.microbatch
-        if last is not None and (changed := recipe.difference(last)):
-            gone = any(use.suspect and use.value is not None for use in last.beyond(recipe))
-            left = changed.suspect or f"a value of the records left torch in {scope.program.left}"
+        if last is not None and scope.memory and scope.memory.rows_vary and (use := recipe.by_rows(last)):
             return (
-                f"{left}, and {_what(changed)} is not as it was for the last batch"
-                + (f". {_TENSORS}" if changed.suspect else ". If it is random, draw it with torch"),
-                gone,
+                f"the number of rows was read in {use.after_rows}, and {_what(use)} is not as it was for the "
+                "last batch, which had another number",
+                not self._rows_varied,
+            )
+        compared = last is not None and (scope.program.left is not None or not self.confirmed)
+        if last is not None and compared and (changed := recipe.beyond(last) or last.beyond(recipe)):
+            gone = any(use.suspect and use.value is not None for use in last.beyond(recipe))
+            left = changed[0].suspect or f"a value of the records left torch in {scope.program.left}"
+            return (
+                f"{left}, and {_what(changed[0])} is not as it was for the last batch"
+                + (f". {_TENSORS}" if changed[0].suspect else ". If it is random, draw it with torch"),
+                gone or self._is_released,
             )
         # With all records in every batch, it would be the same whatever it came from.
         everyone = (

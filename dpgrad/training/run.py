@@ -109,7 +109,7 @@ class Run:
         self._given: Scope | None = None  # That of its inputs, even if they do not match it.
         self.unfollowed: str | None = None  # Why its rows are not known, where one unit alone would do.
         self._owned = self._alone = False  # Whether `Updates` runs the loss, and on one unit at a time.
-        self._loop = plain_loop.PlainLoop(ledger, trusted=trust_loss)
+        self._loop = plain_loop.PlainLoop(ledger, randomness.name, trusted=trust_loss)
         self.setbacks = Setbacks(self._mechanism.hosts, topology)
         self.chance, self.helpers = Chance(tracker, randomness, ledger), Helpers()
         self._passes, self._program = (
@@ -396,7 +396,7 @@ class Run:
         self.tracker.refuse_faults(batch)
         self.tracker.refuse_hooks(batch.indices)
         if self.memory is not None and not self._owned:
-            self._loop.judge(batch, self._mechanism.randomness.name)
+            self._loop.judge(batch)
         if not summed:
             if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
                 _read_grad_samples(batch)
@@ -411,6 +411,7 @@ class Run:
             if last and self.strategy.alone:
                 total.reduce()
         total.vouched |= self._loop.trusted and not self._owned
+        total.unconfirmed = not (self._loop.confirmed or self._owned)
 
     def _begun(self, batch: Batch, *, last: bool, alone: bool = False) -> ClippedSum:
         """`alone` says that the other ranks may not be here yet."""

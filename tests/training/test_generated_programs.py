@@ -89,6 +89,8 @@ INPUTS = (
         "by the spread": lambda x, mask, via: x / via(x.abs().mean()),
         "less the first": lambda x, mask, via: x - via(x[0, 0]),
         "turned if any is large": lambda x, mask, via: -x if via(x.max()) > 20 else x,
+        "by the rows": lambda x, mask, via: x / len(via(x)),
+        "turned by place": lambda x, mask, via: x * rows(via(1 - 2 * (torch.arange(len(x)) % 2))),
     },
 )
 WEIGHTS = (
@@ -103,6 +105,7 @@ WEIGHTS = (
         "by its own size": lambda terms, y, via: terms / via(terms.detach().max()),
         "against the mean": lambda terms, y, via: terms * (terms.detach() - via(terms.detach().mean())),
         "dropped if any is rare": lambda terms, y, via: terms * (0.0 if via(y.max()) > 1 else 1.0),
+        "the later rows turned": lambda terms, y, via: torch.cat([terms[:3], -via(terms[3:])]),
     },
 )
 REDUCTIONS = (

@@ -185,3 +185,49 @@ def test_a_logged_loss_that_fails_on_one_record(loop):
         return value
 
     assert_trains(loop, loss, None, nn.Linear(5, 1).double())
+
+
+def with_constants_as_long_as_the_batch(model, batch):
+    """There are 5 records of 5 features."""
+    x, ramp = batch["x"], torch.linspace(1, 2, 5).double()
+    x = (x * ramp + ramp[None]) @ torch.outer(ramp, ramp.sqrt()) / 20
+    x = torch.cat([x[:, None], ramp.expand(len(x), 1, 5)], 1).sum(1)[:, torch.tensor([4, 2, 0, 1, 3])]
+    return (F.cross_entropy(model(x), batch["y"], reduction="none") * ramp[batch["y"]]).mean()
+
+
+@in_both_loops
+def test_a_constant_that_is_as_long_as_the_batch_by_chance(loop):
+    assert not assert_as_alone(loop, with_constants_as_long_as_the_batch, table(5))
+
+
+@in_both_loops
+@at_both_rates
+def test_the_number_of_rows_as_a_size_and_a_divisor_beside_constants(batch_size, loop):
+    settings = {"temperature": 1.7, "share": 0.3}
+
+    def loss(model, batch):
+        count = len(batch["x"])
+        x = torch.cat([batch["x"].view(count, -1), batch["x"] + torch.randn(count, 5)])
+        first, second = (model(x) / settings["temperature"]).split(count)
+        targets = torch.full([count], 0.9) + 0.1 * torch.rand(count)
+        picked = first.log_softmax(1)[torch.arange(count), batch["y"]]
+        terms = F.binary_cross_entropy_with_logits(second[:, 0], targets.double(), reduction="none")
+        return (settings["share"] * terms / count).sum() - picked.sum() / count
+
+    assert_trains(loop, loss, batch_size=batch_size)
+
+
+@in_both_loops
+@at_both_rates
+def test_rows_that_chance_or_their_own_values_pick(batch_size, loop):
+    def loss(model, batch):
+        x, y = batch["x"].clone(), batch["y"]
+        turned, rare = torch.rand(len(x)) < 0.5, y == 0
+        x[turned] = -x[turned]
+        x[torch.rand(len(x)) < 0.2] = 0
+        x[torch.arange(len(x)), y] = 1
+        scores, extra = model(x), x.new_zeros(len(x))
+        extra[rare] = scores[rare].square().sum(1)
+        return F.cross_entropy(scores, y) + (2 * extra).mean()
+
+    assert_trains(loop, loss, batch_size=batch_size)

@@ -385,7 +385,7 @@ def test_padding_in_the_loop_is_refused_also_beside_the_loaders_own_tensors():
 def test_a_mask_that_the_loop_makes_for_records_of_one_size_is_no_padding():
     def loss(model, batch):
         mask = torch.ones(batch.shape[:2], dtype=torch.bool)
-        mask[1:, -1] = False
+        mask[:, -1] = torch.rand(len(batch)) < 0.5
         return model(batch, mask=mask).square().mean()
 
     model = Net(lambda s, x, mask: s.last((x * mask[..., None]).mean(1)), last=nn.Linear(3, 2)).double()

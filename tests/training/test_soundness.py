@@ -272,16 +272,182 @@ def test_sizes_and_text_leave_torch_as_values_do(name, loop):
     assert moved <= 1 + ROUNDING and (refusal or moved > 0)
 
 
+def with_inputs(change):
+    return lambda m, b: cross_entropy(m, b | {"x": change(b["x"])})
+
+
+def with_weights(weights):
+    return lambda m, b: (by_record(m, b) * weights(len(b["x"]))).mean()
+
+
+def turned(rows):
+    def change(x):
+        x = x.clone()
+        x[rows(len(x))] *= -1
+        return x
+
+    return with_inputs(change)
+
+
+def turned_half(values):
+    values[1::2] *= -1
+    return values
+
+
+def written(x, rows, values):
+    x = x.clone()
+    x[rows] = values
+    return x
+
+
+def ramp(count):
+    return torch.linspace(-1, 1, count, dtype=torch.float64)
+
+
+def in_a_loop(weights):
+    def loss(model, batch):
+        terms = by_record(model, batch)
+        return sum(weight * term for weight, term in zip(weights(len(terms)), terms, strict=True)) / len(
+            terms
+        )
+
+    return loss
+
+
+TABLE = torch.randn(64, 5, generator=torch.Generator().manual_seed(0)).double()
 BY_PLACES = {
-    "every other row": lambda x: x * (1 - 2 * (torch.arange(len(x)) % 2))[:, None],
-    "a ramp": lambda x: x + torch.linspace(0, 1, len(x))[:, None],
-    "over the rows": lambda x: x / len(x),
+    "every other row": with_inputs(lambda x: x * (1 - 2 * (torch.arange(len(x)) % 2))[:, None]),
+    "every other row, in place": turned(lambda count: slice(1, None, 2)),
+    "the second half": turned(lambda count: slice((count + 1) // 2, None)),
+    "halves joined": with_inputs(lambda x: torch.cat([x[:3], -x[3:]])),
+    "halves of two tensors": with_inputs(lambda x: torch.cat([x.split(3)[0], *(-x).split(3)[1:]])),
+    "rows taken from another tensor": with_inputs(lambda x: written(x, slice(1, None, 2), (-x)[1::2])),
+    "rows zeroed by a mask": with_inputs(lambda x: written(x, torch.arange(len(x)) % 2 == 1, 0)),
+    "rows zeroed by an index": with_inputs(lambda x: written(x, torch.arange(1, len(x), 2), 0)),
+    "a ramp": with_inputs(lambda x: x + ramp(len(x))[:, None]),
+    "a ramp, added to in place": with_inputs(lambda x: ramp(len(x))[:, None].repeat(1, 5).add_(x)),
+    "a column of places": with_inputs(lambda x: torch.cat([x[:, 1:], ramp(len(x))[:, None]], 1)),
+    "draws for some rows": with_inputs(lambda x: x + turned_half(torch.rand_like(x) * 0 + 1)),
+    "a fixed table": with_inputs(lambda x: x + TABLE[: len(x)]),
+    "seeded NumPy": with_inputs(lambda x: x + torch.from_numpy(np.random.RandomState(0).randn(*x.shape))),
+    "weights": with_weights(ramp),
+    "weights by a product": lambda m, b: by_record(m, b) @ ramp(len(b["x"])) / len(b["x"]),
+    "weights in a loop": in_a_loop(lambda count: [(-1.5) ** row for row in range(count)]),
+    "tensors as weights in a loop": in_a_loop(ramp),
+    "labels": lambda m, b: cross_entropy(m, b | {"y": torch.arange(len(b["y"])) % 3}),
+    "columns": lambda m, b: m(b["x"]).gather(1, torch.arange(len(b["y"]))[:, None] % 3).mean(),
+    "columns by index": lambda m, b: m(b["x"])[range(len(b["y"])), torch.arange(len(b["y"])) % 3].mean(),
+    "the first rows": lambda m, b: by_record(m, b)[:4].sum() / len(b["y"]),
+    "inputs over the rows": with_inputs(lambda x: x / len(x)),
+    "inputs by a tensor of the rows": with_inputs(lambda x: x * torch.tensor(len(x))),
+    "scores by the rows": lambda m, b: F.cross_entropy(m(b["x"]) * b["x"].shape[0], b["y"]),
+    "the root after the rows": lambda m, b: (by_record(m, b) / len(b["y"])).sqrt().sum(),
 }
 
 
 @pytest.mark.parametrize("name", BY_PLACES)
-def test_a_loss_that_goes_by_the_rows_places_runs_on_each_record_alone(name):
-    assert assert_as_alone(UPDATES, lambda m, b: cross_entropy(m, b | {"x": BY_PLACES[name](b["x"])}))
+def test_a_loss_that_goes_by_the_rows_places_or_number_is_refused_or_runs_on_each_record_alone(name):
+    assert_refused(PLAIN, BY_PLACES[name], match="places|number of rows")
+    assert assert_as_alone(UPDATES, BY_PLACES[name])
+
+
+BY_THE_NUMBER = {
+    "a root": lambda m, b: F.cross_entropy(m(b["x"]) / math.sqrt(len(b["x"])), b["y"]),
+    "a share": with_inputs(lambda x: x * (len(x) / 32)),
+    "a smoothing": lambda m, b: F.cross_entropy(m(b["x"]), b["y"], label_smoothing=1 / (1 + len(b["x"]))),
+    "a weight's root": with_weights(lambda count: count**0.5),
+}
+
+
+@pytest.mark.parametrize("name", BY_THE_NUMBER)
+def test_no_step_that_computes_with_the_number_of_rows_keeps_a_finite_epsilon(name):
+    program = Program(PLAIN, batch_size=16, noise_multiplier=1.0)
+    with pytest.raises(PrivacyError, match="number of rows"):
+        program.train(BY_THE_NUMBER[name], 10)
+    assert program.epsilon == math.inf
+    assert assert_as_alone(UPDATES, BY_THE_NUMBER[name])
+
+
+@pytest.mark.parametrize(
+    "times", [ramp, lambda count: (torch.rand(count) + torch.arange(count)) / 32], ids=["fixed", "stratified"]
+)
+def test_an_input_of_the_model_that_goes_by_place_is_refused(times):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch["x"], times(len(batch["x"])).double()), batch["y"])
+
+    model = Net(lambda s, x, t: s.last(x + t[:, None]), last=nn.Linear(5, 3)).double()
+    assert_refused(PLAIN, loss, None, model, match="places")
+
+
+def test_draws_by_row_from_a_generator_of_the_users_are_secret():
+    def loss(model, batch):
+        generator, x = torch.Generator().manual_seed(0), batch["x"]
+        picked = torch.multinomial(torch.ones(9), len(x), replacement=True, generator=generator)
+        seen.append((torch.randn(x.shape, generator=generator), picked))
+        return cross_entropy(model, batch | {"x": x + seen[-1][0] + picked[:, None]})
+
+    seen = []
+    Program(PLAIN).train(loss, 2)
+    assert not any(first.equal(second) for first, second in zip(*seen, strict=True))
+
+
+@in_both_loops
+def test_an_assertion_that_is_caught_is_a_branch(loop):
+    def checked(x):
+        assert x.max() < 100
+        return x
+
+    def loss(model, batch):
+        x, opposite = batch["x"], -batch["x"]
+        try:
+            x = checked(x)
+        except AssertionError:
+            x = opposite
+        return cross_entropy(model, batch | {"x": x})
+
+    moved, refusal = influence(loop, lambda: loss)
+    assert moved <= 1 + ROUNDING and (refusal or moved > 0)
+
+
+# A first step that only the next can show to be sound
+
+
+def scaled_by(number):
+    def loss(model, batch):
+        largest = batch["x"].abs().max().item()
+        return cross_entropy(model, batch | {"x": batch["x"] / number(largest)})
+
+    return loss
+
+
+def stepped(program, loss, steps=1):
+    for batch in itertools.islice(program.loader, steps):
+        loss(program.model, batch).backward()
+        program.optimizer.step()
+        program.optimizer.zero_grad()
+    return program
+
+
+def test_it_has_no_finite_epsilon_wherever_it_goes(tmp_path):
+    program = stepped(Program(PLAIN, batch_size=16, noise_multiplier=1.0), scaled_by(lambda largest: largest))
+    assert program.epsilon == program.engine.accountant.get_epsilon(1e-5) == math.inf
+    program.engine.save_checkpoint(path=tmp_path / "saved", module=program.model, optimizer=program.optimizer)
+    other = Program(PLAIN, batch_size=16, noise_multiplier=1.0)
+    other.engine.load_checkpoint(path=tmp_path / "saved", module=other.model, optimizer=other.optimizer)
+    copied = Program(PLAIN, None, copy.deepcopy(program.model), batch_size=16, noise_multiplier=1.0)
+    assert other.train().epsilon == copied.train().epsilon == math.inf
+    with pytest.raises(PrivacyError, match="no finite epsilon"):
+        program.train()
+    assert program.train().epsilon == math.inf
+
+
+def test_the_next_step_gives_an_honest_one_its_epsilon_also_in_another_loop():
+    loss, options = scaled_by(lambda _: math.pi), {"batch_size": 16, "noise_multiplier": 1.0}
+    program = stepped(Program(PLAIN, **options), loss).train(loss)
+    assert (
+        program.engine.accountant.history == [(1.0, 0.5, 3)] and program.engine.report(1e-5)["loss_checked"]
+    )
+    assert [*program.engine.report(1e-5)["runs"].values()] == [[[1.0, 0.5, 3]]]
 
 
 # The trail

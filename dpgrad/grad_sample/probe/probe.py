@@ -7,7 +7,7 @@ from torch import nn
 
 from dpgrad import trees
 from dpgrad.grad_sample.axes import Kind
-from dpgrad.grad_sample.inputs import Inputs, Picker, sizes_per_row
+from dpgrad.grad_sample.inputs import Inputs, Picker, dims_of_rows, sizes_per_row
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe import contagion, independence
 from dpgrad.grad_sample.probe.methods import MethodChoice
@@ -66,6 +66,7 @@ class Probe:
         plan.rows, plan.saved_bytes = self.rows, survey.first.saved_bytes / survey.first.rows
         plan.half_precision, plan.outputs = survey.first.half_precision, outputs.planned()
         plan.unsplit, plan.input_sizes = trials.unsplit, sizes_per_row(self.arguments, self.rows)
+        plan.input_dims = dims_of_rows(self.arguments, pick)
         return plan
 
     def examined(self) -> Examined:

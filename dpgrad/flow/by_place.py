@@ -1,0 +1,158 @@
+"""A record's term must not depend on the row that it happens to have, which the others decide.
+
+A place shows in no trace. It can enter in two ways: a constant that differs between the rows meets the
+records, or an operation takes some of the records and not the others. Both are noted where they happen, and
+count if they lead to the loss.
+"""
+
+import itertools
+import operator
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpgrad.flow import arithmetic, constants, moves
+from dpgrad.flow import owners as own
+from dpgrad.flow.operation import Operation, Rule
+from dpgrad.flow.recipes import Note
+from dpgrad.flow.trace import Past, Trace, is_exchangeable, note_of, trace_of
+
+Constants = dict[int, Tensor]  # By the id of the argument.
+
+# The rules that say exactly which entries of their arguments meet.
+_PAIRING = (
+    *(arithmetic.entry_by_entry, arithmetic.addition, arithmetic.product, arithmetic.choice),
+    *(arithmetic.overwritten, arithmetic.loss_by_entry, arithmetic.loss_over_classes),
+    *(arithmetic.matrix_product, moves.joined, moves.gathered, moves.read),
+)
+_TABLES = {"isin": "test_elements", "bucketize": "boundaries"}  # Each entry meets all of these.
+REMEDY = "If it is random, draw it with torch from the batch's shape; if not, keep it in the data set"
+
+
+def differs_by_record(constant: Tensor, dim: int, records: own.Owners) -> bool:
+    """Whether records that lie like this along `dim` get unequal values. A GPU is waited for."""
+    if is_exchangeable(constant) or constant.layout != torch.strided or constant.stride(dim) == 0:
+        return False
+    places = np.flatnonzero(records >= 0)
+    places = places[np.argsort(records[places], kind="stable")]
+    counts = np.unique(records[places], return_counts=True)[1]
+    if len(counts) < 2 or not constant.numel() or constant.is_meta:
+        return False
+    values = constant.detach().movedim(dim, 0)[torch.from_numpy(places).to(constant.device)]
+    values = values.reshape(len(counts) if counts.min() == counts.max() else len(places), -1)
+    return not bool(((values == values[:1]) | (values != values)).all())
+
+
+def stays_exchangeable(tensors: list[Tensor], out: Tensor) -> bool:
+    """Whether a result that is computed entry by entry from draws gains no order along its rows."""
+    if any(map(trace_of, tensors)):
+        return False
+    beside = (t for t in tensors if t.ndim == out.ndim > 0 and len(t) == len(out) > 1)
+    return not any(differs_by_record(t, 0, np.arange(len(t), dtype=np.int32)) for t in beside)
+
+
+def input_differs(constant: Tensor, dim: int, order: Any) -> bool:
+    """For an input of the model that has a row for each of the records in `order`, and is none of theirs."""
+    return constant.shape[dim] == len(order) and differs_by_record(constant, dim, np.asarray(order, np.int32))
+
+
+def constants_of(rule: Rule | None, tensors: list[Tensor], traces: Any, written: list[Tensor]) -> Constants:
+    """Before an operation: its arguments that are neither the records' nor drawn, as they are now."""
+    found = {id(t): t for t in tensors if id(t) not in traces and not is_exchangeable(t)}
+    for tensor in (tensor for tensor in written if found.pop(id(tensor), None) is not None):
+        if rule in _PAIRING and rule is not arithmetic.overwritten:
+            found[id(tensor)] = tensor.detach().clone()
+    return found
+
+
+def note_meeting(note: Note, op: Operation, rule: Rule | None, given: Constants, found: Trace) -> None:
+    """`rule` has `found` this trace for the operation."""
+    if rule is arithmetic.loss_over_classes:  # `mean_losses.py` may take over its mean.
+        op = replace(op, arguments=op.arguments | {"reduction": 0})
+        found = arithmetic.loss_over_classes(op)[0] or found
+    if rule not in _PAIRING or found.worst < own.TOTAL:
+        return
+    passed = [op[_TABLES.get(op.name)]]
+    if rule is moves.read or (rule is moves.gathered and op["dim"] % op.first.ndim == 0):
+        passed.append(op.first)
+    passed += _into_rows(op, rule)
+    orders = [records for trace in op.traces.values() for records in trace.records_along.values()]
+    for key in given.keys() - map(id, passed):
+        constant = given[key]
+        if op.notes[key] is note and op.asked not in constants.TAKE_DATA:  # torch's own, in this call.
+            continue
+        for dim, records in itertools.product(range(constant.ndim), orders):
+            if len(records) != constant.shape[dim]:
+                continue
+            codes = np.expand_dims(
+                np.maximum(2 * records, own.NOBODY), [d for d in range(constant.ndim) if d != dim]
+            )
+            if _meets(op, rule, key, codes, found) and differs_by_record(constant, dim, records):
+                note.by_place = f"{op.place()} takes a tensor that goes by the rows' places. {REMEDY}"
+
+
+def _into_rows(op: Operation, rule: Rule | None) -> list[Tensor]:
+    """The indices that pick among the rows. The result's trace says whom they picked."""
+    if rule not in (moves.read, moves.gathered):
+        return []
+    source = op.trace(op.first)
+    along = source.records_along if source else [0] * is_exchangeable(op.first)
+    return [index for dim, index in moves.indices_of(op) if dim in along]
+
+
+def _meets(op: Operation, rule: Rule, key: int, codes: own.Owners, found: Trace) -> bool:
+    """Sizes may be equal by chance. A constant meets the rows if giving it their `codes` changes nothing."""
+    try:
+        result: Any = rule(replace(op, traces=op.traces | {key: Trace(op.scope, codes)}))
+    except (ValueError, IndexError):
+        return False
+    result = result[0] if isinstance(result, list) else result
+    within = all(map(operator.le, result.owners.shape, found.owners.shape))
+    return (
+        within and result.worst == found.worst and result.records_along.keys() <= found.records_along.keys()
+    )
+
+
+def note_parts(note: Note, op: Operation, rule: Rule | None, given: Constants, *, computes: bool) -> None:
+    """Note which records the operation takes, of each argument that has only some because of their places."""
+    overwritten = op.first if rule is arithmetic.overwritten and op.trace(op["src"]) else None
+    taken = [(tensor, op.trace(tensor)) for tensor in op.tensors if tensor is not overwritten]
+    if rule is moves.written and len(op.traces) == 1 and op.trace(op.first):
+        taken.append((op.first, moves.written_part(op)))
+    note.indices += [op.notes[id(index)] for index in _into_rows(op, rule)]
+    if computes and overwritten is None:
+        note.place = note.place or op.place()
+    for tensor, trace in taken:
+        placed = trace and trace.past & (Past.BY_PLACE | Past.LISTED) and trace.is_clean and not trace.ragged
+        if trace and placed and 0 < len(trace.records) < op.scope.rows:
+            parent = op.notes.get(id(tensor))
+            note.parts[parent] = note.parts.get(parent, frozenset()) | trace.records
+    if note.parts and computes:  # A sum over the records starts from zero.
+        note.constants |= {constants.fingerprint(t) for t in given.values() if t.numel() > 1 or t.any()}
+
+
+def doubt_behind(loss: Note | None, rows: int) -> str | None:
+    """What is done to one record on the way to the loss has to be done to all, with the same constants."""
+    everyone = frozenset(range(rows))
+    reach, waiting = ({loss: everyone}, [loss]) if loss else ({}, [])
+    while waiting:
+        note = waiting.pop()
+        if note.by_place is not None:
+            return note.by_place
+        for parent in (parent for parent in note.parents if parent not in note.indices):
+            records = reach[note] & note.parts.get(parent, everyone)
+            if not records <= reach.setdefault(parent, frozenset()):
+                reach[parent] |= records
+                waiting.append(parent)
+    treated: dict[Any, frozenset[int]] = defaultdict(frozenset)
+    for note, records in ((note, records) for note, records in reach.items() if note.place and records):
+        records = records & frozenset().union(*note.parts.values()) if note.parts else records
+        uses = ((use.site, use.value) for use in note.uses if not use.is_size and use.value != 0)
+        for key in (None, *note.constants, *uses):
+            treated[note.place, key] |= records
+    place = next((place for (place, _), records in treated.items() if records != everyone), None)
+    return place and f"{place} treats some rows in another way than the others, by their places in the batch"
