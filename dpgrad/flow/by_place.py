@@ -19,7 +19,7 @@ from dpgrad.flow import arithmetic, constants, moves
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import Operation, Rule
 from dpgrad.flow.recipes import Note
-from dpgrad.flow.trace import Past, Trace, is_exchangeable, note_of, trace_of
+from dpgrad.flow.trace import Past, Trace, is_exchangeable, trace_of
 
 Constants = dict[int, Tensor]  # By the id of the argument.
 

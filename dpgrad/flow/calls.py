@@ -52,7 +52,7 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
         with torch_private.without_dispatch_modes():
             return _like(copy.deepcopy(*args), args[0])
     with follower.calling(name, (*args, *kwargs.values())) as note:
-        result = _mean_loss(func, args, kwargs) if func in mean_losses.FUNCTIONS else None
+        result = _mean_loss(follower, func, args, kwargs) if func in mean_losses.FUNCTIONS else None
         result = func(*args, **kwargs) if result is None else result
     if note is not None and (scope := follower.scope_for(map(trace_of, tensors_in((result, *args))))):
         with torch_private.without_torch_function():
@@ -103,7 +103,7 @@ def _watched(hook: Any, *, trace: Trace | None) -> Any:
     return watching
 
 
-def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _mean_loss(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     arguments = mean_losses.arguments_of(func, args, kwargs)
     if arguments is None or not (torch.is_grad_enabled() and arguments["input"].requires_grad):
         return None
@@ -118,7 +118,10 @@ def _mean_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         return None
     given = [arguments[key] for key in ("input", "target", "weight") if arguments.get(key) is not None]
     parts, past = [trace_of(tensor) for tensor in given], Past.NOTHING
-    loss = mean_losses.per_record(func, arguments, scope.rows, arrangement)
+    with follower.standing(aside=True):
+        loss = mean_losses.per_record(
+            follower.standing(aside=False)(func), arguments, scope.rows, arrangement
+        )
     for part in filter(None, parts):
         past |= part.past
     worst = min((part for part in parts if part), key=lambda part: part.worst)

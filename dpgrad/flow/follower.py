@@ -74,6 +74,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         super().__init__()
         self.open: Iterable[Scope] = ()
         self.foreign: list[Tensor] = []  # The running call's arguments that were made unwatched.
+        self.aside = False  # Meanwhile the operators are the library's, which gives their result its trace.
         self._asked, self._literals = "", list[Any]()
         self._note: Note | None = None
 
@@ -102,10 +103,20 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         finally:
             self._asked, self._literals, self._note, self.foreign = *earlier, foreign
 
+    @contextlib.contextmanager
+    def standing(self, *, aside: bool) -> Iterator[None]:
+        earlier, self.aside = self.aside, aside
+        try:
+            yield
+        finally:
+            self.aside = earlier
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch_private.is_operator(func) or (
-            torch_private.in_backward() and self.open and not torch.is_grad_enabled()
+        if (
+            self.aside
+            or not torch_private.is_operator(func)
+            or (torch_private.in_backward() and self.open and not torch.is_grad_enabled())
         ):
             return func(*args, **kwargs)
         with torch_private.without_torch_function():

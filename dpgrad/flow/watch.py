@@ -47,7 +47,7 @@ class _Watch(threading.local):
         return any(True for _ in itertools.chain(self.open, self.loops))  # Its length counts the dying.
 
     def sync(self) -> None:
-        on = self.wanted and not self.pauses
+        on = not self.pauses and self.wanted
         self.follower.open = self.open
         if on == (self.undo is not None) or self.busy:
             return
@@ -265,9 +265,7 @@ def _before_module(module: nn.Module, args: Any) -> None:
     scope = max((t.scope for t in traces), key=lambda scope: scope.number, default=_watch.follower.scope)
     if scope is None:
         return
-    with paused():
-        finish = scope.program.shortcut(scope, module, arguments)
-    if finish is not None:
+    if (finish := scope.program.shortcut(scope, module, arguments)) is not None:
         depth = _watch.pauses + 1
 
         def after(_: nn.Module, __: Any, output: Any) -> None:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad import flow, torch_private, trees
-from dpgrad.flow import constants
+from dpgrad.flow import constants, watch
 from dpgrad.flow import owners as own
 from dpgrad.flow.places import Place
 from dpgrad.flow.trace import Cause, Past, set_note
@@ -25,7 +25,7 @@ from dpgrad.grad_sample import GradSampleModule
 from dpgrad.grad_sample.probe.attributes import Attributes
 from dpgrad.grad_sample.probe.independence import differ
 from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
-from dpgrad.grad_sample.tracker import first_tracker
+from dpgrad.grad_sample.tracker import Tracker, first_tracker
 
 # For each of a call's outputs: the dimensions of its rows and of its positions, where it has those.
 _Dims = list[tuple[int | None, int | None]]
@@ -60,6 +60,12 @@ class Helpers:
         if tracker is not None and torch.is_grad_enabled():  # It has to stay compiled.
             is_wrapper = isinstance(module, GradSampleModule) and torch_private.is_compiled(tracker.root)
             return (lambda _: None) if is_wrapper or torch_private.is_compiled(module) else None
+        with watch.paused():
+            return self._unwatched(scope, module, arguments, tracker)
+
+    def _unwatched(
+        self, scope: flow.Scope, module: nn.Module, arguments: Any, tracker: Tracker | None
+    ) -> Callable[[Any], None] | None:
         tensors, dims = trees.tensors(arguments), None
         if (rows := _rows_in(tensors)) is not None:
             live = torch.is_grad_enabled() and any(t.requires_grad for t in (*tensors, *module.parameters()))

@@ -66,17 +66,19 @@ def _seed(generator: Any, seed: int) -> None:
 
 def _seed_wholly(generator: Any, seed: bytes) -> None:
     """With more bits than anyone could try."""
-    words = np.frombuffer(hashlib.shake_256(seed).digest(4 * 624), np.uint32)
-    number = int.from_bytes(words[:8].tobytes(), "little")
+    stream = hashlib.shake_256(seed)
+    number = int.from_bytes(stream.digest(32), "little")
     if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
         with torch_private.real_tensors():
-            generator.set_state(torch_private.mersenne_state(words))
+            generator.set_state(
+                torch_private.mersenne_state(np.frombuffer(stream.digest(4 * 624), np.uint32))
+            )
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(number % 2**64)
         if generator.device.type == "cuda":
             generator.set_offset((number >> 64) % 2**60 * 4)
     elif generator is np.random or isinstance(generator, np.random.RandomState):
-        generator.seed(words[:8])
+        generator.seed(np.frombuffer(stream.digest(32), np.uint32))
     else:
         _seed(generator, number)
 
