@@ -31,6 +31,7 @@ from dpgrad.training import accelerated, banding, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
 from dpgrad.training.optimizer import DPOptimizer, FromEngine, give_loader, plain_optimizer, run_behind
+from dpgrad.training.plain_loop import UNCONFIRMED
 from dpgrad.training.record_order import RecordOrder
 from dpgrad.training.records import sampling_for
 
@@ -229,6 +230,8 @@ class PrivacyEngine:
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
+        if self._ledger.suspended:
+            warnings.warn(UNCONFIRMED, stacklevel=2)
         if require_count("group_size", group_size) == 1:
             epsilon = self.accountant.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
@@ -291,7 +294,7 @@ class PrivacyEngine:
             other_data=self._ledger.other_data,
             **vars(setup),
         )
-        report["warnings"] += self._doubts_in_unit(setup)
+        report["warnings"] += self._doubts_in_unit(setup) + [UNCONFIRMED] * bool(self._ledger.suspended)
         for doubt in earlier.unit_doubts(self._earlier_units, report["unit"]):
             warnings.warn(doubt, stacklevel=2)
             report["warnings"].append(doubt)

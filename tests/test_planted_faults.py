@@ -12,13 +12,14 @@ from hypothesis import Phase
 from dpgrad import PrivacyError
 from dpgrad.accounting import auditing, groups
 from dpgrad.distributed import Topology
-from dpgrad.flow import constants, mean_losses, verdict, weights
+from dpgrad.flow import by_place, calls, constants, draws, mean_losses, places, recipes, verdict, weights
 from dpgrad.forms.routed import RoutedForm
 from dpgrad.grad_sample import outputs
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.probe.contagion import Contagion
 from dpgrad.grad_sample.probe.plan_cache import PlanCache
+from dpgrad.grad_sample.probe.probe import Probe
 from dpgrad.grad_sample.probe.trials import Trials
 from dpgrad.grad_sample.taps.installed import Taps
 from dpgrad.layers import experts
@@ -36,6 +37,7 @@ from dpgrad.training import matching, plain_loop, spending, two_pass, updates
 from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.chance import Chance
 from dpgrad.training.collation import Collation
+from dpgrad.training.helpers import Helpers
 from dpgrad.training.matching import Match
 from dpgrad.training.passes import Passes
 from dpgrad.training.placing import Placing
@@ -117,6 +119,7 @@ skipping_is_refused = case(
     test_optimizer.test_a_misuse_is_refused_before_anything_changes,
     *(test_optimizer.skipped_microbatch, "Microbatch 2", 2, "one_pass"),
 )
+places_do_not_count = test_soundness.test_the_rows_places_and_number_never_count
 bands_are_right = case(test_banded_noise.test_the_covariance_is_the_strategys, 3, 4)
 
 # The function, what it reads, what it is made to read, and the test that must then fail.
@@ -315,7 +318,7 @@ FAULTS = {
         ),
     ),
     "a changed recipe passes": (
-        *(plain_loop.PlainLoop._after_leaving, "if last is not None and", "if False and"),
+        *(plain_loop.PlainLoop._through_python, "if last is not None and compared", "if False"),
         case(test_losses.test_a_loss_that_goes_by_the_batch_outside_torch_is_refused, "a branch"),
     ),
     "a branch runs in whole microbatches": (
@@ -331,12 +334,47 @@ FAULTS = {
         *(updates._unless_alone, "and not alone", "and False"),
         case(test_updates.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
     ),
-    "a row's place may count": (
-        *(updates.Updates._confirm, "if by_place:", "if False:"),
+    "a constant may go by the rows' places": (
+        *(by_place.differs_by_record, "return not bool(", "return False and bool("),
+        case(places_do_not_count, "a ramp"),
+    ),
+    "some rows may be treated in another way": (
+        *(by_place.doubt_behind, "if records != everyone", "if False"),
+        case(places_do_not_count, "halves of two tensors"),
+    ),
+    "the number of rows may count": (
+        *(recipes.Recipe.by_rows, "if theirs and", "if False and"),
         case(
-            test_soundness.test_a_loss_that_goes_by_the_rows_places_runs_on_each_record_alone,
-            "every other row",
+            test_soundness.test_no_step_that_computes_with_the_number_of_rows_keeps_a_finite_epsilon, "a root"
         ),
+    ),
+    "a factor passes for a weight": (
+        *(recipes.uses_behind, "known in bent", "False"),
+        case(places_do_not_count, "inputs over the rows"),
+    ),
+    "a first step has its epsilon at once": (
+        *(release, "if total.unconfirmed:", "if False:"),
+        test_soundness.test_it_has_no_finite_epsilon_wherever_it_goes,
+    ),
+    "a caught assertion is no branch": (
+        *(places.only_asserts, "return not any(", "return True or any("),
+        case(test_soundness.test_an_assertion_that_is_caught_is_a_branch, "plain"),
+    ),
+    "the user's generator draws by row": (
+        *(draws.is_secret, "return scope.rows_read is not None and", "return False and"),
+        test_soundness.test_draws_by_row_from_a_generator_of_the_users_are_secret_and_its_others_stay,
+    ),
+    "a weight of 1 / rows is rounded": (
+        *(calls._boost, "if scope.boost and not leaves", "if False"),
+        case(test_soundness.test_the_number_of_rows_rounds_no_other_records_gradient, 1000, "plain"),
+    ),
+    "a sum is read as a mean": (
+        *(Probe._tell_sums_from_means, "if not scalars or", "if True or"),
+        case(test_soundness.test_a_models_summed_loss_is_read_as_a_sum_under_autocast, 400, "plain"),
+    ),
+    "a teacher runs untried": (
+        *(Helpers._unwatched, "if live or not (vouched or", "if live or not (True or"),
+        case(test_soundness.test_a_helpers_batch_norm_is_refused_in_training_mode, "teacher", False, "plain"),
     ),
     "a loss may keep state": (
         *(updates.Updates._confirm, "first.differs_from(second)", "False"),

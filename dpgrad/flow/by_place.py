@@ -19,7 +19,7 @@ from dpgrad.flow import arithmetic, constants, moves
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import Operation, Rule
 from dpgrad.flow.recipes import Note
-from dpgrad.flow.trace import Past, Trace, is_exchangeable, trace_of
+from dpgrad.flow.trace import Past, Trace, is_exchangeable
 
 Constants = dict[int, Tensor]  # By the id of the argument.
 
@@ -28,9 +28,14 @@ _PAIRING = (
     *(arithmetic.entry_by_entry, arithmetic.addition, arithmetic.product, arithmetic.choice),
     *(arithmetic.overwritten, arithmetic.loss_by_entry, arithmetic.loss_over_classes),
     *(arithmetic.matrix_product, moves.joined, moves.gathered, moves.read),
+    *(moves.scattered, moves.written, arithmetic.by_first_dimension),
 )
 _TABLES = {"isin": "test_elements", "bucketize": "boundaries"}  # Each entry meets all of these.
-REMEDY = "If it is random, draw it with torch from the batch's shape; if not, keep it in the data set"
+_BY_INDEX, _WRITING = (moves.read, moves.gathered), (moves.scattered, moves.written)
+REMEDY = (
+    "If it is random, draw it with torch's global generator. If it is the records' own, compute it from "
+    "their tensors, as in `torch.arange(width) < lengths[:, None]`, or keep it in the data set"
+)
 
 
 def differs_by_record(constant: Tensor, dim: int, records: own.Owners) -> bool:
@@ -47,14 +52,6 @@ def differs_by_record(constant: Tensor, dim: int, records: own.Owners) -> bool:
     return not bool(((values == values[:1]) | (values != values)).all())
 
 
-def stays_exchangeable(tensors: list[Tensor], out: Tensor) -> bool:
-    """Whether a result that is computed entry by entry from draws gains no order along its rows."""
-    if any(map(trace_of, tensors)):
-        return False
-    beside = (t for t in tensors if t.ndim == out.ndim > 0 and len(t) == len(out) > 1)
-    return not any(differs_by_record(t, 0, np.arange(len(t), dtype=np.int32)) for t in beside)
-
-
 def input_differs(constant: Tensor, dim: int, order: Any) -> bool:
     """For an input of the model that has a row for each of the records in `order`, and is none of theirs."""
     return constant.shape[dim] == len(order) and differs_by_record(constant, dim, np.asarray(order, np.int32))
@@ -64,44 +61,50 @@ def constants_of(rule: Rule | None, tensors: list[Tensor], traces: Any, written:
     """Before an operation: its arguments that are neither the records' nor drawn, as they are now."""
     found = {id(t): t for t in tensors if id(t) not in traces and not is_exchangeable(t)}
     for tensor in (tensor for tensor in written if found.pop(id(tensor), None) is not None):
-        if rule in _PAIRING and rule is not arithmetic.overwritten:
+        if rule in _PAIRING and rule not in (arithmetic.overwritten, *_WRITING):
             found[id(tensor)] = tensor.detach().clone()
     return found
 
 
-def note_meeting(note: Note, op: Operation, rule: Rule | None, given: Constants, found: Trace) -> None:
+def note_meeting(note: Note, op: Operation, rule: Rule | None, given: Constants, found: Trace | None) -> None:
     """`rule` has `found` this trace for the operation."""
     if rule is arithmetic.loss_over_classes:  # `mean_losses.py` may take over its mean.
         op = replace(op, arguments=op.arguments | {"reduction": 0})
-        found = arithmetic.loss_over_classes(op)[0] or found
-    if rule not in _PAIRING or found.worst < own.TOTAL:
+        found = arithmetic.loss_over_classes(op)[0]
+    found = found or op.trace(op.first)  # Those that a constant overwrites.
+    if rule not in _PAIRING or found is None or found.worst < own.TOTAL or op.asked in constants.TAKE_LENGTHS:
         return
-    passed = [op[_TABLES.get(op.name)]]
-    if rule is moves.read or (rule is moves.gathered and op["dim"] % op.first.ndim == 0):
-        passed.append(op.first)
-    passed += _into_rows(op, rule)
     orders = [records for trace in op.traces.values() for records in trace.records_along.values()]
-    for key in given.keys() - map(id, passed):
+    for key in given.keys() - map(id, [*_shared(op, rule), *_into_rows(op, rule)]):
         constant = given[key]
-        if op.notes[key] is note and op.asked not in constants.TAKE_DATA:  # torch's own, in this call.
-            continue
         for dim, records in itertools.product(range(constant.ndim), orders):
             if len(records) != constant.shape[dim]:
                 continue
-            codes = np.expand_dims(
-                np.maximum(2 * records, own.NOBODY), [d for d in range(constant.ndim) if d != dim]
-            )
+            others = [other for other in range(constant.ndim) if other != dim]
+            codes = np.expand_dims(np.maximum(2 * records, own.NOBODY), others)
             if _meets(op, rule, key, codes, found) and differs_by_record(constant, dim, records):
                 note.by_place = f"{op.place()} takes a tensor that goes by the rows' places. {REMEDY}"
 
 
+def _shared(op: Operation, rule: Rule | None) -> list[Any]:
+    """The arguments that every row meets whole, though the rule does not say so."""
+    if rule is arithmetic.by_first_dimension:
+        return [op["weight"], *(tensor for tensor in op.tensors if tensor.ndim < op.out.ndim)]
+    is_table = rule is moves.read or (rule is moves.gathered and op["dim"] % op.first.ndim == 0)
+    return [op.first if is_table or rule in _WRITING else op[_TABLES.get(op.name)]]
+
+
 def _into_rows(op: Operation, rule: Rule | None) -> list[Tensor]:
-    """The indices that pick among the rows. The result's trace says whom they picked."""
-    if rule not in (moves.read, moves.gathered):
+    """The indices that pick among the rows, or put them somewhere. The result's trace says which."""
+    if rule not in (*_BY_INDEX, *_WRITING):
         return []
-    source = op.trace(op.first)
-    along = source.records_along if source else [0] * is_exchangeable(op.first)
-    return [index for dim, index in moves.indices_of(op) if dim in along]
+    indices, source = list(moves.indices_of(op)), op.trace(op.first)
+    if source is not None and source.records_along:
+        return [index for dim, index in indices if dim in source.records_along]
+    if rule is moves.scattered:
+        along = {dim for trace in op.traces.values() for dim in trace.records_along}
+        return [index for dim, index in indices if dim in along]
+    return [index for _, index in indices[:1] if rule is moves.written or is_exchangeable(op.first)]
 
 
 def _meets(op: Operation, rule: Rule, key: int, codes: own.Owners, found: Trace) -> bool:
@@ -112,27 +115,42 @@ def _meets(op: Operation, rule: Rule, key: int, codes: own.Owners, found: Trace)
         return False
     result = result[0] if isinstance(result, list) else result
     within = all(map(operator.le, result.owners.shape, found.owners.shape))
-    return (
-        within and result.worst == found.worst and result.records_along.keys() <= found.records_along.keys()
-    )
+    alike = (result.worst, result.sorted_by) == (found.worst, found.sorted_by)
+    return within and alike and result.records_along.keys() <= found.records_along.keys()
 
 
-def note_parts(note: Note, op: Operation, rule: Rule | None, given: Constants, *, computes: bool) -> None:
+def note_parts(note: Note, op: Operation, rule: Rule | None, given: Constants) -> None:
     """Note which records the operation takes, of each argument that has only some because of their places."""
     overwritten = op.first if rule is arithmetic.overwritten and op.trace(op["src"]) else None
     taken = [(tensor, op.trace(tensor)) for tensor in op.tensors if tensor is not overwritten]
     if rule is moves.written and len(op.traces) == 1 and op.trace(op.first):
         taken.append((op.first, moves.written_part(op)))
     note.indices += [op.notes[id(index)] for index in _into_rows(op, rule)]
-    if computes and overwritten is None:
-        note.place = note.place or op.place()
-    for tensor, trace in taken:
-        placed = trace and trace.past & (Past.BY_PLACE | Past.LISTED) and trace.is_clean and not trace.ragged
-        if trace and placed and 0 < len(trace.records) < op.scope.rows:
-            parent = op.notes.get(id(tensor))
-            note.parts[parent] = note.parts.get(parent, frozenset()) | trace.records
-    if note.parts and computes:  # A sum over the records starts from zero.
-        note.constants |= {constants.fingerprint(t) for t in given.values() if t.numel() > 1 or t.any()}
+    parts = {
+        op.notes.get(id(tensor)): trace.records
+        for tensor, trace in taken
+        if trace and trace.past & (Past.BY_PLACE | Past.LISTED) and trace.is_clean and not trace.ragged
+        if 0 < len(trace.records) < op.scope.rows
+    }
+    for parent, records in parts.items():
+        note.parts[parent] = note.parts.get(parent, frozenset()) | records
+    note.place = note.place or op.place()
+    if overwritten is None and not _only_carries(op, rule):
+        note.computes = True
+        if parts:  # A sum over the records starts from zero.
+            note.constants |= {constants.fingerprint(t) for t in given.values() if t.numel() > 1 or t.any()}
+    if op.name in ("tril", "triu", "diagonal") and (source := op.trace(op.first)) and source.is_clean:
+        dims = op.dims([op["dim1"], op["dim2"]] if op.name == "diagonal" else [-2, -1], op.first.ndim)
+        if sum(dim in source.records_along for dim in dims) == 1:
+            note.by_place = f"{op.place()} goes by the rows' places"
+
+
+def _only_carries(op: Operation, rule: Rule | None) -> bool:
+    """Whether it copies, joins or picks. A slice's numbers still count, as those of any call do."""
+    if rule is moves.read:
+        return len(_into_rows(op, rule)) == len(op.tensors) - 1
+    carriers = moves.regrouped, moves.joined, moves.sliced, moves.divided
+    return op.name in ("clone", "detach", "alias") or rule in carriers
 
 
 def doubt_behind(loss: Note | None, rows: int) -> str | None:
@@ -151,8 +169,10 @@ def doubt_behind(loss: Note | None, rows: int) -> str | None:
     treated: dict[Any, frozenset[int]] = defaultdict(frozenset)
     for note, records in ((note, records) for note, records in reach.items() if note.place and records):
         records = records & frozenset().union(*note.parts.values()) if note.parts else records
-        uses = ((use.site, use.value) for use in note.uses if not use.is_size and use.value != 0)
-        for key in (None, *note.constants, *uses):
+        values = (use for use in note.uses if not use.is_size and use.value != 0)
+        indexes = note.place is not None and note.place.operation in ("getitem", "select", "narrow")
+        keys = [use[:2] for use in values if note.computes or (indexes and use.value is not None)]
+        for key in (*keys, *note.constants, *[None] * note.computes):
             treated[note.place, key] |= records
     place = next((place for (place, _), records in treated.items() if records != everyone), None)
     return place and f"{place} treats some rows in another way than the others, by their places in the batch"

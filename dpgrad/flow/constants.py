@@ -37,7 +37,7 @@ TAKE_DATA = {*_MAKERS, "__getitem__", "__setitem__"}
 _SHAPERS = {"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "resize_", "new_empty"}
 _SHAPERS |= {"zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "randperm", "eye"}
 _COUNTERS = {"__getitem__", "__setitem__", "arange", "narrow", "full", "new_full", "randint", "repeat"}
-_TAKE_LENGTHS = {"ctc_loss"}
+TAKE_LENGTHS = {"ctc_loss"}
 _FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
 # They ask about values in order to raise, or for a metric.
 _VALIDATORS = ("torch.", "torchmetrics.")
@@ -75,7 +75,7 @@ def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
         if is_count and is_counted:
             scope.leave(place, places.offsets(frame))
         if any(dim in trace.records_along for dim in dims):
-            scope.rows_read = scope.rows_read or place
+            scope.read_rows(places.site_of(frame), place)
         goes_by_rows = scope.microbatch is not None and any(size == scope.rows for size, _ in found)
         if places.decides(frame) and (is_counted or goes_by_rows):
             scope.branch, scope.program.left = scope.branch or place, scope.program.left or place
@@ -131,26 +131,31 @@ def uses_of(
     site, left = places.site_of(frame), f"a value left torch in {scope.left}" * bool(scope.left)
     branched = bool(left) and places.has_branched(frame, scope.left_at)
     uses = [Use(site, suspect=left * branched)]
-    given = [*args, *kwargs.values()]
+    given, rows_held = [*args, *kwargs.values()], next(iter(scope.rows_held.values()), None)
+    picking: set[Any] = set()
     if name in _MAKERS:
         given = [value for value in given if isinstance(value, Tensor)]
-    elif name in ("__getitem__", "__setitem__") and args[0].shape[:1] == (scope.rows,):
-        first, *others = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
-        given[1] = others if type(first) is int else args[1]  # The traces say which record that picks.
+    elif name in ("__getitem__", "__setitem__"):  # The traces say which records its first index picks.
+        first = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+        by_record = (trace := trace_of(args[0])) is not None and 0 in trace.records_along
+        if (type(first) is int and args[0].shape[:1] == (scope.rows,)) or (
+            by_record and type(first) in (int, slice)
+        ):
+            picking = set(_leaves([first], scope))
     tensors = [value for value in _leaves(given, scope) if isinstance(value, Tensor)]
     numbers: set[Any] = {v for v in _leaves(given, scope) if isinstance(v, (int, float, np.number))}
     for number in numbers:
         if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
             continue
         literal = places.is_literal(number, caller) or number in (*_defaults(func), _IGNORED_LABEL)
-        is_own = _is_own(scope, number, made)
+        is_own = number in picking or _is_own(scope, number, made)
         is_size = is_own or _is_size(scope, number, name, tensors)
-        after_size = (scope.rows_read or scope.counts) and (number in computed or isinstance(number, float))
+        after_size = (rows_held or scope.counts) and (number in computed or isinstance(number, float))
         if not (left or after_size) or literal or is_own or places.is_constant(number, frame):
             uses.append(Use(site, _plain(number), is_size))
         else:
             suspect = "" if is_size else (_count_in(scope, number) if after_size else "") or left
-            rows_read = scope.rows_read if after_size else None
+            rows_read = rows_held if after_size else None
             uses.append(
                 Use(
                     site,
@@ -162,6 +167,8 @@ def uses_of(
                     bool(rows_read and computed.get(number)),
                 )
             )
+    if scope.rows_held and made and all(map(trace_of, made)):  # As in `x.view(len(x), -1)`.
+        scope.rows_held = {read: place for read, place in scope.rows_held.items() if not site.encloses(read)}
     if caller is frame and scope.microbatch is not None:  # A layer of torch's has weights that may change.
         meets = any(map(trace_of, tensors))
         for tensor in foreign:
@@ -183,7 +190,7 @@ def note_of_call(scope: Scope, arguments: Any) -> Note:
             suspect = "the loop may have padded the records to the longest, where no trial sees it" * longest
             uses.append(Use(uses[0].site, str(tensor.shape[1:]), False, suspect, longest))
     note = Note(uses, filter(None, map(note_of, tensors)))
-    note.place = places.here("a module")
+    note.place, note.computes = places.here("a module"), True
     note.linear, note.exchangeable = False, note.exchangeable or not tensors  # It can only have drawn them.
     return note
 
@@ -201,9 +208,12 @@ def note_data(note: Note, scope: Scope, tensor: Tensor) -> None:
         use = Use(site)
     elif (values == values[0]).all():
         number = values[0].item()
-        is_size, literal = number == scope.rows, places.is_literal(number, frame)
+        is_size, literal = (
+            number == scope.rows or (scope.rows, number) == (1, 0),
+            places.is_literal(number, frame),
+        )
         suspect = "" if is_size or literal else suspect or _count_in(scope, number)
-        rows_read = None if literal else scope.rows_read
+        rows_read = None if literal else next(iter(scope.rows_held.values()), None)
         use = Use(site, _plain(number), is_size, suspect, False, rows_read, rows_read is not None)
     else:
         is_order = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
@@ -211,6 +221,16 @@ def note_data(note: Note, scope: Scope, tensor: Tensor) -> None:
         is_size, by_row = is_order or note.exchangeable, scope.rows in tensor.shape[:1] or tensor.ndim > 1
         use = Use(site, str(zlib.crc32(values.tobytes())), is_size, suspect * (not is_size), by_row)
     note.uses.append(use)
+
+
+def note_count(note: Note, scope: Scope, source: Tensor, out: Tensor, *, linear: bool) -> None:
+    """A constant that was made for this batch is reduced, as in `torch.ones_like(y).sum()`."""
+    count = source.numel() // max(out.numel(), 1)
+    over_rows = source.ndim > 0 and len(source) % scope.rows == 0 and out.shape[:1] != source.shape[:1]
+    counted = places.here("a sum over the rows") if over_rows else None
+    note.uses.append(
+        Use(places.site_of(places.users_frame()), float(count), True, "", False, counted, linear)
+    )
 
 
 def _host_values(tensor: Tensor) -> Any:
@@ -242,7 +262,7 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
     if name in _COUNTERS:
         sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
         return not sizes.isdisjoint(abs(number) + step for step in (-1, 0, 1))
-    if scope.left and name not in _TAKE_LENGTHS:
+    if scope.left and name not in TAKE_LENGTHS:
         sizes = set()
     return number in scope.sizes or (number in sizes and number not in scope.counts)
 

@@ -11,18 +11,27 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private
-from dpgrad.flow import arithmetic, by_place, collectives, constants, moves, places
+from dpgrad.flow import arithmetic, by_place, collectives, constants, draws, moves, places
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
 from dpgrad.flow.owners import COUPLED, LOST
 from dpgrad.flow.places import Place
 from dpgrad.flow.recipes import Note
 from dpgrad.flow.scope import Scope
-from dpgrad.flow.trace import Cause, Past, Trace, note_of, set_note, set_trace, trace_of, write
+from dpgrad.flow.trace import (
+    Cause,
+    Past,
+    Trace,
+    is_exchangeable,
+    note_of,
+    set_note,
+    set_trace,
+    trace_of,
+    write,
+)
 
 # How loops find lengths and positions in a mask, or in ids.
 _LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
-_COPYING = ("clone", "detach", "alias")
 _LINEAR = (
     *(arithmetic.unchanged, arithmetic.overwritten, arithmetic.addition, arithmetic.product),
     *(arithmetic.choice, arithmetic.total, arithmetic.matrix_product, arithmetic.constant),
@@ -73,6 +82,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
     def __init__(self) -> None:
         super().__init__()
         self.open: Iterable[Scope] = ()
+        self.loops: Iterable[Any] = ()  # The loops over a private loader that are running.
         self.foreign: list[Tensor] = []  # The running call's arguments that were made unwatched.
         self.aside = False  # Meanwhile the operators are the library's, which gives their result its trace.
         self._asked, self._literals = "", list[Any]()
@@ -128,17 +138,24 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
             written = tensors_in(arguments[name] for name in operator.written)
             given = by_place.constants_of(operator.rule, tensors, traces, written) if traces else {}
-            secret = scope and operator.draws and (traces or _goes_by_row(operator, args, scope.rows))
+            secret = (
+                scope is not None
+                and operator.draws
+                and draws.is_secret(
+                    args, kwargs, scope, traced=bool(traces), in_loop=any(True for _ in self.loops)
+                )
+            )
             if scope is not None and secret:
                 with scope.program.chance("operator"):
-                    result = _with_global_generator(func, args, kwargs)
+                    result = draws.from_global_generator(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
             outputs, notes, note = tensors_in([result]) or written, {id(t): note_of(t) for t in tensors}, None
             if scope is not None:
                 self._add_unseen(scope, func, tensors, traces)
                 note = self._noted(scope, operator, arguments, tensors, outputs)
-                note.exchangeable |= bool(secret)
+                if outputs and (not traces or operator.rule is arithmetic.constant):
+                    _note_constant(note, scope, operator, arguments, tensors, outputs[0], drawn=secret)
             if traces and outputs:
                 newest = max((trace.scope for trace in traces.values()), key=_number)
                 op = Operation(
@@ -174,9 +191,6 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         parents = [parent for t in tensors if (parent := note_of(t)) is not None]
         note.parents += [parent for parent in parents if parent is not note]
         note.linear &= operator.linear
-        if operator.rule is not arithmetic.constant and any(parent.exchangeable for parent in parents):
-            ordered = operator.pointwise and not by_place.stays_exchangeable(tensors, outputs[0])
-            note.exchangeable = not ordered
         for name in operator.values if scope.rows_read or scope.counts else ():
             if type(arguments[name]) in (int, float):
                 note.numbers[arguments[name]] = operator.name in _SCALING
@@ -198,33 +212,34 @@ def _follow(
             traces[key] = Trace(scope, own.everywhere(COUPLED, trace.owners.ndim), cause=cause)
     found = _by_rule(operator.rule, op)
     if note is not None and scope.rows > 1 and (written or found[0] is not None):
-        computes = operator.name not in _COPYING and (operator.computes or bool(written))
-        by_place.note_parts(note, op, operator.rule, given, computes=computes)
-        if found[0] is not None and given:
+        by_place.note_parts(note, op, operator.rule, given)
+        if given:
             by_place.note_meeting(note, op, operator.rule, given, found[0])
     for output, new in zip(op.outputs, found, strict=True):
         new = new and _with_past(op, new, computes=operator.computes)
         (write if any(output is tensor for tensor in written) else set_trace)(output, new)
 
 
-def _goes_by_row(operator: _Operator, args: Any, rows: int) -> bool:
-    """Whether a draw may have values for each record. Other draws stay the program's own."""
-    if isinstance(args[0], torch.nn.Parameter):
-        return False
-    shapes = [value.shape if isinstance(value, Tensor) else value for value in args]
-    return any(
-        size % rows == 0
-        for shape in (*shapes, args[1:2] * (operator.name == "multinomial"))
-        if isinstance(shape, (tuple, list))
-        for size in shape[:2]
-        if type(size) is int
-    )
-
-
-def _with_global_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Someone may know the seed of the user's own."""
-    args = [None if isinstance(value, torch.Generator) else value for value in args]
-    return func(*args, **{**kwargs, "generator": None} if "generator" in kwargs else kwargs)
+def _note_constant(
+    note: Note,
+    scope: Scope,
+    operator: _Operator,
+    arguments: Any,
+    tensors: list[Tensor],
+    out: Tensor,
+    *,
+    drawn: bool,
+) -> None:
+    """For an operator that takes no value of the records. Its result has no note yet."""
+    name, given = operator.name, [] if operator.rule is arithmetic.constant else tensors
+    if drawn:
+        note.exchangeable = draws.are_exchangeable(name, [t for t in given if t is not out], out, scope.rows)
+    elif any(map(is_exchangeable, given)):
+        note.exchangeable = draws.stay_exchangeable(
+            name, arguments, given, out, scope.rows, pointwise=operator.pointwise
+        )
+    if name in ("sum", "count_nonzero", "linalg_vector_norm") and note_of(tensors[0]):
+        constants.note_count(note, scope, tensors[0], out, linear=name == "sum")
 
 
 def _give(note: Note, outputs: list[Tensor], written: list[Tensor]) -> None:

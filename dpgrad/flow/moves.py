@@ -20,6 +20,7 @@ from dpgrad.flow import weights
 from dpgrad.flow.arithmetic import summed
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, NOBODY, TOTAL, Owners
+from dpgrad.flow.places import Site
 from dpgrad.flow.trace import Cause, Past, Trace, is_exchangeable
 
 _MASKS = (torch.bool, torch.uint8)
@@ -94,7 +95,7 @@ def sliced(op: Operation) -> Trace:
 def divided(op: Operation) -> list[Trace | None]:
     dim = op["dim"] % op.first.ndim
     if dim in op.traces[id(op.first)].records_along:  # Python can count the parts.
-        op.scope.rows_read = op.scope.rows_read or op.place()
+        op.scope.read_rows(Site("its parts"), op.place())
     if op.name == "unbind":
         return [_part(op, dim, index) for index in range(len(op.outputs))]
     ends = [0, *itertools.accumulate(out.shape[dim] for out in op.outputs)]
@@ -236,7 +237,7 @@ def _indexed(op: Operation, source: Tensor, indices: Sequence[Tensor | None]) ->
 
 
 def indices_of(op: Operation) -> Iterator[tuple[int, Tensor]]:
-    """The indices of an operator that reads by them, each with its dimension. Masks are left out."""
+    """Those by which an operator reads or writes, each with its dimension. Masks are left out."""
     if op["index"] is not None:
         yield op["dim"] % op.first.ndim, op["index"]
     dim = 0

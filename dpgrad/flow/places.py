@@ -42,6 +42,11 @@ class Site(NamedTuple):
     line: int = 0
     span: Any = None
 
+    def encloses(self, other: "Site") -> bool:
+        if self.file != other.file or None in (*(self.span or [None]), *(other.span or [None])):
+            return False
+        return bool(self.span[::2] <= other.span[::2] and other.span[1::2] <= self.span[1::2])
+
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip() if self.line else ""
         return self.file + f":{self.line}" * bool(self.line) + (f" (`{source}`)" if source else "")

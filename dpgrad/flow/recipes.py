@@ -29,7 +29,7 @@ class Note:
     """How a tensor was made: by one call, from tensors with these `parents`."""
 
     __slots__ = (
-        *("by_place", "constants", "exchangeable", "indices", "linear", "numbers"),
+        *("by_place", "computes", "constants", "exchangeable", "indices", "linear", "numbers"),
         *("parents", "parts", "place", "uses"),
     )
 
@@ -40,7 +40,8 @@ class Note:
         # It is a constant whose rows are alike in law, as secret draws are, or the records' own values.
         self.exchangeable: bool = any(parent.exchangeable for parent in self.parents)
         # For `by_place.py`:
-        self.place: Place | None = None  # Set if it computes something from the records.
+        self.place: Place | None = None  # Set if it takes the records.
+        self.computes = False  # Whether it does more than to pass their values on.
         self.parts: dict[Note | None, frozenset[int]] = {}  # By parent, where it takes only some records.
         self.constants: set[Any] = set()  # The fingerprints of the tensors that those then meet.
         self.indices: list[Note | None] = []  # The parents that only picked among the rows.

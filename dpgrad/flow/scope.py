@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dpgrad.flow.places import Offsets, Place
+from dpgrad.flow.places import Offsets, Place, Site
 from dpgrad.flow.recipes import Use
 
 _MOST_REMEMBERED = 1024
@@ -88,6 +88,7 @@ class Scope:
     own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
     shared: list[tuple[Tensor, Tensor, int, Place]] = field(default_factory=list)  # With NumPy, as they were.
     rows_read: Place | None = None  # Where the user's code first learnt the number of rows.
+    rows_held: dict[Site, Place] = field(default_factory=dict)  # The reads whose results it may still have.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
 
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
@@ -109,3 +110,6 @@ class Scope:
         self.program.left, self.last_left = self.program.left or place, place
         if self.left is None:
             self.left, self.left_at = place, at
+
+    def read_rows(self, site: Site, place: Place) -> None:
+        self.rows_read, self.rows_held[site] = self.rows_read or place, place

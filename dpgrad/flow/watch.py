@@ -48,7 +48,7 @@ class _Watch(threading.local):
 
     def sync(self) -> None:
         on = not self.pauses and self.wanted
-        self.follower.open = self.open
+        self.follower.open, self.follower.loops = self.open, self.loops
         if on == (self.undo is not None) or self.busy:
             return
         self.busy += 1

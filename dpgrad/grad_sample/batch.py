@@ -87,7 +87,7 @@ class Batch:
 
     @property
     def scale(self) -> float | Tensor:
-        return self._scale if self.scope.boosted in (None, 1) else self._scale / (self.scope.boosted or 1)
+        return self._scale / (self.scope.boosted or 1)
 
     def unscale(self) -> None:
         """From now on its forms are the units' own gradients."""

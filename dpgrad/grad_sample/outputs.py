@@ -137,7 +137,7 @@ def followed(call: Call, source: Source, output: Any, trials: list[Trimmed], une
     for trimmed in trials:
         call.batch.scope.doubt = trimmed.doubt or call.batch.scope.doubt
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
-    shapes = _shapes_in(output)
+    shapes = _shapes_in(output) if any(type(leaf) is int for leaf in leaves) else set()
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
         if type(leaf) in (int, float) and path[:-1] not in shapes:  # The count of its tokens, say.
             call.batch.scope.leave(Place(f"the {named(path)}", "", 0), {})

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from dpgrad import trees
+from dpgrad import torch_private, trees
 from dpgrad.flow.places import Place
 from dpgrad.grad_sample.probe.readings import Readings
 from dpgrad.grad_sample.probe.repeatable import restoring
@@ -35,7 +35,7 @@ def called_by(step: Callable[[], object], module: nn.Module, device: torch.devic
     with contextlib.ExitStack() as stack:
         stack.callback(remembered(module))
         stack.enter_context(restoring(module, device))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch_private.eagerly())
         for part in filter(trainable_in, module.modules()):
             stack.enter_context(part.register_forward_pre_hook(stop, prepend=True))
         # The step may need what a later hook sets. If it is at fault, it fails again in training.

@@ -8,7 +8,7 @@ step and counts none twice, however often and in whatever order states are loade
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -97,6 +97,7 @@ class Ledger:
 
     other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
     _suspended: Mapping[str, tuple[float, float]] = MappingProxyType({})  # Each such step's real setting.
+    _reinstated: Mapping[str, tuple[float, float]] = MappingProxyType({})
     _own_steps = 0  # Those that `spend` recorded.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
@@ -224,12 +225,14 @@ class Ledger:
             self._suspended = {**self._suspended, name: real}
             self._relabel(name, real, (0.0, real[1]))
 
-    def is_suspended(self, name: str) -> bool:
-        return name in self._suspended
+    @property
+    def suspended(self) -> Collection[str]:
+        return self._suspended.keys()
 
     def reinstate(self, name: str) -> None:
         if (real := self._suspended.get(name)) is not None:
             self._suspended = {other: step for other, step in self._suspended.items() if other != name}
+            self._reinstated = {**self._reinstated, name: real}
             self._relabel(name, (0.0, real[1]), real)
 
     def _relabel(self, name: str, old: tuple[float, float], new: tuple[float, float]) -> None:
@@ -269,7 +272,12 @@ class Ledger:
         if self.accountant is None:
             return
         if other.history is not None:
-            self._join_steps(self.accountant, other.history, other.by_optimizer)
+            history, named = other.history, dict(other.by_optimizer)
+            for name, real in self._reinstated.items() if other.setup and other.setup.loss_checked else ():
+                bare = 0.0, real[1]  # It may have been saved while that step was suspended.
+                if _counted(named.get(name, []))[bare] == 1:
+                    history, named[name] = (_with_one_changed(h, bare, real) for h in (history, named[name]))
+            self._join_steps(self.accountant, history, named)
         self.budget = self.budget or other.budget
         self.setup = self.setup or other.setup
         if self.setup and other.history:

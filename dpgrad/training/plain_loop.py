@@ -14,6 +14,11 @@ _REMEDY = (
 _TENSORS = (
     f"A loss that goes by it couples the records. Keep it a tensor for each record, as in {WITHIN_RECORDS}"
 )
+UNCONFIRMED = (
+    "A plain loop's first step read a value of the batch before its loss was complete, and then took a value "
+    "from Python. It has no finite epsilon until that loop's next step shows the value to be a constant. "
+    "Take that step, or read your figures after backward()."
+)
 VOID = "That holds for the steps so far too, so they have no finite epsilon."
 
 
@@ -37,7 +42,7 @@ class PlainLoop:
             raise PrivacyError(f"{refusal} {VOID}" if voided else refusal)
         if self.trusted or not batch.rows:
             return
-        if scope.origin != self._origin and (self.confirmed or not self._is_released):
+        if scope.origin != self._origin and (self.confirmed or not self.waits):
             self._last, self.confirmed, self._rows_varied = None, True, False
         self._origin, last = scope.origin, self._last
         if scope.memory is not None and scope.memory.rows_vary:
@@ -56,8 +61,9 @@ class PlainLoop:
             self._ledger.reinstate(self._name)
 
     @property
-    def _is_released(self) -> bool:
-        return self._ledger.is_suspended(self._name)
+    def waits(self) -> bool:
+        """Whether a step has been taken that is yet to be confirmed."""
+        return self._name in self._ledger.suspended
 
     def _void(self) -> bool:
         self.confirmed = True  # No later step can do anything for them.
@@ -79,7 +85,7 @@ class PlainLoop:
             return (
                 f"{left}, and {_what(changed[0])} is not as it was for the last batch"
                 + (f". {_TENSORS}" if changed[0].suspect else ". If it is random, draw it with torch"),
-                gone or self._is_released,
+                gone or self.waits,
             )
         # With all records in every batch, it would be the same whatever it came from.
         everyone = (

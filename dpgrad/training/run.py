@@ -322,6 +322,8 @@ class Run:
     @contextlib.contextmanager
     def owned(self, *, alone: bool) -> Iterator[None]:
         """Meanwhile the caller judges each loss itself, and runs one unit at a time if `alone`."""
+        if self._loop.waits:
+            raise PrivacyError(plain_loop.UNCONFIRMED)
         self._owned, self._alone, self.unfollowed = True, alone, None
         try:
             with self.dropping_on_failure():

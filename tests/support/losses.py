@@ -548,3 +548,8 @@ MEANS |= {
     "selected": (_selected, _within_records),
     "packed": (_packed, _within_records),
 }
+
+
+def assert_small(x):
+    """pytest would rewrite it in a test's own file."""
+    assert x.max() < 100

@@ -231,3 +231,54 @@ def test_rows_that_chance_or_their_own_values_pick(batch_size, loop):
         return F.cross_entropy(scores, y) + (2 * extra).mean()
 
     assert_trains(loop, loss, batch_size=batch_size)
+
+
+def by_a_grid_of_indices(model, batch):
+    scores = model(batch["x"][:, None].expand(-1, 5, -1))
+    return scores[torch.arange(len(scores))[:, None], torch.arange(5), batch["y"][:, None]].mean()
+
+
+def with_draws_for_each_record(model, batch):
+    x = torch.stack([one + 0.1 * torch.randn(5) for one in batch["x"]])
+    for row in range(len(x)):
+        x[row, torch.randint(5, [1])] = 0
+    noise, bank = torch.randn(3, 2, len(x), 5), torch.eye(100, 5)[torch.randperm(100)[: len(x)]]
+    assert not torch.equal(noise, torch.zeros_like(noise))
+    return cross_entropy(model, batch | {"x": x + noise.mean((0, 1)) + bank})
+
+
+def over_slices_of_one_record(model, batch):
+    scores, y = model(batch["x"]), batch["y"]
+    return sum(F.cross_entropy(scores[row : row + 1], y[row : row + 1]) for row in range(len(y))) / len(y)
+
+
+def with_one_hot_labels(model, batch):
+    scores = model(batch["x"]).log_softmax(1)
+    wanted = torch.zeros_like(scores)
+    wanted[range(len(scores)), batch["y"]] = 1
+    return -(scores * wanted).sum() / torch.ones_like(batch["y"]).sum()
+
+
+@in_both_loops
+@pytest.mark.parametrize(
+    "loss", [by_a_grid_of_indices, with_draws_for_each_record, over_slices_of_one_record, with_one_hot_labels]
+)
+def test_small_batches_of_every_size_beside_a_logged_loss(loss, loop):
+    def logged(model, batch):
+        value = loss(model, batch)
+        sizes[len(batch["y"])] = value.item()
+        return value
+
+    sizes = {}
+    assert_trains(loop, logged, batch_size=3, noise_generator=torch.Generator().manual_seed(1))
+    assert {1, 2, 3, 4, 5} <= sizes.keys()
+
+
+@in_both_loops
+def test_an_annealed_weight_beside_a_size_that_only_shapes_a_view(loop):
+    def loss(model, batch):
+        scores = model(batch["x"].view(batch["x"].size(0), -1))
+        return F.cross_entropy(scores, batch["y"]) + weights[-1] * scores.square().mean()
+
+    weights = [0.01]
+    assert_trains(loop, loss, batch_size=8, after=lambda: weights.append(1.5 * weights[-1]))

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import tempfile
 
 import numpy as np
 import pytest
@@ -324,6 +325,20 @@ BY_PLACES = {
     "rows taken from another tensor": with_inputs(lambda x: written(x, slice(1, None, 2), (-x)[1::2])),
     "rows zeroed by a mask": with_inputs(lambda x: written(x, torch.arange(len(x)) % 2 == 1, 0)),
     "rows zeroed by an index": with_inputs(lambda x: written(x, torch.arange(1, len(x), 2), 0)),
+    "rows flipped": with_inputs(lambda x: written(x, slice(1, None, 2), x[1::2].flip(1))),
+    "rows rolled": with_inputs(lambda x: torch.stack([one.roll(row) for row, one in enumerate(x)])),
+    "a triangle": with_inputs(torch.tril),
+    "a column written": with_inputs(lambda x: written(x, (slice(None), 0), ramp(len(x)))),
+    "entries written": with_inputs(lambda x: written(x, (range(len(x)), torch.arange(len(x)) % 5), 9)),
+    "entries scattered": with_inputs(lambda x: x.scatter(1, torch.arange(len(x))[:, None] % 5, 9)),
+    "a table's angles": lambda m, b: F.cosine_similarity(m(b["x"]), TABLE[: len(b["x"]), :3]).mean(),
+    "a table's grid": with_inputs(
+        lambda x: F.grid_sample(
+            x[:, None, None], TABLE[: len(x), None, :, None].expand(-1, 1, 5, 2), align_corners=True
+        )[:, 0, 0]
+    ),
+    "chances by place": with_weights(lambda count: torch.bernoulli((1.0 + torch.arange(count)) % 2)),
+    "the rows counted by torch": with_inputs(lambda x: x * torch.ones_like(x[:, 0]).sum()),
     "a ramp": with_inputs(lambda x: x + ramp(len(x))[:, None]),
     "a ramp, added to in place": with_inputs(lambda x: ramp(len(x))[:, None].repeat(1, 5).add_(x)),
     "a column of places": with_inputs(lambda x: torch.cat([x[:, 1:], ramp(len(x))[:, None]], 1)),
@@ -346,7 +361,7 @@ BY_PLACES = {
 
 
 @pytest.mark.parametrize("name", BY_PLACES)
-def test_a_loss_that_goes_by_the_rows_places_or_number_is_refused_or_runs_on_each_record_alone(name):
+def test_the_rows_places_and_number_never_count(name):
     assert_refused(PLAIN, BY_PLACES[name], match="places|number of rows")
     assert assert_as_alone(UPDATES, BY_PLACES[name])
 
@@ -379,31 +394,26 @@ def test_an_input_of_the_model_that_goes_by_place_is_refused(times):
     assert_refused(PLAIN, loss, None, model, match="places")
 
 
-def test_draws_by_row_from_a_generator_of_the_users_are_secret():
+def test_draws_by_row_from_a_generator_of_the_users_are_secret_and_its_others_stay():
     def loss(model, batch):
-        generator, x = torch.Generator().manual_seed(0), batch["x"]
-        picked = torch.multinomial(torch.ones(9), len(x), replacement=True, generator=generator)
-        seen.append((torch.randn(x.shape, generator=generator), picked))
-        return cross_entropy(model, batch | {"x": x + seen[-1][0] + picked[:, None]})
+        x, generator = batch["x"], torch.Generator().manual_seed(0)
+        seen.append((torch.randn(64, 5, generator=generator), torch.randn(x.shape, generator=generator)))
+        return cross_entropy(model, batch | {"x": x + seen[-1][1]})
 
     seen = []
     Program(PLAIN).train(loss, 2)
-    assert not any(first.equal(second) for first, second in zip(*seen, strict=True))
+    assert [first.equal(second) for first, second in zip(*seen, strict=True)] == [True, False]
 
 
 @in_both_loops
 def test_an_assertion_that_is_caught_is_a_branch(loop):
-    def checked(x):
-        assert x.max() < 100
-        return x
-
     def loss(model, batch):
-        x, opposite = batch["x"], -batch["x"]
+        value, opposite = cross_entropy(model, batch), -cross_entropy(model, batch)
         try:
-            x = checked(x)
+            losses.assert_small(batch["x"])
         except AssertionError:
-            x = opposite
-        return cross_entropy(model, batch | {"x": x})
+            value = opposite
+        return value
 
     moved, refusal = influence(loop, lambda: loss)
     assert moved <= 1 + ROUNDING and (refusal or moved > 0)
@@ -428,12 +438,17 @@ def stepped(program, loss, steps=1):
     return program
 
 
-def test_it_has_no_finite_epsilon_wherever_it_goes(tmp_path):
+def test_it_has_no_finite_epsilon_wherever_it_goes():
     program = stepped(Program(PLAIN, batch_size=16, noise_multiplier=1.0), scaled_by(lambda largest: largest))
-    assert program.epsilon == program.engine.accountant.get_epsilon(1e-5) == math.inf
-    program.engine.save_checkpoint(path=tmp_path / "saved", module=program.model, optimizer=program.optimizer)
+    with pytest.warns(UserWarning, match="no finite epsilon until"):
+        assert program.epsilon == program.engine.accountant.get_epsilon(1e-5) == math.inf
+    with pytest.raises(PrivacyError, match="no finite epsilon until"):
+        next(program.optimizer.updates(cross_entropy))
     other = Program(PLAIN, batch_size=16, noise_multiplier=1.0)
-    other.engine.load_checkpoint(path=tmp_path / "saved", module=other.model, optimizer=other.optimizer)
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/saved"
+        program.engine.save_checkpoint(path=path, module=program.model, optimizer=program.optimizer)
+        other.engine.load_checkpoint(path=path, module=other.model, optimizer=other.optimizer)
     copied = Program(PLAIN, None, copy.deepcopy(program.model), batch_size=16, noise_multiplier=1.0)
     assert other.train().epsilon == copied.train().epsilon == math.inf
     with pytest.raises(PrivacyError, match="no finite epsilon"):
@@ -443,7 +458,9 @@ def test_it_has_no_finite_epsilon_wherever_it_goes(tmp_path):
 
 def test_the_next_step_gives_an_honest_one_its_epsilon_also_in_another_loop():
     loss, options = scaled_by(lambda _: math.pi), {"batch_size": 16, "noise_multiplier": 1.0}
-    program = stepped(Program(PLAIN, **options), loss).train(loss)
+    program = stepped(Program(PLAIN, **options), loss)
+    early = copy.deepcopy(program.optimizer.state_dict())
+    program.train(loss).optimizer.load_state_dict(early)
     assert (
         program.engine.accountant.history == [(1.0, 0.5, 3)] and program.engine.report(1e-5)["loss_checked"]
     )
