@@ -6,7 +6,8 @@ shows them. When backward starts, `verdict.py` asks whether the loss is still a 
 `weights.py` whether each record's weight in it is free of the others.
 
 An operator without a rule loses the records, and nothing is shown of a loss that depends on its result.
-`watch.py` shows them the user's code, and `recipes.py` has the rule for values that leave torch.
+`watch.py` shows them the user's code, `recipes.py` has the rule for values that leave torch, and
+`by_place.py` that for a row's place.
 """
 
 from dpgrad.flow import watch

@@ -151,22 +151,13 @@ def uses_of(
         is_own = number in picking or _is_own(scope, number, made)
         is_size = is_own or _is_size(scope, number, name, tensors)
         after_size = (rows_held or scope.counts) and (number in computed or isinstance(number, float))
-        if not (left or after_size) or literal or is_own or places.is_constant(number, frame):
-            uses.append(Use(site, _plain(number), is_size))
-        else:
-            suspect = "" if is_size else (_count_in(scope, number) if after_size else "") or left
-            rows_read = rows_held if after_size else None
-            uses.append(
-                Use(
-                    site,
-                    _plain(number),
-                    is_size,
-                    suspect,
-                    False,
-                    rows_read,
-                    bool(rows_read and computed.get(number)),
-                )
-            )
+        use = Use(site, _plain(number), is_size)
+        if (left or after_size) and not (literal or is_own or places.is_constant(number, frame)):
+            if after_size and rows_held:
+                use = use._replace(after_rows=rows_held, is_weight=computed.get(number, False))
+            if not is_size:
+                use = use._replace(suspect=(_count_in(scope, number) if after_size else "") or left)
+        uses.append(use)
     if scope.rows_held and made and all(map(trace_of, made)):  # As in `x.view(len(x), -1)`.
         scope.rows_held = {read: place for read, place in scope.rows_held.items() if not site.encloses(read)}
     if caller is frame and scope.microbatch is not None:  # A layer of torch's has weights that may change.
@@ -208,13 +199,11 @@ def note_data(note: Note, scope: Scope, tensor: Tensor) -> None:
         use = Use(site)
     elif (values == values[0]).all():
         number = values[0].item()
-        is_size, literal = (
-            number == scope.rows or (scope.rows, number) == (1, 0),
-            places.is_literal(number, frame),
-        )
+        is_size = number == scope.rows or (scope.rows, number) == (1, 0)  # The latter is `range(len(x))`.
+        literal = places.is_literal(number, frame)
         suspect = "" if is_size or literal else suspect or _count_in(scope, number)
         rows_read = None if literal else next(iter(scope.rows_held.values()), None)
-        use = Use(site, _plain(number), is_size, suspect, False, rows_read, rows_read is not None)
+        use = Use(site, _plain(number), is_size, suspect, after_rows=rows_read, is_weight=bool(rows_read))
     else:
         is_order = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
         note.exchangeable = values.size == scope.rows and values.tolist() in scope.own_values
@@ -228,9 +217,8 @@ def note_count(note: Note, scope: Scope, source: Tensor, out: Tensor, *, linear:
     count = source.numel() // max(out.numel(), 1)
     over_rows = source.ndim > 0 and len(source) % scope.rows == 0 and out.shape[:1] != source.shape[:1]
     counted = places.here("a sum over the rows") if over_rows else None
-    note.uses.append(
-        Use(places.site_of(places.users_frame()), float(count), True, "", False, counted, linear)
-    )
+    site = places.site_of(places.users_frame())
+    note.uses.append(Use(site, float(count), is_size=True, after_rows=counted, is_weight=linear))
 
 
 def _host_values(tensor: Tensor) -> Any:

@@ -30,6 +30,8 @@ from dpgrad.flow.trace import (
     write,
 )
 
+# A rule may raise these for an unusual use of its operator. The user's program must go on.
+_UNUSUAL = ValueError, IndexError, KeyError, TypeError, RuntimeError, ZeroDivisionError
 # How loops find lengths and positions in a mask, or in ids.
 _LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
 _LINEAR = (
@@ -69,11 +71,11 @@ def _operator(func: Any) -> _Operator:
         or getattr(rule, "__module__", moves.__name__) != moves.__name__
     )
     written = [] if torch.Tag.inplace_view in func.tags else written
-    draws, pointwise = (tag in func.tags for tag in (torch.Tag.nondeterministic_seeded, torch.Tag.pointwise))
+    seeded, pointwise = (tag in func.tags for tag in (torch.Tag.nondeterministic_seeded, torch.Tag.pointwise))
     linear = not computes or rule in _LINEAR or name in _SCALING or name == "reciprocal"
     sizes = parameters if name in _NOT_COMPUTING else torch_private.sizes_of(func)
     values = tuple(parameter for parameter in parameters if parameter not in sizes)
-    return _Operator(name, parameters, written, rule, computes, draws, linear, pointwise, values)
+    return _Operator(name, parameters, written, rule, computes, seeded, linear, pointwise, values)
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
@@ -138,13 +140,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
             written = tensors_in(arguments[name] for name in operator.written)
             given = by_place.constants_of(operator.rule, tensors, traces, written) if traces else {}
-            secret = (
-                scope is not None
-                and operator.draws
-                and draws.is_secret(
-                    args, kwargs, scope, traced=bool(traces), in_loop=any(True for _ in self.loops)
-                )
-            )
+            secret = operator.draws and self._is_secret(scope, args, kwargs, traced=bool(traces))
             if scope is not None and secret:
                 with scope.program.chance("operator"):
                     result = draws.from_global_generator(func, args, kwargs)
@@ -155,24 +151,19 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
                 self._add_unseen(scope, func, tensors, traces)
                 note = self._noted(scope, operator, arguments, tensors, outputs)
                 if outputs and (not traces or operator.rule is arithmetic.constant):
-                    _note_constant(note, scope, operator, arguments, tensors, outputs[0], drawn=secret)
+                    with contextlib.suppress(*_UNUSUAL):
+                        _note_constant(note, scope, operator, arguments, tensors, outputs[0], drawn=secret)
             if traces and outputs:
                 newest = max((trace.scope for trace in traces.values()), key=_number)
-                op = Operation(
-                    operator.name,
-                    self._asked,
-                    arguments,
-                    outputs,
-                    traces,
-                    newest,
-                    self._literals,
-                    tensors,
-                    notes,
-                )
-                _follow(operator, op, written, note, given)
+                call = operator.name, self._asked, arguments, outputs, traces, newest, self._literals
+                _follow(operator, Operation(*call, tensors, notes), written, note, given)
             if note is not None:
                 _give(note, outputs, written)
         return result
+
+    def _is_secret(self, scope: Scope | None, args: Any, kwargs: Any, *, traced: bool) -> bool:
+        in_loop = any(True for _ in self.loops)
+        return scope is not None and draws.is_secret(args, kwargs, scope, traced=traced, in_loop=in_loop)
 
     def _add_unseen(self, scope: Scope, func: Any, tensors: list[Tensor], traces: dict[int, Trace]) -> None:
         """Give a trace to each argument that has none, but may depend on the records."""
@@ -212,9 +203,12 @@ def _follow(
             traces[key] = Trace(scope, own.everywhere(COUPLED, trace.owners.ndim), cause=cause)
     found = _by_rule(operator.rule, op)
     if note is not None and scope.rows > 1 and (written or found[0] is not None):
-        by_place.note_parts(note, op, operator.rule, given)
-        if given:
-            by_place.note_meeting(note, op, operator.rule, given, found[0])
+        try:
+            by_place.note_parts(note, op, operator.rule, given)
+            if given:
+                by_place.note_meeting(note, op, operator.rule, given, found[0])
+        except _UNUSUAL:
+            note.by_place = f"{op.place()} may go by the rows' places"
     for output, new in zip(op.outputs, found, strict=True):
         new = new and _with_past(op, new, computes=operator.computes)
         (write if any(output is tensor for tensor in written) else set_trace)(output, new)
@@ -306,8 +300,8 @@ def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:
     if rule is not None:
         try:
             found = rule(op)
-        except (ValueError, IndexError, KeyError, TypeError, RuntimeError, ZeroDivisionError):
-            pass  # An unusual use of the operator. The user's program must go on.
+        except _UNUSUAL:
+            pass
         else:
             traces = found if isinstance(found, list) else [found] * len(op.outputs)
             if len(traces) == len(op.outputs):

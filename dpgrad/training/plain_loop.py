@@ -29,9 +29,7 @@ class PlainLoop:
         self._ledger, self._name, self.trusted = ledger, name, trusted
         self._last: Recipe | None = None
         self._origin: object = None  # Of that recipe's loop. Another loop may have another loss.
-        self.confirmed = (
-            True  # False while that recipe is its loop's first, and may hold the records' values.
-        )
+        self.confirmed = True  # False while that recipe is its loop's first, and has a suspect value.
         self._rows_varied = False
 
     def judge(self, batch: Batch) -> None:
