@@ -149,14 +149,14 @@ def uses_of(
             continue
         literal = places.is_literal(number, caller) or number in (*_defaults(func), _IGNORED_LABEL)
         is_own = number in picking or _is_own(scope, number, made)
-        is_size = is_own or _is_size(scope, number, name, tensors)
         after_size = (rows_held or scope.counts) and (number in computed or isinstance(number, float))
+        is_size = is_own or _is_size(scope, number, name, [] if after_size else tensors)
         use = Use(site, _plain(number), is_size)
         if (left or after_size) and not (literal or is_own or places.is_constant(number, frame)):
             if after_size and rows_held:
                 use = use._replace(after_rows=rows_held, is_weight=computed.get(number, False))
             if not is_size:
-                use = use._replace(suspect=(_count_in(scope, number) if after_size else "") or left)
+                use = use._replace(suspect=left or (_count_in(scope, number) if after_size else ""))
         uses.append(use)
     if scope.rows_held and made and all(map(trace_of, made)):  # As in `x.view(len(x), -1)`.
         scope.rows_held = {read: place for read, place in scope.rows_held.items() if not site.encloses(read)}

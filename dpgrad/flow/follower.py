@@ -205,7 +205,7 @@ def _follow(
     if note is not None and scope.rows > 1 and (written or found[0] is not None):
         try:
             by_place.note_parts(note, op, operator.rule, given)
-            if given:
+            if given and scope.microbatch is not None:  # Otherwise the labels have no traces either.
                 by_place.note_meeting(note, op, operator.rule, given, found[0])
         except _UNUSUAL:
             note.by_place = f"{op.place()} may go by the rows' places"

@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dpgrad import flow, trees
 from dpgrad.flow import owners, verdict
-from dpgrad.flow.trace import Past
+from dpgrad.flow.recipes import Note
+from dpgrad.flow.trace import Past, note_of, set_note
 from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.mechanism.sampling import Microbatch, Padding
 
@@ -102,6 +103,8 @@ def match(scope: flow.Scope, arguments: Any, rows: int, dim: int) -> Match | Mis
         if problem := _problem_in(trace, scope, rows):
             if trace.scope is scope and rows == scope.rows and _are_offsets(tensor, arguments, scope):
                 flow.set_trace(tensor, None)
+                set_note(tensor, note := Note(parents=filter(None, [note_of(tensor)])))
+                note.exchangeable = True
                 columns.append((False, 2 * np.arange(scope.rows, dtype=np.int32)))
                 continue
             return problem

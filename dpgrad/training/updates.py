@@ -270,7 +270,8 @@ def _through_python(scope: Scope, recipe: Recipe) -> str | None:
     if scope.branch is not None:
         return f"it may branch on a value of the batch, from {scope.branch}"
     doubtful = (use for use in recipe.uses if scope.left and not (type(use.value) is float and use.value % 1))
-    use = Recipe(0, frozenset(doubtful)).suspect
+    widths = set(scope.counts.values())  # A record alone shows what goes by these.
+    use = Recipe(0, frozenset(use for use in doubtful if use.suspect not in widths)).suspect
     return use and f"{use.suspect}, and {use.site} may depend on it"
 
 

@@ -788,3 +788,20 @@ def test_a_scheduler_in_the_body_of_updates_steps_once_for_each_update():
         rates.append(program.optimizer.param_groups[0]["lr"])
         scheduler.step()
     assert rates == [1 - step / 8 for step in range(8)]
+
+
+def by_the_root_of_the_width(model, batch):
+    """It logs its loss."""
+    scores = model(batch["x"])[:, 0] / math.sqrt(batch["x"].shape[1])
+    value = F.cross_entropy(scores, batch["y"])
+    value.item()
+    return value
+
+
+def test_no_function_of_the_padded_width_enters_the_loss():
+    def collate(items):
+        rows = [item["x"].expand(1 + int(item["y"]) ** 3, 5) for item in items]
+        return default_collate(items) | {"x": nn.utils.rnn.pad_sequence(rows, True)}
+
+    assert_refused(PLAIN, by_the_root_of_the_width, collate=collate, match="how far a record was padded")
+    assert assert_as_alone(UPDATES, by_the_root_of_the_width, collate=collate)
