@@ -195,9 +195,9 @@ def collated(
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 
 
-def single_records(loader: PrivateLoader, draw: Draw) -> Iterator[Collated]:
+def single_records(loader: PrivateLoader, draw: Draw, copies: int | None = None) -> Iterator[Collated]:
     """Some of this rank's records in the draw, each alone and without end. They lie far apart in it."""
-    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, None)
+    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, copies)
     own = [
         r
         for share in shares(draw, microbatches.cut.rank, microbatches.cut.ranks, None)

@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from dpgrad import flow
+from dpgrad import flow, torch_private
 from dpgrad.flow import watch
 from dpgrad.flow.recipes import Recipe, uses_behind
 from dpgrad.flow.trace import note_of
-from dpgrad.grad_sample.probe.repeatable import restoring
+from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
 from dpgrad.mechanism.sampling import Draw, Microbatch
 from dpgrad.training import tracing
 from dpgrad.training.collation import Collated, copied
@@ -49,6 +50,7 @@ class Rehearsal:
     ) -> None:
         self._run, self._draw, self._compute, self._trial, self._places = run, draw, compute, trial, places
         self._program, self._fetch = microbatches_of(loader).supply.program, single_records(loader, draw)
+        self._loader = loader
         self._records: list[Collated] = []
 
     def of(self, count: int) -> list[Result]:
@@ -56,6 +58,44 @@ class Rehearsal:
         with watch.paused():
             self._records += [next(self._fetch) for _ in range(count - len(self._records))]
         return [self._result(collated) for collated in self._records[:count]]
+
+    def goes_by_place(self) -> bool:
+        """Whether a record twice over has another loss than alone, though nothing is random.
+
+        No rule sees the number of rows where it only decides an index or a size.
+        """
+        tracker = self._run.tracker
+        with watch.paused():
+            once, twice = self._records[0], next(single_records(self._loader, self._draw, copies=2))
+            found = [self._value(collated, seed) for collated in (once, twice) for seed in (0, 1)]
+        values = [value for value in found if value is not None]
+        if len(values) < len(found) or values[0] != values[1] or values[2] != values[3]:
+            return False
+        exact = tracker.topology.device.type == "cpu" and not (
+            tracker.plans.newest and tracker.plans.newest.half_precision
+        )
+        ratios = (
+            (1, 2) if tracker.loss_reduction == "sum" else (1,)
+        )  # Without gradients, torch takes its own mean.
+        tolerance = 1e-4 if exact else 5e-2
+        return not any(
+            math.isclose(values[2], r * values[0], rel_tol=tolerance, abs_tol=1e-5) for r in ratios
+        )
+
+    def _value(self, collated: Collated, seed: int) -> float | None:
+        tracker, batch = self._run.tracker, copied(collated.batch)
+        device = tracker.topology.device
+        with (
+            contextlib.suppress(Exception),
+            self._trial(),
+            restoring(tracker.root, device, seed),
+            tracker.rehearsing(flow.Scope(1)),
+            torch_private.eagerly(),
+            torch.no_grad(),
+            WithoutChance(),
+        ):
+            return float(self._compute(on_device(batch, device) if self._places else batch))
+        return None
 
     def _result(self, collated: Collated) -> Result:
         tracker, memory = self._run.tracker, flow.Memory(self._run.tracker.loss_reduction)

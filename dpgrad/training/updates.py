@@ -172,6 +172,7 @@ class Updates:
         before = before or rehearsal.of(2)
         thorough = suspect and (changed or (known.steps + 1).bit_count() == 1)
         after = rehearsal.of(_MOST_WITNESSES if thorough else len(before))
+        by_place = not known.alone and (known.steps + 1).bit_count() == 1 and rehearsal.goes_by_place()
         with run.setbacks.shared(None):
             if any(first.differs_from(second) for first, second in zip(before, after, strict=False)):
                 voided = known.steps > 0 and known.reads and run.void()
@@ -183,6 +184,8 @@ class Updates:
                     + f" {plain_loop.VOID}"
                     * voided
                 )
+            if by_place:
+                raise Setback(Cause.DOUBT, "it goes by the number of rows, or by their places in the batch")
             for recipe, result in itertools.product((r for r, _ in recipes if not known.alone), after):
                 if use := result.recipe and recipe.by_rows(result.recipe):
                     raise Setback(Cause.DOUBT, f"it reads the number of rows, and {use.site} goes by that")

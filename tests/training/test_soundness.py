@@ -366,6 +366,10 @@ def test_the_rows_places_and_number_never_count(name):
     assert assert_as_alone(UPDATES, BY_PLACES[name])
 
 
+def test_an_index_from_the_number_of_rows_runs_on_each_record_alone():
+    assert assert_as_alone(UPDATES, lambda m, b: m(b["x"])[:, len(b["x"]) % 3].mean())
+
+
 BY_THE_NUMBER = {
     "a root": lambda m, b: F.cross_entropy(m(b["x"]) / math.sqrt(len(b["x"])), b["y"]),
     "a share": with_inputs(lambda x: x * (len(x) / 32)),
