@@ -338,9 +338,9 @@ def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
     return operator.overloadpacket.__name__, {a.name: a.default_value for a in arguments}, written
 
 
-def sizes_of(operator: Any) -> list[str]:
-    """Those of an operator's parameters that take whole numbers only: sizes, dimensions and indices."""
-    return [a.name for a in operator._schema.arguments if "int" in str(a.type)]
+def types_of(operator: Any) -> dict[str, str]:
+    """Those of an operator's parameters, by name, as in "List[int]"."""
+    return {argument.name: str(argument.type) for argument in operator._schema.arguments}
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:

@@ -343,10 +343,29 @@ FAULTS = {
         case(places_do_not_count, "halves of two tensors"),
     ),
     "the number of rows may count": (
-        *(recipes.Recipe.by_rows, "if theirs and", "if False and"),
+        *(recipes.Recipe.by_rows, "if values and", "if False and"),
         case(
             test_soundness.test_no_step_that_computes_with_the_number_of_rows_keeps_a_finite_epsilon, "a root"
         ),
+    ),
+    "an index may go by the number of rows": (
+        *(recipes.Recipe.by_rows, "if not (mine <= theirs", "if False and not (mine <= theirs"),
+        case(
+            test_soundness.test_no_step_that_computes_with_the_number_of_rows_keeps_a_finite_epsilon,
+            "an index",
+        ),
+    ),
+    "a truth value is no number": (
+        *(constants.uses_of, "and number not in computed", ""),
+        case(test_soundness.test_a_truth_value_is_a_number_like_any_other, "the loss times it", "plain"),
+    ),
+    "any number nearby is a literal": (
+        *(constants._is_literal, "(scope.left is None or caller is not frame)", "True"),
+        case(test_soundness.test_a_truth_value_is_a_number_like_any_other, "a float of it", "plain"),
+    ),
+    "a recipe has no functions": (
+        *(recipes.Recipe.beyond, "use.call == known.call and", ""),
+        case(test_soundness.test_what_a_truth_value_chooses_belongs_to_the_recipe, "a function"),
     ),
     "a factor passes for a weight": (
         *(recipes.uses_behind, "known in bent", "False"),

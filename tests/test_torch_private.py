@@ -222,6 +222,8 @@ def test_a_dispatch_mode_sees_operators_with_their_schemas():
             x.sin()
     assert seen == [("add_", {"self": None, "other": None, "alpha": 1}, ["self"])]
     assert torch_private.base_of(x[:1]) is x
+    types = torch_private.types_of(torch.ops.aten.sum.dim_IntList)
+    assert "int" in types["dim"] and (types["self"], types["keepdim"]) == ("Tensor", "bool")
 
 
 def test_compiled_code_can_be_run_eagerly_for_a_while():

@@ -99,7 +99,7 @@ def _as_terms(op: Operation, value: Any) -> Terms:
     if isinstance(value, Tensor):
         if value.requires_grad or value.is_complex() or not (value.is_floating_point() or value.ndim == 0):
             return UNIT
-    elif value in op.literals:
+    elif value in op.literals and value != 0:
         return UNIT
     place = op.place()
     by_size, pooled = place[1:] in scope.size_reads, any(t.worst == TOTAL for t in op.traces.values())

@@ -59,7 +59,7 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
             made = tensors_in([args[0] if name == "__setitem__" else result])
             if note.parents or places.calling_frame() is places.users_frame():
                 note.uses += constants.uses_of(
-                    scope, func, name, (args, kwargs), made, follower.foreign, note.numbers
+                    scope, func, name, (args, kwargs), made, follower.foreign, note
                 )
             for tensor in made:  # A subclass, `vmap` or a mean loss may have wrapped what the operators gave.
                 if type(tensor) is not torch.nn.Parameter and note_of(tensor) is None and note.parents:

@@ -4,6 +4,7 @@ import functools
 import math
 import zlib
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ TAKE_LENGTHS = {"ctc_loss"}
 _FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
 # They ask about values in order to raise, or for a metric.
 _VALIDATORS = ("torch.", "torchmetrics.")
+_TRUTHS = (bool, np.bool_)
 _IGNORED_LABEL, _MOST_HASHED = -100, 4096
 
 
@@ -89,6 +91,7 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
         return
     scope.leave(place, places.offsets(frame))
     asks = type(result) is bool and not places.only_asserts(frame, scope.origin)
+    asks |= type(result) in (int, float) and places.compares(frame)
     branches = (not validates and (asks or places.decides(frame))) or (
         scope.owned and places.may_branch(frame)
     )
@@ -119,18 +122,17 @@ def uses_of(
     arguments: Any,
     made: list[Tensor],
     foreign: list[Tensor],
-    computed: dict[Any, bool],
+    note: Note,
 ) -> list[Use]:
     """What a call adds to the recipe of the tensors that it `made`. `foreign` ones were made unwatched.
 
-    `computed` has the numbers that its operators computed with, as `Note.numbers` does.
+    `note` says what its operators did with each number.
     """
     args, kwargs = arguments
     caller = places.calling_frame() if func else places.users_frame()
     frame = places.users_frame(caller)
     site, left = places.site_of(frame), f"a value left torch in {scope.left}" * bool(scope.left)
     branched = bool(left) and places.has_branched(frame, scope.left_at)
-    uses = [Use(site, suspect=left * branched)]
     given, rows_held = [*args, *kwargs.values()], next(iter(scope.rows_held.values()), None)
     picking: set[Any] = set()
     if name in _MAKERS:
@@ -142,26 +144,34 @@ def uses_of(
             by_record and type(first) in (int, slice)
         ):
             picking = set(_leaves([first], scope))
-    tensors = [value for value in _leaves(given, scope) if isinstance(value, Tensor)]
-    numbers: set[Any] = {v for v in _leaves(given, scope) if isinstance(v, (int, float, np.number))}
+    leaves, computed = list(_leaves(given, scope)), note.numbers
+    tensors = [value for value in leaves if isinstance(value, Tensor)]
+    options = [value for value in leaves if isinstance(value, (*_TRUTHS, str, torch.dtype))]
+    meets = any(map(trace_of, tensors))
+    uses = [Use(site, suspect=left * branched, call=f"{name}{options}" * meets)]
+    numbers: set[Any] = {v for v in leaves if isinstance(v, (int, float, np.number, np.bool_))}
     for number in numbers:
-        if type(number) is bool or (name in _SHAPERS and isinstance(number, (int, np.integer))):
+        is_option = isinstance(number, _TRUTHS) and number not in computed
+        if is_option or (name in _SHAPERS and isinstance(number, (int, np.integer))):
             continue
-        literal = places.is_literal(number, caller) or number in (*_defaults(func), _IGNORED_LABEL)
         is_own = number in picking or _is_own(scope, number, made)
         after_size = (rows_held or scope.counts) and (number in computed or isinstance(number, float))
         is_size = is_own or _is_size(scope, number, name, [] if after_size else tensors)
         use = Use(site, _plain(number), is_size)
-        if (left or after_size) and not (literal or is_own or places.is_constant(number, frame)):
-            if after_size and rows_held:
-                use = use._replace(after_rows=rows_held, is_weight=computed.get(number, False))
-            if not is_size:
+        is_index = number in note.picks and not after_size and not _is_width(scope, number)
+        if (left or after_size or is_index) and not is_own:
+            literal = number in (*_defaults(func), _IGNORED_LABEL) or _is_literal(scope, number, caller)
+            if rows_held and (after_size or is_index):
+                is_weight = computed.get(number, False)
+                use = use._replace(
+                    after_rows=rows_held, is_weight=is_weight, is_index=is_index, is_literal=literal
+                )
+            if not (is_size or literal):
                 use = use._replace(suspect=left or (_count_in(scope, number) if after_size else ""))
         uses.append(use)
     if scope.rows_held and made and all(map(trace_of, made)):  # As in `x.view(len(x), -1)`.
         scope.rows_held = {read: place for read, place in scope.rows_held.items() if not site.encloses(read)}
     if caller is frame and scope.microbatch is not None:  # A layer of torch's has weights that may change.
-        meets = any(map(trace_of, tensors))
         for tensor in foreign:
             overwritten = name in _FILLS and tensor is args[0]
             if not overwritten and (type(tensor) is Tensor or (meets and type(tensor) is nn.Parameter)):
@@ -174,7 +184,7 @@ def note_of_call(scope: Scope, arguments: Any) -> Note:
     tensors = trees.tensors(arguments)
     leaves = trees.leaves(arguments, lambda node: _are_own_values(node, scope))
     foreign = [tensor for tensor in tensors if not (note_of(tensor) or trace_of(tensor))]
-    uses = uses_of(scope, None, "", (leaves, {}), [], foreign, {})
+    uses = uses_of(scope, None, "", (leaves, {}), [], foreign, Note())
     for tensor in tensors:  # The loop has joined the records' own tensors, and may have padded them.
         if (trace := trace_of(tensor)) and Past.LISTED in trace.past:
             longest = not scope.longest.isdisjoint(tensor.shape[1:])
@@ -200,9 +210,9 @@ def note_data(note: Note, scope: Scope, tensor: Tensor) -> None:
     elif (values == values[0]).all():
         number = values[0].item()
         is_size = number == scope.rows or (scope.rows, number) == (1, 0)  # The latter is `range(len(x))`.
-        literal = places.is_literal(number, frame)
+        literal = _is_literal(scope, number, frame)
         suspect = "" if is_size or literal else suspect or _count_in(scope, number)
-        rows_read = None if literal else next(iter(scope.rows_held.values()), None)
+        rows_read = next(iter(scope.rows_held.values()), None)
         use = Use(site, _plain(number), is_size, suspect, after_rows=rows_read, is_weight=bool(rows_read))
     else:
         is_order = values.size == scope.rows and bool((np.sort(values) == np.arange(values.size)).all())
@@ -242,6 +252,18 @@ def _leaves(values: Iterable[Any], scope: Scope) -> Iterator[Any]:
 def _defaults(func: Any) -> frozenset[float]:
     defaults = getattr(func, "__defaults__", None) or ()
     return frozenset(value for value in defaults if type(value) in (int, float))
+
+
+def _is_literal(scope: Scope, number: Any, caller: FrameType) -> bool:
+    """A value that left torch soon gives a 0 or a 1. So then it does not do that one stands nearby."""
+    frame = places.users_frame(caller)
+    nearby = (scope.left is None or caller is not frame) and places.is_literal(number, caller)
+    return nearby or places.is_operand(number, frame) or places.is_constant(number, frame)
+
+
+def _is_width(scope: Scope, number: Any) -> bool:
+    widths = (scope.sizes - {scope.rows}) | scope.counts.keys()
+    return not widths.isdisjoint(abs(number) + step for step in (-1, 0, 1))
 
 
 def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> bool:

@@ -35,21 +35,33 @@ def are_exchangeable(name: str, parameters: list[Tensor], out: Tensor, rows: int
     """For secret draws with these tensors as their `parameters`."""
     if name == "randperm":
         return len(out) != rows
-    return _gains_no_order([t for t in parameters if name != "multinomial" or t.ndim > 1], out)
+    if name == "multinomial":  # Its parameter's last dimension has the classes.
+        return not any(t.ndim > 1 and _differs(t, 0) for t in parameters)
+    return _gains_no_order(parameters, out, rows)
 
 
 def stay_exchangeable(
     name: str, arguments: Any, tensors: list[Tensor], out: Tensor, rows: int, *, pointwise: bool
 ) -> bool:
     """For an operator that takes draws, and nothing of the records."""
-    along_rows = type(arguments.get("dim")) is int and out.ndim > 0 and arguments["dim"] % out.ndim == 0
-    if name == "cat" and along_rows:  # As antithetic draws are, they may be joined from halves.
+    along = _dim_of_rows(out, rows)
+    dim = arguments["dim"] % out.ndim if type(arguments.get("dim")) is int and out.ndim else None
+    if name == "cat" and dim == 0:  # As antithetic draws are, they may be joined from halves.
         return all(len(t) % rows == 0 or (len(t) == 1 and is_exchangeable(t)) for t in tensors)
-    if name in ("sort", "cumsum") and along_rows:
-        return len(out) != rows
-    return not pointwise or _gains_no_order(tensors, out)
+    if name in ("sort", "cumsum") and dim == along:
+        return out.shape[along] != rows
+    return not pointwise or _gains_no_order(tensors, out, rows)
 
 
-def _gains_no_order(tensors: list[Tensor], out: Tensor) -> bool:
-    beside = (t for t in tensors if t.ndim == out.ndim > 0 and len(t) == len(out) > 1)
-    return not any(differs_by_record(t, 0, np.arange(len(t), dtype=np.int32)) for t in beside)
+def _dim_of_rows(draws: Tensor, rows: int) -> int:
+    return draws.shape.index(rows) if rows in draws.shape else 0
+
+
+def _gains_no_order(tensors: list[Tensor], out: Tensor, rows: int) -> bool:
+    dim = _dim_of_rows(out, rows) - out.ndim  # From the end, as tensors broadcast.
+    beside = (t for t in tensors if t.ndim >= -dim > 0 and t.shape[dim] == out.shape[dim] > 1)
+    return not any(_differs(t, dim) for t in beside)
+
+
+def _differs(tensor: Tensor, dim: int) -> bool:
+    return differs_by_record(tensor, dim, np.arange(tensor.shape[dim], dtype=np.int32))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from dpgrad import torch_private
+from dpgrad import torch_private, trees
 from dpgrad.flow import arithmetic, by_place, collectives, constants, draws, moves, places
 from dpgrad.flow import owners as own
 from dpgrad.flow.operation import RULES, Operation, Rule
@@ -40,6 +40,7 @@ _LINEAR = (
 )
 # The numbers of these become factors. Those of the others only count, or are compared with ids.
 _SCALING, _NOT_COMPUTING = ("mul", "div", "full", "new_full", "full_like", "fill"), ("arange", "eq", "ne")
+_EXTENTS = ("size", "shape", "repeats", "lengths")  # In the names of parameters.
 
 
 class _Operator(NamedTuple):
@@ -51,7 +52,8 @@ class _Operator(NamedTuple):
     draws: bool = False
     linear: bool = False
     pointwise: bool = False
-    values: tuple[str, ...] = ()  # The parameters whose numbers it computes with.
+    values: tuple[str, ...] = ()  # The parameters whose numbers it computes with,
+    indices: tuple[str, ...] = ()  # and those by which it picks or moves entries.
 
 
 @functools.lru_cache(4096)
@@ -73,9 +75,11 @@ def _operator(func: Any) -> _Operator:
     written = [] if torch.Tag.inplace_view in func.tags else written
     seeded, pointwise = (tag in func.tags for tag in (torch.Tag.nondeterministic_seeded, torch.Tag.pointwise))
     linear = not computes or rule in _LINEAR or name in _SCALING or name == "reciprocal"
-    sizes = parameters if name in _NOT_COMPUTING else torch_private.sizes_of(func)
-    values = tuple(parameter for parameter in parameters if parameter not in sizes)
-    return _Operator(name, parameters, written, rule, computes, seeded, linear, pointwise, values)
+    types = torch_private.types_of(func)
+    whole = [key for key in parameters if name in _NOT_COMPUTING or "int" in types[key]]
+    values = tuple(key for key in parameters if key not in whole and "bool" not in types[key])
+    indices = tuple(key for key in whole if not any(word in key for word in _EXTENTS))
+    return _Operator(name, parameters, written, rule, computes, seeded, linear, pointwise, values, indices)
 
 
 class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
@@ -182,12 +186,24 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         parents = [parent for t in tensors if (parent := note_of(t)) is not None]
         note.parents += [parent for parent in parents if parent is not note]
         note.linear &= operator.linear
-        for name in operator.values if scope.rows_read or scope.counts else ():
-            if type(arguments[name]) in (int, float):
+        for name in operator.values if scope.rows_read or scope.counts or scope.left else ():
+            if type(arguments[name]) in (bool, int, float):
                 note.numbers[arguments[name]] = operator.name in _SCALING
+        if scope.rows_held and operator.indices and not _among_rows(scope, arguments, tensors, outputs):
+            given = trees.leaves([arguments[name] for name in operator.indices])
+            note.picks.update(number for number in given if type(number) is int)
         if operator.name == "lift_fresh" and (not self._asked or self._asked in constants.TAKE_DATA):
             constants.note_data(note, scope, outputs[0])
         return note
+
+
+def _among_rows(scope: Scope, arguments: Any, tensors: list[Tensor], outputs: list[Tensor]) -> bool:
+    """Whether the operator picks among the rows, or makes a constant for them. `by_place.py` judges those."""
+    if tensors and (trace := trace_of(tensors[0])):
+        return (
+            type(dim := arguments.get("dim")) is int and dim % max(tensors[0].ndim, 1) in trace.records_along
+        )
+    return any(size % scope.rows == 0 for out in outputs if not out.is_nested for size in out.shape)
 
 
 def _follow(

@@ -5,6 +5,7 @@ import functools
 import itertools
 import linecache
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ _FRAMEWORKS = (
     "accelerate.",
     "torchmetrics.",
 )
+# The instructions that compute with their operands.
+_TAKERS = ("CALL", "BINARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")
 
 
 class Place(NamedTuple):
@@ -95,7 +98,8 @@ def site_of(frame: FrameType) -> Site:
 class _Code(NamedTuple):
     spans: list[Any]
     numbers: frozenset[float]
-    operands: dict[int, Any]  # By an instruction's offset, the constant that is its last operand.
+    operands: dict[Any, set[float]]  # By the span of the innermost expression that takes them, or by line.
+    comparisons: list[tuple[int, int | None]]
     branches: list[tuple[int, int | None]]  # The offset and the line of each, but for an assertion's.
     catches: bool  # Whether it has an `except`.
 
@@ -103,21 +107,31 @@ class _Code(NamedTuple):
 @functools.lru_cache(1024)
 def _code(code: CodeType) -> _Code:
     steps = list(dis.get_instructions(code))
-    jumps = (step for step in steps if "_IF_" in step.opname and step.positions)
-    lines = ((step.offset, step.positions.lineno) for step in jumps if step.positions)
-    branches = [(offset, line) for offset, line in lines if not _is_assertion(code, line or 0)]
-    constants = (value for own in code.co_consts for value in (own if type(own) is tuple else [own]))
-    numbers = frozenset(value for value in constants if type(value) in (int, float))
-    operands = {
-        step.offset: before.argval
-        for before, step in itertools.pairwise(steps)
-        if before.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and not step.is_jump_target
-    }
+    placed = [(step, step.positions) for step in steps if step.positions]
+    lines = [(step, at.lineno) for step, at in placed if not _is_assertion(code, at.lineno or 0)]
+    branches = [(step.offset, line) for step, line in lines if "_IF_" in step.opname]
+    comparisons = [(step.offset, line) for step, line in lines if step.opname == "COMPARE_OP"]
+    numbers = frozenset(number for constant in code.co_consts for number in _numbers_in(constant))
+    takers = [Site("", 0, tuple(at)) for step, at in placed if step.opname.startswith(_TAKERS)]
+    operands = defaultdict(set)
+    for step, at in placed:
+        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (found := _numbers_in(step.argval)):
+            around = [taker.span for taker in takers if taker.encloses(Site("", 0, tuple(at)))]
+            innermost = max(around, key=lambda s: (s[0], s[2], -s[1], -s[3]), default=at.lineno)
+            operands[innermost].update(found)
     pairs = ((before.opname, step.opname) for before, step in itertools.pairwise(steps))
     catches = any(
         name == "CHECK_EXC_MATCH" or (before, name) == ("PUSH_EXC_INFO", "POP_TOP") for before, name in pairs
     )
-    return _Code(list(code.co_positions()), numbers, operands, branches, catches)
+    return _Code(list(code.co_positions()), numbers, dict(operands), comparisons, branches, catches)
+
+
+def _numbers_in(constant: Any) -> list[float]:
+    if type(constant) is slice:
+        constant = constant.start, constant.stop, constant.step
+    if type(constant) is tuple:
+        return [number for part in constant for number in _numbers_in(part)]
+    return [constant] if type(constant) in (bool, int, float) else []
 
 
 def _is_assertion(code: CodeType, line: int) -> bool:
@@ -145,7 +159,8 @@ def is_operand(number: float, frame: FrameType) -> bool:
     """Whether it stands in the running expression. Small integers are shared, so they go by position."""
     if isinstance(number, float):
         return any(number is constant for constant in frame.f_code.co_consts)
-    return _code(frame.f_code).operands.get(frame.f_lasti) is number
+    operands = _code(frame.f_code).operands
+    return any(number in operands.get(key, ()) for key in (site_of(frame).span, frame.f_lineno))
 
 
 def is_constant(number: float, frame: FrameType) -> bool:
@@ -156,6 +171,11 @@ def is_constant(number: float, frame: FrameType) -> bool:
 def decides(frame: FrameType) -> bool:
     """Whether the running line goes on to a branch."""
     return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).branches)
+
+
+def compares(frame: FrameType) -> bool:
+    """Whether the running line goes on to a comparison."""
+    return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).comparisons)
 
 
 def is_framework(frame: FrameType) -> bool:

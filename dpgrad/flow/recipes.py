@@ -21,8 +21,11 @@ class Use(NamedTuple):
     is_size: bool = False  # It is a size of the batch, or the record's own value, and may change with them.
     suspect: str = ""  # What left torch before it in this microbatch, if it may have come from there.
     by_row: bool = False  # It is a tensor from Python with a row for each record.
-    after_rows: Place | None = None  # Where the number of rows was read before it, if it is computed with.
+    after_rows: Place | None = None  # Where the number of rows was read before it, if it is no size.
     is_weight: bool = False  # It only scales terms of the loss, so `weights.py` judges it.
+    is_index: bool = False  # It picks or moves entries, though not among the rows.
+    is_literal: bool = False  # Its value stands in the source.
+    call: str = ""  # With no constant: the name and the options of a function that takes the records.
 
 
 class Note:
@@ -30,13 +33,14 @@ class Note:
 
     __slots__ = (
         *("by_place", "computes", "constants", "exchangeable", "indices", "linear", "numbers"),
-        *("parents", "parts", "place", "uses"),
+        *("parents", "parts", "picks", "place", "uses"),
     )
 
     def __init__(self, uses: Iterable[Use] = (), parents: Iterable["Note"] = ()) -> None:
         self.uses, self.parents = list(uses), list(parents)
         self.linear = True
         self.numbers: dict[Any, bool] = {}  # Those that it computes with, and whether each is a factor.
+        self.picks: set[int] = set()  # Those by which it picks or moves entries, though not among the rows.
         # It is a constant whose rows are alike in law, as secret draws are, or the records' own values.
         self.exchangeable: bool = any(parent.exchangeable for parent in self.parents)
         # For `by_place.py`:
@@ -89,8 +93,11 @@ class Recipe(NamedTuple):
         found = (
             use
             for use in self.uses - other.uses
-            if not (use.site in theirs and (use.is_size or use.value is None))
-            if not any(_alike(use.value, known.value, ratio) for known in theirs.get(use.site, ()))
+            if not (use.site in theirs and use.is_size)
+            if not any(
+                use.call == known.call and _alike(use.value, known.value, ratio)
+                for known in theirs.get(use.site, ())
+            )
         )
         return sorted(found, key=_order)
 
@@ -100,21 +107,32 @@ class Recipe(NamedTuple):
     def by_rows(self, other: "Recipe") -> Use | None:
         """A number that may come from the number of rows, and is another for those of `other`.
 
-        Only a weight may go with them, or against them.
+        Only a weight may go with them, or against them. A loop over indices may be longer or shorter.
         """
         ratio = self.rows / other.rows
         for use in sorted((use for use in self.uses if use.after_rows and ratio != 1), key=_order):
-            theirs = [known.value for known in other.uses if known.site == use.site]
-            if theirs and not any(_alike(use.value, v, ratio if use.is_weight else 1) for v in theirs):
+            if use.is_index:
+                mine, theirs = self._indices_at(use.site), other._indices_at(use.site)
+                if not (mine <= theirs or theirs <= mine):
+                    return use
+                continue
+            values = [known.value for known in other.uses if known.site == use.site]
+            if values and not any(_alike(use.value, v, ratio if use.is_weight else 1) for v in values):
                 return use
         return None
+
+    def _indices_at(self, site: Site) -> set[float]:
+        return {use.value for use in self.uses if use.site == site and use.is_index}
 
     def with_rows_suspected(self) -> "Recipe":
         """A number that is no weight, and equals that of the rows or its inverse, may be just that."""
         return self._replace(
             uses=frozenset(
                 use._replace(suspect=f"the number of rows was read in {use.after_rows}")
-                if use.after_rows and not use.is_weight and _alike(use.value, 1, self.rows) and use.value != 1
+                if use.after_rows
+                and not (use.is_weight or use.is_literal or use.value == 1)
+                and _alike(use.value, 1, self.rows)
+                and not (use.is_index and use.value - 1 in self._indices_at(use.site))  # A loop's.
                 else use
                 for use in self.uses
             )

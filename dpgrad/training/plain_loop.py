@@ -19,6 +19,8 @@ UNCONFIRMED = (
     "from Python. It has no finite epsilon until that loop's next step shows the value to be a constant. "
     "Take that step, or read your figures after backward()."
 )
+# A number that was the same for so many numbers of rows did not go by them until it changed.
+_ENOUGH_SIZES = 8
 VOID = "That holds for the steps so far too, so they have no finite epsilon."
 
 
@@ -30,7 +32,7 @@ class PlainLoop:
         self._last: Recipe | None = None
         self._origin: object = None  # Of that recipe's loop. Another loop may have another loss.
         self.confirmed = True  # False while that recipe is its loop's first, and has a suspect value.
-        self._rows_varied = False
+        self._sizes: set[int] = set()  # The numbers of rows that this loop's microbatches have had.
 
     def judge(self, batch: Batch) -> None:
         verdict, scope = batch.verdict, batch.scope
@@ -41,7 +43,7 @@ class PlainLoop:
         if self.trusted or not batch.rows:
             return
         if scope.origin != self._origin and (self.confirmed or not self.waits):
-            self._last, self.confirmed, self._rows_varied = None, True, False
+            self._last, self.confirmed, self._sizes = None, True, set()
         self._origin, last = scope.origin, self._last
         if scope.memory is not None and scope.memory.rows_vary:
             recipe = recipe.with_rows_suspected()
@@ -54,7 +56,7 @@ class PlainLoop:
                 f"This step cannot be shown to be sound: {doubt}. {f'{VOID} ' * voided}{_REMEDY}"
             )
         self._last, self.confirmed = recipe, last is not None or not recipe.suspect
-        self._rows_varied |= last is not None and last.rows != recipe.rows
+        self._sizes.add(recipe.rows)
         if self.confirmed:
             self._ledger.reinstate(self._name)
 
@@ -74,7 +76,7 @@ class PlainLoop:
             return (
                 f"the number of rows was read in {use.after_rows}, and {_what(use)} is not as it was for the "
                 "last batch, which had another number",
-                not self._rows_varied,
+                len(self._sizes) < _ENOUGH_SIZES,
             )
         compared = last is not None and (scope.program.left is not None or not self.confirmed)
         if last is not None and compared and (changed := recipe.beyond(last) or last.beyond(recipe)):

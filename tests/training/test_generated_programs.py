@@ -105,6 +105,7 @@ WEIGHTS = (
         "by its own size": lambda terms, y, via: terms / via(terms.detach().max()),
         "against the mean": lambda terms, y, via: terms * (terms.detach() - via(terms.detach().mean())),
         "dropped if any is rare": lambda terms, y, via: terms * (0.0 if via(y.max()) > 1 else 1.0),
+        "kept unless any is rare": lambda terms, y, via: terms * (via(y.max()) <= 1),
         "the later rows turned": lambda terms, y, via: torch.cat([terms[:3], -via(terms[3:])]),
     },
 )

@@ -259,10 +259,26 @@ def with_one_hot_labels(model, batch):
     return -(scores * wanted).sum() / torch.ones_like(batch["y"]).sum()
 
 
+def with_the_rows_second(model, batch):
+    count, width = batch["x"].shape
+    scores = model(torch.cat([batch["x"], batch["x"][:, : width - 1].mean(1, True).expand(count, width)])).T
+    first, second = scores[:, :count], scores[:, count:]
+    return sum(first[column] * second[column] for column in range(len(scores))).mean()
+
+
+def with_sampled_classes(model, batch):
+    classes = torch.distributions.Categorical(torch.tensor([1.0, 2, 3])).sample([len(batch["y"])])
+    return cross_entropy(model, batch | {"y": classes})
+
+
+SMALL_BATCHES = [
+    *(by_a_grid_of_indices, with_draws_for_each_record, over_slices_of_one_record, with_one_hot_labels),
+    *(with_the_rows_second, with_sampled_classes),
+]
+
+
 @in_both_loops
-@pytest.mark.parametrize(
-    "loss", [by_a_grid_of_indices, with_draws_for_each_record, over_slices_of_one_record, with_one_hot_labels]
-)
+@pytest.mark.parametrize("loss", SMALL_BATCHES)
 def test_small_batches_of_every_size_beside_a_logged_loss(loss, loop):
     def logged(model, batch):
         value = loss(model, batch)
@@ -282,3 +298,12 @@ def test_an_annealed_weight_beside_a_size_that_only_shapes_a_view(loop):
 
     weights = [0.01]
     assert_trains(loop, loss, batch_size=8, after=lambda: weights.append(1.5 * weights[-1]))
+
+
+@in_both_loops
+def test_a_loop_over_more_columns_than_there_are_rows(loop):
+    def loss(model, batch):
+        count, scores = len(batch["x"]), model(batch["x"]).repeat(1, 4)
+        return sum(scores[:, column].square() for column in range(12)).sum() / count
+
+    assert not assert_as_alone(loop, loss, table(6))

@@ -238,6 +238,58 @@ def test_at_a_real_rate_no_step_with_a_finite_epsilon_has_gone_by_such_a_value(m
         torch.testing.assert_close(found, alone, atol=1e-8, rtol=0)
 
 
+def by_a_truth(use):
+    """No `if` goes by it, and the comparison is not on the line that takes the value out."""
+
+    def loss(model, batch):
+        largest = batch["x"].max().item()
+        is_large = largest > 100
+        return use(model, batch, is_large)
+
+    return loss
+
+
+def times_its_number(model, batch, truth):
+    return by_record(model, batch).mean(0) * int(truth) * 1
+
+
+TRUTHS = {
+    "the loss times it": lambda m, b, truth: cross_entropy(m, b) * truth,
+    "the inputs times it": lambda m, b, truth: cross_entropy(m, b | {"x": b["x"] * truth}),
+    "NumPy's": lambda m, b, truth: cross_entropy(m, b | {"x": b["x"] * np.bool_(truth)}),
+    "a float of it": lambda m, b, truth: (by_record(m, b) * float(truth)).mean(0) * 1,
+    "a tensor of it": lambda m, b, truth: (by_record(m, b) * torch.tensor(truth)).mean(0) * 1,
+    "a number that stands nearby": times_its_number,
+}
+CHOICES = {
+    "an option": lambda m, b, truth: cross_entropy(m, b | {"x": b["x"].sort(1, descending=truth).values}),
+    "a string": lambda m, b, truth: cross_entropy(
+        m, b | {"x": b["x"].div(3, rounding_mode=["floor", "trunc"][truth])}
+    ),
+    "a function": lambda m, b, truth: cross_entropy(m, b | {"x": [torch.sin, torch.cos][truth](b["x"])}),
+    "a loss": lambda m, b, truth: [cross_entropy(m, b), -cross_entropy(m, b)][truth],
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("name", TRUTHS)
+def test_a_truth_value_is_a_number_like_any_other(name, loop):
+    moved, refusal = influence(loop, lambda: by_a_truth(TRUTHS[name]))
+    assert moved <= 1 + ROUNDING and (refusal or moved > 0)
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_what_a_truth_value_chooses_belongs_to_the_recipe(name):
+    with pytest.raises(PrivacyError, match="not as it was for the last batch"):
+        Program(PLAIN, batch_size=16).train(by_a_truth(CHOICES[name]), 20)
+    assert assert_as_alone(UPDATES, by_a_truth(CHOICES[name]))
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_comparison_is_a_branch(name):
+    assert_refused(PLAIN, lambda m, b: CHOICES[name](m, b, b["x"].max().item() > 100), match="branches")
+
+
 def with_term(when):
     def loss(model, batch):
         scores = model(batch["x"])
@@ -339,6 +391,11 @@ BY_PLACES = {
     ),
     "chances by place": with_weights(lambda count: torch.bernoulli((1.0 + torch.arange(count)) % 2)),
     "the rows counted by torch": with_inputs(lambda x: x * torch.ones_like(x[:, 0]).sum()),
+    "a table's row": with_inputs(lambda x: x + TABLE[len(x)]),
+    "columns rolled": with_inputs(lambda x: x.roll(len(x), 1)),
+    "strata in a later dimension": with_inputs(
+        lambda x: x + (torch.rand(2, len(x)) * 0 + ramp(len(x))).mean(0)[:, None]
+    ),
     "a ramp": with_inputs(lambda x: x + ramp(len(x))[:, None]),
     "a ramp, added to in place": with_inputs(lambda x: ramp(len(x))[:, None].repeat(1, 5).add_(x)),
     "a column of places": with_inputs(lambda x: torch.cat([x[:, 1:], ramp(len(x))[:, None]], 1)),
@@ -366,15 +423,17 @@ def test_the_rows_places_and_number_never_count(name):
     assert assert_as_alone(UPDATES, BY_PLACES[name])
 
 
-def test_an_index_from_the_number_of_rows_runs_on_each_record_alone():
-    assert assert_as_alone(UPDATES, lambda m, b: m(b["x"])[:, len(b["x"]) % 3].mean())
-
-
 BY_THE_NUMBER = {
     "a root": lambda m, b: F.cross_entropy(m(b["x"]) / math.sqrt(len(b["x"])), b["y"]),
     "a share": with_inputs(lambda x: x * (len(x) / 32)),
     "a smoothing": lambda m, b: F.cross_entropy(m(b["x"]), b["y"], label_smoothing=1 / (1 + len(b["x"]))),
     "a weight's root": with_weights(lambda count: count**0.5),
+    "an index": lambda m, b: m(b["x"])[:, len(b["x"]) % 3].mean(),
+    "an index beside another": lambda m, b: m(b["x"])[:, None][:, 0, len(b["x"]) % 3].mean(),
+    "the best few": lambda m, b: m(b["x"]).topk(1 + len(b["x"]) % 3).values.mean(),
+    "a literal": with_inputs(lambda x: x * [-1.0, 1.0][len(x) % 2]),
+    "a truth value": with_inputs(lambda x: x * (len(x) % 2 == 0)),
+    "a label": lambda m, b: cross_entropy(m, b | {"y": (b["y"] == len(b["y"]) % 2).long()}),
 }
 
 
