@@ -363,6 +363,14 @@ FAULTS = {
         *(constants._is_literal, "(scope.left is None or caller is not frame)", "True"),
         case(test_soundness.test_a_truth_value_is_a_number_like_any_other, "a float of it", "plain"),
     ),
+    "a count passes for a size": (
+        *(constants._is_size, "scope.widths if cuts else", "scope.widths if False else"),
+        case(test_soundness.test_sizes_and_text_leave_torch_as_values_do, "the classes that occur", "plain"),
+    ),
+    "an early change leaves the first step alone": (
+        *(plain_loop.PlainLoop._through_python, "self._sizes.total() < _ENOUGH", "False"),
+        test_soundness.test_a_recipe_that_changes_early_leaves_the_first_step_no_finite_epsilon,
+    ),
     "a recipe has no functions": (
         *(recipes.Recipe.beyond, "use.call == known.call and", ""),
         case(test_soundness.test_what_a_truth_value_chooses_belongs_to_the_recipe, "a function"),

@@ -170,7 +170,7 @@ def total(op: Operation) -> Trace:
 def along_dimensions(op: Operation) -> Trace | None:
     if op["other"] is not None:
         return entry_by_entry(op)
-    whole = op.name.lstrip("_").startswith("unique")
+    whole = op.name.lstrip("_").startswith(("unique", "bincount"))
     dims = op.dims(None if whole else op["dim"], op.first.ndim)
     cells = _met(op, op.first.ndim)
     owners = dropped(own.folded(cells, dims, linear=False), dims, op.out.ndim)

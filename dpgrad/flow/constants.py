@@ -37,12 +37,13 @@ TAKE_DATA = {*_MAKERS, "__getitem__", "__setitem__"}
 # The whole numbers of these only say what shape the result has.
 _SHAPERS = {"view", "reshape", "expand", "broadcast_to", "unflatten", "as_strided", "resize_", "new_empty"}
 _SHAPERS |= {"zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "randperm", "eye"}
-_COUNTERS = {"__getitem__", "__setitem__", "arange", "narrow", "full", "new_full", "randint", "repeat"}
+_CUTTING = {"__getitem__", "__setitem__", "narrow"}
+_COUNTERS = {*_CUTTING, "arange", "full", "new_full", "randint", "repeat"}
 TAKE_LENGTHS = {"ctc_loss"}
 _FILLS = {"zero_", "fill_", "normal_", "uniform_", "random_", "exponential_", "bernoulli_", "copy_"}
 # They ask about values in order to raise, or for a metric.
 _VALIDATORS = ("torch.", "torchmetrics.")
-_TRUTHS = (bool, np.bool_)
+_TRUTHS, _ADDING = (bool, np.bool_), ("add", "__add__", "__radd__")
 _IGNORED_LABEL, _MOST_HASHED = -100, 4096
 
 
@@ -72,6 +73,8 @@ def note_size(trace: Trace, tensor: Tensor, name: str, args: Any) -> None:
         elif size > 1:
             scope.counts[size] = f"{place} read {what}"
             scope.program.left = scope.program.left or place
+            if not is_count:
+                scope.widths.add(size)
     frame, is_counted = places.calling_frame(), any(what for _, what in found)
     if frame is places.users_frame(frame) and not places.is_framework(frame):
         if is_count and is_counted:
@@ -91,7 +94,7 @@ def note_value(trace: Trace, tensor: Tensor, name: str, result: Any) -> None:
         return
     scope.leave(place, places.offsets(frame))
     asks = type(result) is bool and not places.only_asserts(frame, scope.origin)
-    asks |= type(result) in (int, float) and places.compares(frame)
+    asks |= type(result) in (int, float) and places.is_compared(frame)
     branches = (not validates and (asks or places.decides(frame))) or (
         scope.owned and places.may_branch(frame)
     )
@@ -128,6 +131,8 @@ def uses_of(
 
     `note` says what its operators did with each number.
     """
+    if name == "contiguous":  # For one row it may run no operator.
+        return []
     args, kwargs = arguments
     caller = places.calling_frame() if func else places.users_frame()
     frame = places.users_frame(caller)
@@ -143,7 +148,8 @@ def uses_of(
         if (type(first) is int and args[0].shape[:1] == (scope.rows,)) or (
             by_record and type(first) in (int, slice)
         ):
-            picking = set(_leaves([first], scope))
+            others = args[1][1:] if type(args[1]) is tuple else ()
+            picking = {*_leaves([first], scope)} - {v for v in _leaves(others, scope) if type(v) is int}
     leaves, computed = list(_leaves(given, scope)), note.numbers
     tensors = [value for value in leaves if isinstance(value, Tensor)]
     options = [value for value in leaves if isinstance(value, (*_TRUTHS, str, torch.dtype))]
@@ -156,11 +162,13 @@ def uses_of(
             continue
         is_own = number in picking or _is_own(scope, number, made)
         after_size = (rows_held or scope.counts) and (number in computed or isinstance(number, float))
+        is_index = number in note.picks and not after_size and not _is_width(scope, number)
         is_size = is_own or _is_size(scope, number, name, [] if after_size else tensors)
         use = Use(site, _plain(number), is_size)
-        is_index = number in note.picks and not after_size and not _is_width(scope, number)
         if (left or after_size or is_index) and not is_own:
-            literal = number in (*_defaults(func), _IGNORED_LABEL) or _is_literal(scope, number, caller)
+            starts_a_sum = number == 0 and name in _ADDING and any(t.requires_grad for t in tensors)
+            is_usual = starts_a_sum or number in (*_defaults(func), _IGNORED_LABEL)
+            literal = is_usual or _is_literal(scope, number, caller)
             if rows_held and (after_size or is_index):
                 is_weight = computed.get(number, False)
                 use = use._replace(
@@ -258,11 +266,13 @@ def _is_literal(scope: Scope, number: Any, caller: FrameType) -> bool:
     """A value that left torch soon gives a 0 or a 1. So then it does not do that one stands nearby."""
     frame = places.users_frame(caller)
     nearby = (scope.left is None or caller is not frame) and places.is_literal(number, caller)
-    return nearby or places.is_operand(number, frame) or places.is_constant(number, frame)
+    return nearby or any(
+        test(number, frame) for test in (places.is_operand, places.is_named, places.is_constant)
+    )
 
 
 def _is_width(scope: Scope, number: Any) -> bool:
-    widths = (scope.sizes - {scope.rows}) | scope.counts.keys()
+    widths = (scope.sizes - {scope.rows}) | scope.widths
     return not widths.isdisjoint(abs(number) + step for step in (-1, 0, 1))
 
 
@@ -270,7 +280,10 @@ def _is_size(scope: Scope, number: Any, name: str, tensors: list[Tensor]) -> boo
     """Once a value has left torch, the number may be that, and so it is a size only if that size was read."""
     sizes = {size for tensor in tensors if not tensor.is_nested for size in tensor.shape} | {scope.rows}
     if name in _COUNTERS:
-        sizes = (set() if scope.left else sizes) | scope.sizes | scope.counts.keys()
+        cuts = name in _CUTTING and any(map(trace_of, tensors))  # A count may only size a new tensor.
+        sizes = (
+            (set() if scope.left else sizes) | scope.sizes | (scope.widths if cuts else scope.counts.keys())
+        )
         return not sizes.isdisjoint(abs(number) + step for step in (-1, 0, 1))
     if scope.left and name not in TAKE_LENGTHS:
         sizes = set()

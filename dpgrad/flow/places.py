@@ -5,7 +5,7 @@ import functools
 import itertools
 import linecache
 import sys
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -98,32 +98,55 @@ def site_of(frame: FrameType) -> Site:
 class _Code(NamedTuple):
     spans: list[Any]
     numbers: frozenset[float]
+    named: frozenset[float]  # Those that a variable is set to, once and for all.
     operands: dict[Any, set[float]]  # By the span of the innermost expression that takes them, or by line.
-    comparisons: list[tuple[int, int | None]]
+    comparisons: list[Site]
     branches: list[tuple[int, int | None]]  # The offset and the line of each, but for an assertion's.
     catches: bool  # Whether it has an `except`.
 
 
 @functools.lru_cache(1024)
 def _code(code: CodeType) -> _Code:
-    steps = list(dis.get_instructions(code))
-    placed = [(step, step.positions) for step in steps if step.positions]
-    lines = [(step, at.lineno) for step, at in placed if not _is_assertion(code, at.lineno or 0)]
-    branches = [(step.offset, line) for step, line in lines if "_IF_" in step.opname]
-    comparisons = [(step.offset, line) for step, line in lines if step.opname == "COMPARE_OP"]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("TO_BOOL", "EXTENDED_ARG")]
+    pairs, spans = list(itertools.pairwise(steps)), list(code.co_positions())
+    sites = {step.offset: Site(code.co_filename, 0, spans[step.offset // 2]) for step in steps}
+    branches, comparisons = [], []
+    for before, step in pairs:
+        line = sites[step.offset].span[0]
+        jumps = "_IF_" in step.opname and before.opname != "WITH_EXCEPT_START"
+        if jumps and not _is_assertion(code, line or 0):
+            branches.append((step.offset, line))
+        if step.opname == "COMPARE_OP" and not _is_assertion(code, line or 0):
+            comparisons.append(sites[step.offset])
     numbers = frozenset(number for constant in code.co_consts for number in _numbers_in(constant))
-    takers = [Site("", 0, tuple(at)) for step, at in placed if step.opname.startswith(_TAKERS)]
-    operands = defaultdict(set)
-    for step, at in placed:
-        if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (found := _numbers_in(step.argval)):
-            around = [taker.span for taker in takers if taker.encloses(Site("", 0, tuple(at)))]
-            innermost = max(around, key=lambda s: (s[0], s[2], -s[1], -s[3]), default=at.lineno)
-            operands[innermost].update(found)
-    pairs = ((before.opname, step.opname) for before, step in itertools.pairwise(steps))
-    catches = any(
-        name == "CHECK_EXC_MATCH" or (before, name) == ("PUSH_EXC_INFO", "POP_TOP") for before, name in pairs
+    stores = Counter(step.argval for step in steps if step.opname.startswith("STORE_"))
+    named = frozenset(
+        number
+        for before, step in pairs
+        if step.opname == "UNPACK_SEQUENCE" or (step.opname.startswith("STORE_") and stores[step.argval] == 1)
+        if not step.is_jump_target
+        for number in _loaded(before)
     )
-    return _Code(list(code.co_positions()), numbers, dict(operands), comparisons, branches, catches)
+    catches = any(
+        step.opname == "CHECK_EXC_MATCH" or (before.opname, step.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+        for before, step in pairs
+    )
+    return _Code(spans, numbers, named, _operands(steps, sites), comparisons, branches, catches)
+
+
+def _operands(steps: list[dis.Instruction], sites: dict[int, Site]) -> dict[Any, set[float]]:
+    takers = [sites[step.offset] for step in steps if step.opname.startswith(_TAKERS)]
+    operands: dict[Any, set[float]] = {}
+    for step in filter(_loaded, steps):
+        site = sites[step.offset]
+        around = (taker.span for taker in takers if taker.encloses(site))
+        innermost = max(around, key=lambda s: (s[0], s[2], -s[1], -s[3]), default=site.span[0])
+        operands.setdefault(innermost, set()).update(_loaded(step))
+    return operands
+
+
+def _loaded(step: dis.Instruction) -> list[float]:
+    return _numbers_in(step.argval) if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else []
 
 
 def _numbers_in(constant: Any) -> list[float]:
@@ -155,12 +178,17 @@ def is_literal(number: float, frame: FrameType) -> bool:
     return number in _code(frame.f_code).numbers
 
 
+def is_named(number: float, frame: FrameType) -> bool:
+    """Whether the running function sets a variable to it, and to nothing else."""
+    return number in _code(frame.f_code).named
+
+
 def is_operand(number: float, frame: FrameType) -> bool:
-    """Whether it stands in the running expression. Small integers are shared, so they go by position."""
-    if isinstance(number, float):
-        return any(number is constant for constant in frame.f_code.co_consts)
+    """Whether it stands in the running expression, or is the very float that stands in its function."""
     operands = _code(frame.f_code).operands
-    return any(number in operands.get(key, ()) for key in (site_of(frame).span, frame.f_lineno))
+    return any(number in operands.get(key, ()) for key in (site_of(frame).span, frame.f_lineno)) or (
+        isinstance(number, float) and any(number is constant for constant in frame.f_code.co_consts)
+    )
 
 
 def is_constant(number: float, frame: FrameType) -> bool:
@@ -173,9 +201,9 @@ def decides(frame: FrameType) -> bool:
     return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).branches)
 
 
-def compares(frame: FrameType) -> bool:
-    """Whether the running line goes on to a comparison."""
-    return any(at > frame.f_lasti and line == frame.f_lineno for at, line in _code(frame.f_code).comparisons)
+def is_compared(frame: FrameType) -> bool:
+    """Whether the running expression is part of a comparison."""
+    return any(comparison.encloses(site_of(frame)) for comparison in _code(frame.f_code).comparisons)
 
 
 def is_framework(frame: FrameType) -> bool:

@@ -84,6 +84,7 @@ class Scope:
     from_others: Place | None = None  # Where that may hold values of other ranks or batches.
     sizes: set[int] = field(default_factory=set)  # Those that were read, and that no record's values decide.
     counts: dict[int, str] = field(default_factory=dict)  # The others, each with what it counts.
+    widths: set[int] = field(default_factory=set)  # Those among them that are padded lengths.
     longest: set[int] = field(default_factory=set)  # Of such listed tensors as differ in size.
     own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
     shared: list[tuple[Tensor, Tensor, int, Place]] = field(default_factory=list)  # With NumPy, as they were.

@@ -1,5 +1,7 @@
 """The verdict on a plain loop's microbatch: it is shown to be sound, or it is refused."""
 
+from collections import Counter
+
 from dpgrad.errors import PrivacyError
 from dpgrad.flow.recipes import Recipe, Use
 from dpgrad.flow.verdict import WITHIN_RECORDS
@@ -19,8 +21,8 @@ UNCONFIRMED = (
     "from Python. It has no finite epsilon until that loop's next step shows the value to be a constant. "
     "Take that step, or read your figures after backward()."
 )
-# A number that was the same for so many numbers of rows did not go by them until it changed.
-_ENOUGH_SIZES = 8
+# A recipe that changes within so many microbatches, or numbers of rows, went by them from the first.
+_ENOUGH = 8
 VOID = "That holds for the steps so far too, so they have no finite epsilon."
 
 
@@ -32,7 +34,7 @@ class PlainLoop:
         self._last: Recipe | None = None
         self._origin: object = None  # Of that recipe's loop. Another loop may have another loss.
         self.confirmed = True  # False while that recipe is its loop's first, and has a suspect value.
-        self._sizes: set[int] = set()  # The numbers of rows that this loop's microbatches have had.
+        self._sizes = Counter[int]()  # This loop's microbatches so far, by their rows.
 
     def judge(self, batch: Batch) -> None:
         verdict, scope = batch.verdict, batch.scope
@@ -43,7 +45,7 @@ class PlainLoop:
         if self.trusted or not batch.rows:
             return
         if scope.origin != self._origin and (self.confirmed or not self.waits):
-            self._last, self.confirmed, self._sizes = None, True, set()
+            self._last, self.confirmed, self._sizes = None, True, Counter()
         self._origin, last = scope.origin, self._last
         if scope.memory is not None and scope.memory.rows_vary:
             recipe = recipe.with_rows_suspected()
@@ -56,7 +58,7 @@ class PlainLoop:
                 f"This step cannot be shown to be sound: {doubt}. {f'{VOID} ' * voided}{_REMEDY}"
             )
         self._last, self.confirmed = recipe, last is not None or not recipe.suspect
-        self._sizes.add(recipe.rows)
+        self._sizes[recipe.rows] += 1
         if self.confirmed:
             self._ledger.reinstate(self._name)
 
@@ -76,7 +78,7 @@ class PlainLoop:
             return (
                 f"the number of rows was read in {use.after_rows}, and {_what(use)} is not as it was for the "
                 "last batch, which had another number",
-                len(self._sizes) < _ENOUGH_SIZES,
+                len(self._sizes) < _ENOUGH,
             )
         compared = last is not None and (scope.program.left is not None or not self.confirmed)
         if last is not None and compared and (changed := recipe.beyond(last) or last.beyond(recipe)):
@@ -85,7 +87,7 @@ class PlainLoop:
             return (
                 f"{left}, and {_what(changed[0])} is not as it was for the last batch"
                 + (f". {_TENSORS}" if changed[0].suspect else ". If it is random, draw it with torch"),
-                gone or self.waits,
+                gone or self.waits or (scope.left is not None and self._sizes.total() < _ENOUGH),
             )
         # With all records in every batch, it would be the same whatever it came from.
         everyone = (

@@ -271,9 +271,18 @@ def with_sampled_classes(model, batch):
     return cross_entropy(model, batch | {"y": classes})
 
 
+def made_contiguous(model, batch):
+    return model(batch["x"])[:, :2].contiguous().square().mean()
+
+
+def over_one_column_of_each_record(model, batch):
+    scores = model(batch["x"])
+    return sum(scores[row, 2].square() for row in range(len(scores))) / len(scores)
+
+
 SMALL_BATCHES = [
     *(by_a_grid_of_indices, with_draws_for_each_record, over_slices_of_one_record, with_one_hot_labels),
-    *(with_the_rows_second, with_sampled_classes),
+    *(with_the_rows_second, with_sampled_classes, made_contiguous, over_one_column_of_each_record),
 ]
 
 
@@ -307,3 +316,37 @@ def test_a_loop_over_more_columns_than_there_are_rows(loop):
         return sum(scores[:, column].square() for column in range(12)).sum() / count
 
     assert not assert_as_alone(loop, loss, table(6))
+
+
+def two_figures_on_a_line(scores, y, log):
+    loss = F.cross_entropy(scores, y)
+    log({"loss": loss.item(), "accuracy": (scores.argmax(1) == y).float().mean().item()})
+    return loss
+
+
+def in_a_block(scores, y, log):
+    with torch.no_grad():
+        log((scores.argmax(1) == y).float().mean().item())
+    return F.cross_entropy(scores, y)
+
+
+def terms_added_up(scores, y, log):
+    total, terms = 0, {"fit": F.cross_entropy(scores, y), "size": scores.square().mean()}
+    for term in terms.values():
+        log(term.item())
+        total += term
+    return total + sum(terms.values())
+
+
+def before_constants(scores, y, log):
+    weight, smooth = 10, 1
+    log(scores.mean().item())
+    normal = torch.distributions.Normal
+    divergence = torch.distributions.kl_divergence(normal(scores, 1), normal(0, 1)).mean()
+    return torch.tensor(0.0) + divergence + weight * F.cross_entropy(smooth / (smooth + scores.square()), y)
+
+
+@in_both_loops
+@pytest.mark.parametrize("loss", [two_figures_on_a_line, in_a_block, terms_added_up, before_constants])
+def test_figures_that_are_logged_on_the_way_to_the_loss(loss, loop):
+    assert not assert_as_alone(loop, lambda model, batch: loss(model(batch["x"]), batch["y"], [].append))

@@ -290,6 +290,18 @@ def test_a_comparison_is_a_branch(name):
     assert_refused(PLAIN, lambda m, b: CHOICES[name](m, b, b["x"].max().item() > 100), match="branches")
 
 
+def test_a_recipe_that_changes_early_leaves_the_first_step_no_finite_epsilon():
+    def loss(model, batch):
+        mean = batch["x"][:, 0].sign().mean()
+        ordinary, opposite = cross_entropy(model, batch), -cross_entropy(model, batch)
+        return [ordinary, opposite][np.argmax([mean.item(), 0])]
+
+    program = Program(PLAIN, batch_size=4, noise_multiplier=1.0)
+    with pytest.raises(PrivacyError, match="no finite epsilon"):
+        program.train(loss)
+    assert program.sums and program.epsilon == math.inf
+
+
 def with_term(when):
     def loss(model, batch):
         scores = model(batch["x"])
@@ -312,6 +324,8 @@ BY_SIZES = {
     "a full batch": with_term(lambda scores, b: 10 if len(scores) >= 32 else 0),
     "the classes so far": with_term(lambda scores, b: F.one_hot(b["y"]).shape[1] ** 4),
     "distinct labels": with_term(lambda scores, b: len(b["y"].unique())),
+    "the classes that occur": lambda: lambda m, b: m(b["x"])[:, : len(b["y"].unique())].logsumexp(1).mean(),
+    "the classes counted": lambda: lambda m, b: m(b["x"])[:, : len(b["y"].bincount())].logsumexp(1).mean(),
     "a set of labels": with_term(lambda scores, b: len(set(b["y"].tolist()))),
     "a formatted figure": with_term(lambda scores, b: float(f"{b['x'].mean():.3f}")),
     "a write through NumPy": lambda: written_through_numpy,
