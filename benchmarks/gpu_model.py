@@ -38,7 +38,7 @@ def as_on_a_gpu(meter: Meter, *, use_kernels: bool) -> Iterator[None]:
             mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", return_value=None),
         ):
             stack.enter_context(patch)
-        verdicts = {torch.device("cpu"): kernels.Verdict(use_kernels, "simulated")}
+        verdicts = {torch.device("cpu"): kernels.KernelChoice(use_kernels, "simulated")}
         for kernel in kernels.KERNELS:
             stack.enter_context(mock.patch.dict(kernel.verdicts, verdicts))
         yield

@@ -34,10 +34,13 @@ _TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3}
 class CheckResult:
     """What `check` found. It is true if there is no problem.
 
-    `error` is the distance of the clipped sum from the one-record loop's, relative to its size.
-    `sensitivity` is the most that removing one record moved the sum, in units of the clipping bound.
-    `layers` lists each layer's name, class and method. `kernels` lists each operation that has a GPU
-    kernel, with the path that it takes on the model's device and the reason.
+    Attributes:
+        error: The distance of the clipped sum from the one-record loop's, relative to its size.
+        sensitivity: The most that removing one record moved the sum, in units of the clipping bound.
+        layers: Each layer's name, class and method.
+        problems: What failed, in words.
+        kernels: Each operation that has a GPU kernel, with the path that it takes on the model's device and
+            the reason. See docs/gpu.md#kernels.
     """
 
     error: float = float("nan")
@@ -48,6 +51,7 @@ class CheckResult:
 
     @property
     def ok(self) -> bool:
+        """Whether there is no problem."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -77,12 +81,28 @@ def check(
     loss_reduction: str | None = None,
     verbose: bool = True,
 ) -> CheckResult:
-    """Compare a private step on `batch` with a loop over its single records, and print what was found.
+    """Compare a private step on one batch with a loop over its single records.
 
-    `loss_fn(model, batch)` returns the loss that you train with. If `batch` is a pair of inputs and
-    targets, `loss_fn` may also be a criterion, called as `loss_fn(model(inputs), targets)`. The work is
-    done on a copy of the model, in float64 if it allows that, and with dropout off. `batch_first` and
-    `loss_reduction` default to those of a `GradSampleModule`, and otherwise to True and "mean".
+    It works on a copy of the model, in float64 if the model allows that, and with dropout off. It goes by
+    values, so it is a test and no proof. See docs/checks.md#testing-a-loss.
+
+    Args:
+        model: The model, before any sharding.
+        loss_fn: `loss_fn(model, batch)` returns the loss that you train with. If `batch` is a pair of inputs
+            and targets, it may also be a criterion, called as `loss_fn(model(inputs), targets)`.
+        batch: Two records or more, best of different lengths and classes.
+        batch_first: As for `GradSampleModule`, and by default that of `model` if it is one.
+        loss_reduction: As for `GradSampleModule`, and by default that of `model` if it is one.
+        verbose: Print the result.
+
+    Returns:
+        A `CheckResult`.
+
+    Example:
+        >>> import torch, dpgrad
+        >>> model, batch = torch.nn.Linear(4, 3), (torch.randn(6, 4), torch.tensor([0, 1, 2, 0, 0, 0]))
+        >>> dpgrad.check(model, torch.nn.CrossEntropyLoss(), batch, verbose=False).ok
+        True
     """
     first, reduction = True, "mean"
     if isinstance(model, GradSampleModule):

@@ -13,20 +13,19 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dpgrad import checkpoint
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import Goal
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import planned_steps
 from dpgrad.accounting.report import privacy_report
-from dpgrad.checkpoint import Source
+from dpgrad.checkpoint import contents, earlier, pretrained
+from dpgrad.checkpoint.disk import FileLike
+from dpgrad.checkpoint.weights import hashes_of
 from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
 from dpgrad.grad_sample import GradSampleModule, ModuleValidator
 from dpgrad.grad_sample.module import Hooks, tracker_in
 from dpgrad.mechanism.ledger import Ledger, Setup, Spent
-from dpgrad.provenance import earlier, pretrained
-from dpgrad.provenance.weights import hashes_of
 from dpgrad.training import accelerated, banding, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
@@ -40,7 +39,34 @@ _CRITERION_MODES = ("ghost", "ghost_fsdp")
 
 
 class PrivacyEngine:
-    """Makes a training run private, and accounts for what it spends."""
+    """Makes a training run private, and accounts for what it spends.
+
+    The weights after every step are (epsilon, delta)-differentially private for adding or removing one
+    record, or one user. A step that cannot be shown to keep that raises `PrivacyError`. See
+    docs/guarantee.md.
+
+    Args:
+        accountant: `"pld"`, `"rdp"`, or a name given to `register_accountant`.
+        secure_mode: Also defend against attacks on the generator and on floating-point noise, which is
+            slower. See docs/numerics.md#randomness.
+
+    Example:
+        >>> import torch, dpgrad
+        >>> engine, model = dpgrad.PrivacyEngine(), torch.nn.Linear(4, 1)
+        >>> model, optimizer, loader = engine.make_private_with_epsilon(
+        ...     module=model,
+        ...     optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+        ...     data_loader=torch.utils.data.DataLoader(torch.randn(200, 4), batch_size=50),
+        ...     target_epsilon=3,
+        ...     target_delta=1e-5,
+        ...     epochs=1,
+        ...     max_grad_norm=1.0,
+        ... )
+        >>> [update.step for update in optimizer.updates(lambda model, x: model(x).square().mean())]
+        [1, 2, 3, 4]
+        >>> round(engine.get_epsilon(delta=1e-5), 2)
+        3.0
+    """
 
     # For the report. An engine that an older dpgrad pickled has neither.
     _model: str | None = None
@@ -54,6 +80,7 @@ class PrivacyEngine:
 
     @property
     def accountant(self) -> IAccountant:
+        """The accountant, which training keeps up to date. See docs/accounting.md#accountants."""
         assert self._ledger.accountant is not None
         return self._ledger.accountant
 
@@ -88,17 +115,65 @@ class PrivacyEngine:
         trust_loss: bool = False,
         **adaptive: float,
     ) -> tuple[Any, ...]:
-        """Return the model, the optimizer and the loader to train with, in the usual loop.
+        """Make a model, its optimizer and its loader private, at a given level of noise.
 
-        `data_loader` covers the whole data set on every rank, and its batch size is the expected size of
-        a logical batch over all ranks. Apply DDP, `fully_shard` or tensor parallelism first, or pass the
-        model through Accelerate's `prepare`.
+        Each step draws every record independently, clips each one's gradient, adds Gaussian noise to their
+        sum, and is accounted. Train with `optimizer.updates`, or in a plain loop.
 
-        With `user_ids`, one for each item of the data set, the guarantee is for users. The batch size then
-        counts users, and the mean gradient of at most `max_records_per_user` of each one's is clipped as one.
+        The returned loader's `len()` counts logical batches, `ceil(len(dataset) / batch_size)`. With
+        microbatches, a plain loop may step a scheduler or stop only when `optimizer.steps` has grown. An
+        empty logical batch comes as the first record, as padding.
 
-        A plain loop's step is refused unless it is shown to be sound. With `trust_loss`, you vouch for one
-        that cannot be followed, and the report says so. `optimizer.updates` needs no such word.
+        Args:
+            module: The model. Apply DDP, `fully_shard`, tensor parallelism or Accelerate's `prepare` first.
+                Every trainable parameter is clipped and noised, so freeze those that you do not train.
+            optimizer: A torch optimizer over the model's parameters.
+            data_loader: Over the whole data set, on every rank. Its `batch_size` is the expected size of a
+                logical batch over all ranks, so the sampling rate is `batch_size / len(dataset)`. A
+                `__getitems__` may return a list of records or a whole batch.
+            noise_multiplier: The noise's standard deviation over `max_grad_norm`. At 0, epsilon is infinite.
+            max_grad_norm: The bound on the norm of a record's gradient.
+            criterion: For Opacus's ghost modes: the loss to wrap, by default `CrossEntropyLoss`. See
+                docs/migration.md#the-ghost-criterion.
+            batch_first: False if the model's inputs have their records along dimension 1.
+            loss_reduction: Whether your loss is the `"mean"` or the `"sum"` of the records' losses. With
+                `"mean"`, the noised sum is divided by `batch_size`.
+            poisson_sampling: False keeps batches of one size. Each step is then accounted at rate 1.
+            clipping: `"flat"` scales a gradient down to the bound if it is longer. `"per_layer"` clips each
+                of the L trainable parameters by itself: to its entry of a list in `max_grad_norm`, or else
+                to `max_grad_norm / √L`. `"automatic"` multiplies by `max_grad_norm / (norm + 0.01)` (Bu et
+                al. 2023). `"adaptive"` is flat, with a bound that follows a quantile of the norms (Andrew
+                et al. 2021).
+            noise_generator: A seeded generator makes noise, sampling and dropout repeat. The run then has
+                no privacy against someone who knows the seed.
+            grad_sample_mode: `"hooks"` also keeps `p.grad_sample`. For Opacus's other modes, see
+                docs/migration.md#what-looks-different.
+            wrap_model: With False, a `Hooks` handle comes back in the model's place.
+            rand_on_empty: Accepted for Opacus scripts. It has no effect.
+            strategy: `"auto"`, `"one_pass"` or `"two_pass"`, which trade memory for time and give the same
+                sum. See docs/distributed.md#one-pass-or-two.
+            max_held_bytes: The most that `"auto"` holds on a rank to spare a second pass. By default, a
+                share of the free memory.
+            max_physical_batch_size: Run a logical batch in microbatches of at most so many records.
+                `step()` updates on the last one.
+            pad_batches: Pad every microbatch to that size, by repeating its records. Padding has weight 0,
+                but shows in a loss that you print.
+            defer_reduction: Under FSDP2, reduce once for each logical batch. See
+                docs/distributed.md#traffic.
+            user_ids: One id for each item of the data set. The guarantee is then for users, and
+                `batch_size` counts them. See docs/users.md.
+            max_records_per_user: With `user_ids`: the most records that a user brings to a step.
+            trust_loss: You vouch for a plain loop's loss that cannot be followed, and the report says so.
+                `updates` ignores it. See docs/guarantee.md#your-loop.
+            **adaptive: For `clipping="adaptive"`: `target_unclipped_quantile` (0.5),
+                `clipbound_learning_rate` (0.2), `min_clipbound`, `max_clipbound` and `unclipped_num_std`
+                (a twentieth of the batch, and at least the noise multiplier). The noisy count of clipped
+                records is accounted: the gradient gets slightly more noise, so that both together match
+                `noise_multiplier`. Reading the count waits for the device at each step.
+
+        Returns:
+            A `GradSampleModule`, a `DPOptimizer` and the private loader. Opacus's ghost modes put the
+            criterion before the loader.
         """
         if "noise_bands" in adaptive:
             raise TypeError(
@@ -173,12 +248,24 @@ class PrivacyEngine:
         noise_bands: int | str = 1,
         **options: Any,
     ) -> tuple[Any, ...]:
-        """`make_private`, with the noise that spends `target_epsilon` in so many `epochs` or `steps`.
+        """`make_private`, with the least noise that keeps a run of this length within a budget.
 
-        The target covers what this engine and the model have spent already. The step that would go past
-        it raises `PrivacyError`. To resume, call this as the first run did, and then `load_checkpoint`.
+        The step that would overspend raises `PrivacyError`. To resume, call this as the first run did, and
+        then `load_checkpoint`. See docs/checkpoints.md#the-budget.
 
-        With several `noise_bands`, or "auto", each step takes back some of the earlier steps' noise.
+        Args:
+            data_loader: As for `make_private`.
+            target_epsilon: The budget. It also covers what this engine and the model have spent already.
+            target_delta: The budget's delta. Keep it well below one over the number of records, or users.
+            epochs: The run's length, in passes over the private loader. Give this or `steps`.
+            steps: The run's length, in updates.
+            poisson_sampling: As for `make_private`.
+            noise_bands: Above 1, or `"auto"`, each step takes back some of the earlier steps' noise. See
+                docs/banded-noise.md.
+            **options: The other arguments of `make_private`, apart from `noise_multiplier`.
+
+        Returns:
+            What `make_private` returns.
         """
         if "noise_multiplier" in options:
             raise TypeError(
@@ -229,7 +316,12 @@ class PrivacyEngine:
             run.band(run.banding.resumed(list(history), run.steps))
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
-        """An upper bound on the epsilon spent so far, for someone who owns `group_size` of the units."""
+        """An upper bound on the epsilon spent so far. It is infinite if a step turned out to be unsound.
+
+        Args:
+            delta: The delta at which it holds.
+            group_size: Give the bound for someone who owns so many of the records, or users.
+        """
         if self._ledger.suspended:
             warnings.warn(UNCONFIRMED, stacklevel=2)
         if require_count("group_size", group_size) == 1:
@@ -244,11 +336,15 @@ class PrivacyEngine:
     def account_for(
         self, report: str | os.PathLike[str] | Mapping[str, Any], *, disjoint_data: bool = False
     ) -> None:
-        """Count the steps of the starting weights, from their report, its file or its folder.
+        """Count the private steps that the starting weights have taken.
 
         Call it before `make_private_with_epsilon`, whose target then covers them. No step counts twice,
-        unless a report of version 1 is given both with and without its weights.
-        With `disjoint_data` they were on other people's data: they are not counted, and the report says so.
+        unless a report of version 1 is given both with and without its weights. See
+        docs/accounting.md#training-on-from-a-tuned-model.
+
+        Args:
+            report: Their report, its file or its folder.
+            disjoint_data: Those steps were on other people's data. They are listed, and not counted.
         """
         require_choice("disjoint_data", disjoint_data, (True, False))
         found = earlier.report_at(report)
@@ -270,9 +366,14 @@ class PrivacyEngine:
     ) -> dict[str, Any]:
         """The guarantee, how it came about and what it leaves out, as a dict that JSON can hold.
 
-        `delta` defaults to the budget's. `unit` says what one item of the data set stands for, which is
-        your own claim; or, with `user_ids`, what a user is. `weights` is the file or folder in which you
-        have just saved the model. The report then has their hash, and belongs beside them as privacy.json.
+        For its keys, see docs/accounting.md#reports.
+
+        Args:
+            delta: By default, the budget's.
+            unit: What one item of the data set stands for, which is your own claim. With `user_ids`, what a
+                user is.
+            weights: The file or folder in which you have just saved the model. The report then has their
+                hash, and belongs beside them as privacy.json.
         """
         setup, budget = self._ledger.setup, self._ledger.budget
         if setup is None:
@@ -315,7 +416,7 @@ class PrivacyEngine:
     def save_checkpoint(
         self,
         *,
-        path: Source,
+        path: FileLike,
         module: nn.Module,
         optimizer: Optimizer | None = None,
         noise_scheduler: Any = None,
@@ -327,10 +428,22 @@ class PrivacyEngine:
     ) -> None:
         """Save the weights with the privacy that they cost. A path is replaced whole or not at all.
 
-        For a sharded model every rank calls it, and `path` becomes a folder. `checkpoint_dict` holds
-        entries of your own, which `load_checkpoint` returns.
+        See docs/checkpoints.md.
+
+        Args:
+            path: A path or a binary file. A sharded model needs a path, and every rank calls this.
+            module: The model, with or without its wrappers.
+            optimizer: The one that `make_private` returned. With it go the noise multiplier, the bound and
+                the position in the epoch.
+            noise_scheduler: A schedule of the noise multiplier.
+            grad_clip_scheduler: A schedule of the bound.
+            lr_scheduler: A schedule of the learning rate.
+            checkpoint_dict: Entries of your own, which `load_checkpoint` returns. The guarantee does not
+                cover a loss or another metric that you put there.
+            module_state_dict_kwargs: Passed to the model's `state_dict`.
+            torch_save_kwargs: Passed to `torch.save`.
         """
-        checkpoint.save(
+        contents.save(
             self._ledger,
             path,
             module,
@@ -343,7 +456,7 @@ class PrivacyEngine:
     def load_checkpoint(
         self,
         *,
-        path: Source,
+        path: FileLike,
         module: nn.Module,
         optimizer: Optimizer | None = None,
         noise_scheduler: Any = None,
@@ -352,11 +465,26 @@ class PrivacyEngine:
         module_load_dict_kwargs: dict[str, Any] | None = None,
         torch_load_kwargs: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """Load a checkpoint of dpgrad or Opacus, in any layout and on every rank, and return its entries.
+        """Load a checkpoint of dpgrad or Opacus, in any layout. Every rank calls this.
 
-        Its steps join those that this engine knows. One that cannot be used raises, and changes nothing.
+        Its steps join those that this engine knows. A file that cannot be used raises `ValueError`, and
+        changes nothing. There is a warning if it lacks an optimizer or a scheduler that you pass. See
+        docs/checkpoints.md#what-loading-does.
+
+        Args:
+            path: A path or a binary file.
+            module: The model, with or without its wrappers.
+            optimizer: As for `save_checkpoint`.
+            noise_scheduler: As for `save_checkpoint`.
+            grad_clip_scheduler: As for `save_checkpoint`.
+            lr_scheduler: As for `save_checkpoint`.
+            module_load_dict_kwargs: Passed to the model's `load_state_dict`.
+            torch_load_kwargs: Passed to `torch.load`, over `weights_only=True` and `map_location="cpu"`.
+
+        Returns:
+            The checkpoint's entries, those of `checkpoint_dict` among them.
         """
-        return checkpoint.load(
+        return contents.load(
             self._ledger,
             path,
             module,
@@ -372,7 +500,13 @@ class PrivacyEngine:
         optimizer: Optimizer | None = None,
         data_loader: DataLoader[Any] | None = None,
     ) -> None:
-        """Raise for what `make_private` would refuse on sight. More is checked on the first batch."""
+        """Raise for what `make_private` would refuse on sight. More is checked on the first batch.
+
+        Args:
+            module: The model.
+            optimizer: Checked if given.
+            data_loader: Checked if given.
+        """
         ModuleValidator.validate(module, strict=True)
         if optimizer is not None:
             plain_optimizer(optimizer)
@@ -386,7 +520,13 @@ class PrivacyEngine:
         optimizer: Optimizer | None = None,
         data_loader: DataLoader[Any] | None = None,
     ) -> bool:
-        """Whether `validate` passes."""
+        """Whether `validate` passes.
+
+        Args:
+            module: The model.
+            optimizer: Checked if given.
+            data_loader: Checked if given.
+        """
         try:
             self.validate(module=module, optimizer=optimizer, data_loader=data_loader)
         except ValueError:
@@ -395,7 +535,11 @@ class PrivacyEngine:
 
     @classmethod
     def get_compatible_module(cls, module: nn.Module) -> nn.Module:
-        """The model with the layers that cannot be private replaced, as `ModuleValidator.fix` does."""
+        """The same as `ModuleValidator.fix_and_validate`.
+
+        Args:
+            module: The model, which stays as it is.
+        """
         return ModuleValidator.fix_and_validate(module)
 
     def _inherit(self, module: object) -> str | None:

@@ -5,7 +5,7 @@ import numbers
 
 
 class PrivacyError(ValueError):
-    """The guarantee cannot be kept. Raised before any weight changes."""
+    """The guarantee cannot be kept. It is a `ValueError`, and is raised before any weight changes."""
 
 
 def require_number(name: str, value: object, *, zero: bool = False, at_most: float = math.inf) -> float:

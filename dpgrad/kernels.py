@@ -29,7 +29,7 @@ Random = Callable[..., Tensor]  # `random(*shape, dtype=torch.bfloat16)` gives n
 _warned: set[str] = set()
 
 
-class Verdict(NamedTuple):
+class KernelChoice(NamedTuple):
     kept: bool
     reason: str
 
@@ -61,7 +61,7 @@ class Kernel(Generic[_P, _R]):
     typical: Callable[[Random], tuple[Any, ...]]
     awkward: Callable[[Random], Iterable[tuple[Any, ...]]]
     agrees: Callable[[Any, Any, Any], bool] = close
-    verdicts: dict[torch.device, Verdict] = field(default_factory=dict)
+    verdicts: dict[torch.device, KernelChoice] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         KERNELS.append(self)
@@ -90,12 +90,12 @@ class Kernel(Generic[_P, _R]):
             self.verdicts[tensor.device] = _failed(self.name, error)
             return None
 
-    def verdict(self, device: torch.device) -> Verdict:
+    def verdict(self, device: torch.device) -> KernelChoice:
         if (verdict := self.verdicts.get(device)) is None:
             verdict = self.verdicts[device] = _ruled_out(device) or self._trial(device)
         return verdict
 
-    def _trial(self, device: torch.device) -> Verdict:
+    def _trial(self, device: torch.device) -> KernelChoice:
         try:
             with torch_private.without_torch_function(), full_precision(device), torch.cuda.device(device):
                 if not (self.agrees_on(self.awkward, device) and self.agrees_on(self._typical, device)):
@@ -103,7 +103,7 @@ class Kernel(Generic[_P, _R]):
                 ours, theirs = self.seconds(self.typical(random_on(device)), device)
         except Exception as error:
             return _failed(self.name, error)
-        return Verdict(ours < theirs, f"the kernel is {theirs / ours:.2f} times as fast")
+        return KernelChoice(ours < theirs, f"the kernel is {theirs / ours:.2f} times as fast")
 
     def _typical(self, random: Random) -> Iterator[tuple[Any, ...]]:
         yield self.typical(random)
@@ -138,7 +138,7 @@ def settle(device: torch.device, on_all_ranks: Callable[[bool], bool]) -> None:
     for kernel in KERNELS:
         kept = kernel.verdict(device).kept
         if not on_all_ranks(kept) and kept:
-            kernel.verdicts[device] = Verdict(False, "another rank does not use the kernel")
+            kernel.verdicts[device] = KernelChoice(False, "another rank does not use the kernel")
 
 
 def random_on(device: torch.device) -> Random:
@@ -154,14 +154,14 @@ def uploaded(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return host.to(device, non_blocking=True)
 
 
-def _ruled_out(device: torch.device) -> Verdict | None:
+def _ruled_out(device: torch.device) -> KernelChoice | None:
     setting = os.environ.get(SWITCH) or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"{SWITCH} is {setting!r}. Set it to 0 to turn the kernels off, or to 1.")
     if not _is_nvidia(device):
-        return Verdict(False, "the kernels need an NVIDIA GPU")
+        return KernelChoice(False, "the kernels need an NVIDIA GPU")
     if setting == "0":
-        return Verdict(False, f"{SWITCH}=0")
+        return KernelChoice(False, f"{SWITCH}=0")
     return None
 
 
@@ -169,7 +169,7 @@ def _is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
-def _failed(name: str, error: Exception) -> Verdict:
+def _failed(name: str, error: Exception) -> KernelChoice:
     """One warning for each kind of failure: a missing compiler stops every kernel alike."""
     lines = str(error).strip().splitlines() or [repr(error)]
     reason = lines[-1][:200]
@@ -181,7 +181,7 @@ def _failed(name: str, error: Exception) -> Verdict:
             "off.",
             stacklevel=2,
         )
-    return Verdict(False, reason)
+    return KernelChoice(False, reason)
 
 
 def _seconds(function: Callable[..., Any], arguments: Any, device: torch.device, calls: int) -> float:

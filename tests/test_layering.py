@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
 from tests.support.ranks import ROOT
 
@@ -84,6 +85,11 @@ def test_no_module_uses_anothers_private_names():
             )
             found += [(module, name) for name in imported if is_private(name)]
     assert not found
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in Counter(node.name for node in classes).items() if count > 1] == []
 
 
 def test_only_release_makes_a_gradient():

@@ -3,14 +3,15 @@ import sys
 
 import pytest
 
-import dpgrad
 from tests.support.ranks import ROOT
 
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["transformers", "peft", "accelerate", "opacus", "dp_accounting"]))
 sys.modules.update(dict.fromkeys(["trl", "lightning", "pyarrow", "charset_normalizer"]))
-import torch, dpgrad
+import pydoc, torch, dpgrad
+from dpgrad import *
+assert "make_private" in pydoc.render_doc(dpgrad)
 model = dpgrad.GradSampleModule(torch.nn.Linear(2, 1))
 model(torch.ones(3, 2)).mean().backward()
 print(model.weight.grad_sample.sum().item())
@@ -29,8 +30,3 @@ def test_trls_trainers_name_their_extra(monkeypatch):
     with pytest.raises(ImportError, match="`trl` extra"):
         from dpgrad.hf import PrivateSFTTrainer  # noqa: F401
     assert all(getattr(hf, name) for name in hf.__all__)
-
-
-def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [name for name in dpgrad.__all__ if name not in reference] == ["__version__"]

@@ -11,6 +11,7 @@ from hypothesis import Phase
 
 from dpgrad import PrivacyError
 from dpgrad.accounting import auditing, groups
+from dpgrad.checkpoint import earlier
 from dpgrad.distributed import Topology
 from dpgrad.flow import by_place, calls, constants, draws, mean_losses, places, recipes, verdict, weights
 from dpgrad.forms.routed import RoutedForm
@@ -32,7 +33,6 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.provenance import earlier
 from dpgrad.training import matching, plain_loop, spending, two_pass, updates
 from dpgrad.training.by_layer import ByLayer
 from dpgrad.training.chance import Chance

@@ -3,8 +3,8 @@
 Each release wrote its fixtures, after 3 of 5 steps toward epsilon 3. They are never regenerated.
 """
 
-import importlib
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -49,11 +49,10 @@ def test_every_name_argument_and_flag_remains(stored):
         assert not before or all(default != "required" or "VAR" in kind for kind, default in added), name
 
 
-@pytest.mark.parametrize(
-    ("module", "name"), [("optimizer", "DPOptimizer"), ("schedulers", "StepNoise"), ("compat", "DPLSTM")]
-)
-def test_a_public_name_is_still_in_the_module_that_defined_it(module, name):
-    assert getattr(importlib.import_module(f"dpgrad.{module}"), name) is getattr(dpgrad, name)
+@pytest.mark.parametrize("module", ["dpgrad.compat", "dpgrad.compat.parallel"])
+def test_a_pickle_finds_the_ddp_wrapper_where_each_release_had_it(module):
+    wrapper = dpgrad.DifferentiallyPrivateDistributedDataParallel
+    assert pickle.loads(f"c{module}\n{wrapper.__name__}\n.".encode()) is wrapper
 
 
 @pytest.mark.parametrize("name", ["model.pt", "inner_model.pt", "handle.pt"])

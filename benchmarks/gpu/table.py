@@ -102,7 +102,7 @@ class Contender:
 def without_kernels(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kernel in kernels.KERNELS:
-            stack.enter_context(mock.patch.dict(kernel.verdicts, {device: kernels.Verdict(False, "")}))
+            stack.enter_context(mock.patch.dict(kernel.verdicts, {device: kernels.KernelChoice(False, "")}))
         yield
 
 

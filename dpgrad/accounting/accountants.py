@@ -6,13 +6,13 @@ import numpy as np
 
 from dpgrad.accounting import pld, rdp
 from dpgrad.accounting.base import Floats, IAccountant
-from dpgrad.accounting.history import Run, checked, grouped, require_delta
+from dpgrad.accounting.history import HistoryEntry, checked, grouped, require_delta
 from dpgrad.errors import PrivacyError, require_count, require_number
 
 _LARGEST_GROUP = 1_000_000
 
 
-def group_epsilon(history: list[Run], delta: float, size: int, noise_bands: int = 1) -> float:
+def group_epsilon(history: list[HistoryEntry], delta: float, size: int, noise_bands: int = 1) -> float:
     """What a history gives to someone who owns `size` of its units."""
     size = require_count("group_size", size)
     if noise_bands > 1:
@@ -26,7 +26,7 @@ def group_epsilon(history: list[Run], delta: float, size: int, noise_bands: int 
 
 
 class RDPAccountant(IAccountant):
-    """Rényi differential privacy: simple to audit, and looser than `PLDAccountant`."""
+    """An `IAccountant` by Rényi differential privacy: simple to audit, and looser than `PLDAccountant`."""
 
     DEFAULT_ALPHAS = list(rdp.ORDERS)
 
@@ -37,7 +37,12 @@ class RDPAccountant(IAccountant):
     def get_privacy_spent(
         self, *, delta: float, alphas: Iterable[float] | None = None
     ) -> tuple[float, float]:
-        """Epsilon, and the order among `alphas` that gave it."""
+        """Epsilon, and the order that gave it.
+
+        Args:
+            delta: The delta at which it holds.
+            alphas: The orders to try, each above 1. By default, `DEFAULT_ALPHAS`.
+        """
         delta = require_delta("delta", delta)
         given = self.DEFAULT_ALPHAS if alphas is None else alphas
         orders = tuple(require_number("Each of alphas", alpha, at_most=1e12) for alpha in given)
@@ -49,7 +54,13 @@ class RDPAccountant(IAccountant):
     def get_epsilon(
         self, delta: float, alphas: Iterable[float] | None = None, *, group_size: int = 1
     ) -> float:
-        """A group's epsilon is `PLDAccountant`'s."""
+        """An upper bound on the epsilon that the history has spent.
+
+        Args:
+            delta: The delta at which it holds.
+            alphas: As for `get_privacy_spent`.
+            group_size: Above 1, the result is `PLDAccountant`'s.
+        """
         if require_count("group_size", group_size) > 1:
             return group_epsilon(self.history, delta, group_size, self.noise_bands)
         return self.get_privacy_spent(delta=delta, alphas=alphas)[0]
@@ -65,7 +76,18 @@ class RDPAccountant(IAccountant):
 
 
 class PLDAccountant(IAccountant):
-    """Privacy loss distributions, composed numerically. Never above `RDPAccountant`."""
+    """The default `IAccountant`. It composes privacy loss distributions, and is never above `RDPAccountant`.
+
+    See docs/accounting.md#why-the-pld-figure-is-an-upper-bound.
+
+    Example:
+        >>> import dpgrad
+        >>> accountant = dpgrad.PLDAccountant()
+        >>> for _ in range(1000):
+        ...     accountant.step(noise_multiplier=2.0, sample_rate=0.01)
+        >>> round(accountant.get_epsilon(delta=1e-5), 2)
+        0.62
+    """
 
     @classmethod
     def mechanism(cls) -> str:
@@ -74,9 +96,13 @@ class PLDAccountant(IAccountant):
     def get_epsilon(
         self, delta: float, group_size: int = 1, *, eps_error: float = 0.01, delta_error: float | None = None
     ) -> float:
-        """With a `group_size`, it holds for adding or removing that many units at once.
+        """An upper bound on the epsilon that the history has spent.
 
-        Opacus's `eps_error` and `delta_error` have no effect: the resolution follows the history.
+        Args:
+            delta: The delta at which it holds.
+            group_size: It holds for adding or removing so many records, or users, at once.
+            eps_error: Accepted for Opacus scripts. The resolution follows the history.
+            delta_error: Accepted for Opacus scripts.
         """
         delta = require_delta("delta", delta)
         require_number("eps_error", eps_error)

@@ -21,9 +21,15 @@ _MOST_EPSILON = 30.0  # More would take over e^30 right guesses to show.
 
 @dataclass(frozen=True)
 class Audit:
-    """With probability `confidence`, the run's true epsilon at `delta` is at least `epsilon`.
+    """What `audit` found.
 
-    The bound comes from `correct` of `guesses` among the `canaries`. A low one proves nothing.
+    Attributes:
+        epsilon: The run's true epsilon is at least this. A low bound proves nothing.
+        delta: The delta at which it holds.
+        confidence: The probability with which it holds.
+        canaries: How many there were.
+        guesses: How many of them were guessed at.
+        correct: How many of those guesses were right.
     """
 
     epsilon: float
@@ -42,11 +48,26 @@ def audit(
     confidence: float = 0.95,
     guesses: int | None = None,
 ) -> Audit:
-    """Bound epsilon from below, by the scores of the canaries that were trained on and of the others.
+    """Bound epsilon from below, by how well scores tell the canaries that were trained on from the others.
 
-    A higher score must speak for membership, as a negated loss does. Several numbers of guesses are tried,
-    which share the chance of error. If you fixed `guesses` before seeing the scores, it has all of that
-    chance: half of them are of the highest scores, and half of the lowest.
+    A fair coin must have put each canary in the data or left it out. See docs/audits.md.
+
+    Args:
+        member_scores: One for each canary that was in the data. A higher score must speak for membership,
+            as a negated loss does.
+        other_scores: One for each canary that was left out.
+        delta: The delta at which the bound is to hold.
+        confidence: The probability with which it is to hold.
+        guesses: How many canaries to guess at, half with the highest scores and half with the lowest. Fix it
+            before you see the scores. By default several numbers are tried, which share the chance of error.
+
+    Returns:
+        An `Audit`.
+
+    Example:
+        >>> import dpgrad
+        >>> dpgrad.audit(range(100, 200), range(100), delta=1e-5).epsilon > 3
+        True
     """
     members, others = _scores("member_scores", member_scores), _scores("other_scores", other_scores)
     delta, confidence = require_number("delta", delta, zero=True), require_number("confidence", confidence)

@@ -15,7 +15,7 @@ import numpy as np
 
 from dpgrad.accounting.base import Floats, supposing
 from dpgrad.accounting.calibration import get_noise_multiplier
-from dpgrad.accounting.history import Run
+from dpgrad.accounting.history import HistoryEntry
 from dpgrad.accounting.registry import create_accountant
 
 # The share of the target that a banded run leaves. After a resume in its last cycle, that pays for the rest.
@@ -34,8 +34,9 @@ class Goal:
     rate: float
     steps: int
     accountant: str = "pld"
-    history: Sequence[Run] = ()
-    _runs: dict[int, Run] = field(default_factory=dict, init=False, repr=False, compare=False)  # By bands.
+    history: Sequence[HistoryEntry] = ()
+    # By bands.
+    _runs: dict[int, HistoryEntry] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def most_bands(self) -> int:
@@ -46,7 +47,7 @@ class Goal:
         spent = supposing(create_accountant(self.accountant), list(self.history)).get_epsilon(self.delta)
         return spent > self.epsilon * (1 - 1.5 * RESERVE)
 
-    def run(self, bands: int) -> Run:
+    def run(self, bands: int) -> HistoryEntry:
         """The entry of the history that meets the goal with so many bands."""
         if bands in self._runs:
             return self._runs[bands]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpgrad.accounting.history import Run, append, checked, checked_run
+from dpgrad.accounting.history import HistoryEntry, append, checked, checked_run
 from dpgrad.errors import require_count, require_number
 
 Floats = NDArray[np.float64]
@@ -18,15 +18,20 @@ STATE_VERSION = 1
 
 
 class IAccountant(ABC):
-    """`history` lists `(noise_multiplier, sample_rate, steps)` in the order in which they were spent.
+    """The base of every accountant. A subclass needs to define only `get_epsilon`, from `history`.
 
-    A subclass needs to define only `get_epsilon`, as a function of `history`.
+    See docs/accounting.md#your-own-accountant.
+
+    Attributes:
+        history: Each `(noise_multiplier, sample_rate, steps)`, in the order in which they were spent.
+            `len(accountant)` is the total of the steps.
+        noise_bands: Above 1, a step may stand for a cycle of so many updates with banded noise.
     """
 
-    noise_bands = 1  # Above 1, a step may stand for a cycle of so many updates with banded noise.
+    noise_bands = 1
 
     def __init__(self) -> None:
-        self.history: list[Run] = []
+        self.history: list[HistoryEntry] = []
 
     @classmethod
     def mechanism(cls) -> str:
@@ -34,7 +39,12 @@ class IAccountant(ABC):
         return cls.__name__
 
     def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        """Record one step of the Gaussian mechanism on a Poisson sample."""
+        """Record one step of the Gaussian mechanism on a Poisson sample.
+
+        Args:
+            noise_multiplier: The noise's standard deviation over the clipping bound.
+            sample_rate: The chance of each record to be in the step.
+        """
         append(self.history, checked_run(noise_multiplier, sample_rate, 1))
 
     def __len__(self) -> int:
@@ -43,10 +53,18 @@ class IAccountant(ABC):
 
     @abstractmethod
     def get_epsilon(self, delta: float) -> float:
-        """An upper bound on the epsilon that the history has spent at `delta`."""
+        """An upper bound on the epsilon that the history has spent.
+
+        Args:
+            delta: The delta at which it holds.
+        """
 
     def get_delta(self, epsilon: float) -> float:
-        """An upper bound on the delta that the history has spent at `epsilon`."""
+        """An upper bound on the delta that the history has spent.
+
+        Args:
+            epsilon: The epsilon at which it holds.
+        """
         epsilon = require_number("epsilon", epsilon, zero=True)
         if not self.history:
             return 0.0
@@ -57,9 +75,12 @@ class IAccountant(ABC):
         return math.exp(high)
 
     def get_tradeoff_curve(self, false_positive_rates: ArrayLike) -> Floats:
-        """For each false-positive rate, a false-negative rate below which no membership attack can get.
+        """False-negative rates below which no membership attack can get.
 
-        It is the envelope of the lines that each (epsilon, delta) implies (Kairouz et al. 2015).
+        They are the envelope of the lines that each (epsilon, delta) implies (Kairouz et al. 2015).
+
+        Args:
+            false_positive_rates: The attack's, each from 0 to 1. The result has their shape.
         """
         rates = np.asarray(false_positive_rates, dtype=np.float64)
         if not np.all((rates >= 0) & (rates <= 1)):
@@ -79,14 +100,22 @@ class IAccountant(ABC):
         return np.array([max(self.get_epsilon(delta), 0) for delta in deltas.tolist()]), deltas
 
     def compose(self, other: "IAccountant | Mapping[str, Any]") -> None:
-        """Add what another run on the same records spent, given as its accountant or its `state_dict()`."""
+        """Add what another run on the same records has spent. Bad input changes nothing.
+
+        Args:
+            other: Its accountant, or that one's `state_dict()`.
+        """
         added = checked(other.history) if isinstance(other, IAccountant) else _stored_history(other)
         self.history = checked([*self.history, *added])
         bands = other.noise_bands if isinstance(other, IAccountant) else _stored_bands(other)
         self.noise_bands = max(self.noise_bands, bands)
 
     def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> dict[str, Any]:
-        """The history as plain values, which suit JSON and `torch.load(weights_only=True)`."""
+        """The history as plain values, which suit JSON and `torch.load(weights_only=True)`.
+
+        Args:
+            destination: A dict that gets these entries too.
+        """
         state = {
             "format_version": STATE_VERSION,
             "mechanism": self.mechanism(),
@@ -98,11 +127,19 @@ class IAccountant(ABC):
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace the history by that of any accountant, ours or Opacus's. Bad input changes nothing."""
+        """Replace the history. Bad input changes nothing.
+
+        Args:
+            state_dict: That of any accountant of dpgrad or Opacus.
+        """
         self.history, self.noise_bands = _stored_history(state_dict), _stored_bands(state_dict)
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
-        """A hook for `attach_step_hook`, for an optimizer that is used without a `PrivacyEngine`."""
+        """A hook for `attach_step_hook` that records each step, for an optimizer without an engine.
+
+        Args:
+            sample_rate: The rate at which your own loader draws Poisson samples. Nothing checks it.
+        """
         rate = require_number("sample_rate", sample_rate, at_most=1)
 
         def record(optimizer: Any) -> None:
@@ -117,7 +154,7 @@ class IAccountant(ABC):
         return record
 
 
-def supposing(accountant: IAccountant, history: list[Run]) -> IAccountant:
+def supposing(accountant: IAccountant, history: list[HistoryEntry]) -> IAccountant:
     """A copy of `accountant` that has spent `history` instead."""
     twin = copy.copy(accountant)
     twin.history = checked(history)
@@ -128,7 +165,7 @@ def _stored_bands(state: Mapping[str, Any]) -> int:
     return require_count("noise_bands", state.get("noise_bands", 1))
 
 
-def _stored_history(state: object) -> list[Run]:
+def _stored_history(state: object) -> list[HistoryEntry]:
     if not isinstance(state, Mapping) or "history" not in state or "mechanism" not in state:
         raise ValueError(
             "This is not an accountant's state, which has the keys 'history' and 'mechanism'. "

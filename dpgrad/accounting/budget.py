@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dpgrad.accounting.base import IAccountant, supposing
-from dpgrad.accounting.history import Run, checked_run, grouped, require_delta
+from dpgrad.accounting.history import HistoryEntry, checked_run, grouped, require_delta
 from dpgrad.errors import require_number
 
 _FIRST_REACH = 1024
@@ -16,12 +16,12 @@ class _Allowance:
     """After `history`, `steps` more fit, if none has less noise than `sigma` or a rate above `rate`."""
 
     kind: type[IAccountant]
-    history: list[Run]
+    history: list[HistoryEntry]
     sigma: float
     rate: float
     steps: int
 
-    def covers(self, accountant: IAccountant, step: Run) -> bool:
+    def covers(self, accountant: IAccountant, step: HistoryEntry) -> bool:
         known, now = self.history, accountant.history
         last = max(len(known) - 1, 0)
         if type(accountant) is not self.kind or len(now) < len(known) or now[:last] != known[:last]:
@@ -78,7 +78,7 @@ class Budget:
                 return False
             self._reach, growth = max(ahead[2] // 4, 1), 1
 
-    def _fits(self, accountant: IAccountant, history: list[Run], ahead: Run) -> bool:
+    def _fits(self, accountant: IAccountant, history: list[HistoryEntry], ahead: HistoryEntry) -> bool:
         if len(history) > 2 * _SKETCH_SETTINGS and ahead[2] > 1:
             # A rounded history costs little, and settles all but the last few percent of the budget.
             sketch = supposing(accountant, [*grouped(history, _SKETCH_SETTINGS), ahead])
@@ -90,13 +90,13 @@ class Budget:
         return supposing(accountant, [*history, ahead]).get_epsilon(self.delta) <= self.epsilon
 
 
-def _foreseen(history: list[Run], step: Run, reach: int) -> Run:
+def _foreseen(history: list[HistoryEntry], step: HistoryEntry, reach: int) -> HistoryEntry:
     """A run that probably spends as much as any of the next `reach` steps. A wrong guess only costs time."""
     sigma, rate, _ = step
     if reach == 1 or not history or history[-1][:2] == (sigma, rate):
         return sigma, rate, reach
     reach = min(reach, _MOST_SCHEDULED_REACH)
-    recent: list[Run] = []
+    recent: list[HistoryEntry] = []
     span = 0
     for run in reversed(history):
         if span >= reach or (recent and run[2] > reach):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import Run, checked, planned_steps, require_delta, steps_per_epoch
+from dpgrad.accounting.history import HistoryEntry, checked, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.registry import create_accountant
 from dpgrad.errors import require_number
 
@@ -20,14 +20,31 @@ def get_noise_multiplier(
     epochs: float | None = None,
     steps: int | None = None,
     accountant: str = "pld",
-    history: Sequence[Run] = (),
+    history: Sequence[HistoryEntry] = (),
     epsilon_tolerance: float | None = None,
     **options: Any,
 ) -> float:
-    """A noise multiplier with which `history` and the planned steps spend 99.5% to 100% of the target.
+    """The noise multiplier with which a planned run spends between 99.5% and 100% of a budget.
 
-    An epoch is `ceil(1 / sample_rate)` steps. `epsilon_tolerance` can narrow what is left unused.
-    `options` go to the accountant's `get_epsilon`, which refuses any that it does not know.
+    A target that is spent already, that no noise reaches, or that needs practically no noise raises
+    `ValueError`.
+
+    Args:
+        target_epsilon: The budget, for `history` and the planned steps together.
+        target_delta: The budget's delta.
+        sample_rate: The chance of each record to be in a step.
+        epochs: The run's length, at `ceil(1 / sample_rate)` steps each. Give this or `steps`.
+        steps: The run's length, in updates.
+        accountant: The name of the accountant to go by.
+        history: What is spent already, as in an accountant's `history`.
+        epsilon_tolerance: Narrows how much of the budget may be left unused.
+        **options: Passed to the accountant's `get_epsilon`, which refuses any that it does not know.
+
+    Example:
+        >>> import dpgrad
+        >>> budget = {"target_epsilon": 3, "target_delta": 1e-5}
+        >>> round(dpgrad.get_noise_multiplier(**budget, sample_rate=256 / 60000, epochs=60), 3)
+        0.969
     """
     target = require_number("target_epsilon", target_epsilon)
     delta = require_delta("target_delta", target_delta)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dpgrad.errors import require_count, require_number
 
-Run = tuple[float, float, int]
+HistoryEntry = tuple[float, float, int]
 
 MOST_STEPS = 10**15
 
@@ -22,7 +22,7 @@ def require_delta(name: str, value: object) -> float:
     return delta
 
 
-def checked_run(noise_multiplier: object, sample_rate: object, steps: object) -> Run:
+def checked_run(noise_multiplier: object, sample_rate: object, steps: object) -> HistoryEntry:
     count = require_count("steps", steps, least=0)
     if count > MOST_STEPS:
         raise ValueError(f"steps must be at most {MOST_STEPS:.0e}. Plan a shorter run.")
@@ -33,7 +33,7 @@ def checked_run(noise_multiplier: object, sample_rate: object, steps: object) ->
     )
 
 
-def append(history: list[Run], run: Run) -> None:
+def append(history: list[HistoryEntry], run: HistoryEntry) -> None:
     """Add `run`, as part of the last one if it has the same setting."""
     if history and tuple(history[-1][:2]) == run[:2]:
         history[-1] = (run[0], run[1], history[-1][2] + run[2])
@@ -41,12 +41,12 @@ def append(history: list[Run], run: Run) -> None:
         history.append(run)
 
 
-def checked(history: Any) -> list[Run]:
+def checked(history: Any) -> list[HistoryEntry]:
     """A new list of plain, valid runs."""
     shape = "(noise_multiplier, sample_rate, steps)"
     if isinstance(history, (str, bytes, Mapping)) or not isinstance(history, Iterable):
         raise ValueError(f"A history must be a list of {shape}, but is of type {type(history).__name__}.")
-    runs: list[Run] = []
+    runs: list[HistoryEntry] = []
     for position, entry in enumerate(history):
         try:
             sigma, rate, steps = entry
@@ -69,7 +69,7 @@ def planned_steps(epoch: int, steps: int | None, epochs: float | None) -> int:
     return checked_run(0, 1, require_count("steps", steps))[2]
 
 
-def grouped(history: Sequence[Run], most: int = 2048) -> list[Run]:
+def grouped(history: Sequence[HistoryEntry], most: int = 2048) -> list[HistoryEntry]:
     """One run for each setting, since order does not matter to the guarantee.
 
     Beyond `most` settings, noise is rounded down and rates up until few enough remain. That can only

@@ -12,7 +12,7 @@ import numpy as np
 from dpgrad.accounting import gaussian, losses
 from dpgrad.accounting.composition import Curve, Sum
 from dpgrad.accounting.groups import Group
-from dpgrad.accounting.history import Run, grouped
+from dpgrad.accounting.history import HistoryEntry, grouped
 from dpgrad.accounting.losses import Floats
 
 _REMOVING, _ADDING = 0, 1
@@ -25,7 +25,7 @@ _LOWEST_LOSS = -400.0  # Below it, masses underflow. One step then leaves no pri
 _LEAST_NOISE = 1e-4  # With less, only the Rényi bound is used.
 
 
-def epsilon(runs: Sequence[Run], delta: float, ceiling: float) -> float:
+def epsilon(runs: Sequence[HistoryEntry], delta: float, ceiling: float) -> float:
     """An upper bound on epsilon. `ceiling` is a known one, which is returned if this does no better."""
     if ceiling == 0 or _variation(runs) <= delta:
         return 0.0
@@ -37,7 +37,7 @@ def epsilon(runs: Sequence[Run], delta: float, ceiling: float) -> float:
     return _worse_direction(_Grid(runs, delta), delta, ceiling)
 
 
-def group_epsilon(runs: Sequence[Run], delta: float, size: int) -> float:
+def group_epsilon(runs: Sequence[HistoryEntry], delta: float, size: int) -> float:
     """An upper bound on epsilon for adding or removing `size` units at once."""
     if not runs or _variation([(sigma / size, min(rate * size, 1), n) for sigma, rate, n in runs]) <= delta:
         return 0.0
@@ -73,7 +73,7 @@ def _worse_direction(grid: "_Grid", delta: float, ceiling: float) -> float:
     return worst
 
 
-def delta(runs: Sequence[Run], epsilon: float, ceiling: float) -> float:
+def delta(runs: Sequence[HistoryEntry], epsilon: float, ceiling: float) -> float:
     """An upper bound on delta. `ceiling` is a known one, which is returned if this does no better."""
     ceiling = min(ceiling, _variation(runs))
     if ceiling < _LEAST_DELTA or not _tractable(runs):
@@ -91,7 +91,7 @@ def delta(runs: Sequence[Run], epsilon: float, ceiling: float) -> float:
     return ceiling
 
 
-def profile(runs: Sequence[Run], epsilons: Floats) -> Floats:
+def profile(runs: Sequence[HistoryEntry], epsilons: Floats) -> Floats:
     """Upper bounds on delta at many epsilons from one composition. It is untilted, so tiny ones are loose."""
     bounds: list[Callable[[float], float]] = [lambda _: 1.0]
     if _tractable(runs):
@@ -106,7 +106,7 @@ def profile(runs: Sequence[Run], epsilons: Floats) -> Floats:
     return deltas.clip(max=_variation(runs))
 
 
-def _variation(runs: Sequence[Run]) -> float:
+def _variation(runs: Sequence[HistoryEntry]) -> float:
     """A bound on delta at epsilon 0: the chance that any step tells the two data sets apart."""
     chances = [(rate * (math.erf(8**-0.5 / sigma) if sigma else 1), steps) for sigma, rate, steps in runs]
     if any(chance >= 1 for chance, _ in chances):
@@ -114,11 +114,11 @@ def _variation(runs: Sequence[Run]) -> float:
     return min(-math.expm1(sum(steps * math.log1p(-chance) for chance, steps in chances)) * (1 + 1e-12), 1.0)
 
 
-def _tractable(runs: Sequence[Run]) -> bool:
+def _tractable(runs: Sequence[HistoryEntry]) -> bool:
     return all(sigma >= _LEAST_NOISE for sigma, _, _ in runs)
 
 
-def _split(runs: Sequence[Run]) -> tuple[float, list[Run]]:
+def _split(runs: Sequence[HistoryEntry]) -> tuple[float, list[HistoryEntry]]:
     """The one Gaussian that all steps at rate 1 make, and the other runs, kept where floats are safe."""
     safe = [(min(sigma, 1e12), max(rate, 1e-100), steps) for sigma, rate, steps in runs]
     mu = math.sqrt(sum(steps / sigma**2 for sigma, rate, steps in safe if rate == 1))
@@ -132,7 +132,7 @@ class _Grid:
     in the direction in which the change of setting that caused it does.
     """
 
-    def __init__(self, runs: Sequence[Run], delta: float, group: Group | None = None) -> None:
+    def __init__(self, runs: Sequence[HistoryEntry], delta: float, group: Group | None = None) -> None:
         mu, sampled = _split(runs)
         self._losses = group or losses
         self._runs = [*([(1 / mu, 1.0, 1)] if mu else []), *sampled]

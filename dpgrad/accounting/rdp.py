@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from dpgrad.accounting.history import Run
+from dpgrad.accounting.history import HistoryEntry
 
 Floats = NDArray[np.float64]
 Orders = tuple[float, ...]
@@ -18,7 +18,7 @@ ORDERS: Orders = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64)
 _MOST_TERMS = 20_000
 
 
-def epsilon(runs: Sequence[Run], delta: float, orders: Orders = ORDERS) -> tuple[float, float]:
+def epsilon(runs: Sequence[HistoryEntry], delta: float, orders: Orders = ORDERS) -> tuple[float, float]:
     """The least epsilon that any of `orders` gives, and that order."""
     alphas = np.array(orders)
     bounds = (_total(runs, orders) - math.log(delta) - np.log(alphas)) / (alphas - 1) + np.log1p(-1 / alphas)
@@ -26,7 +26,7 @@ def epsilon(runs: Sequence[Run], delta: float, orders: Orders = ORDERS) -> tuple
     return max(float(bounds[best]), 0.0), float(orders[best])
 
 
-def deltas(runs: Sequence[Run], epsilons: Floats) -> Floats:
+def deltas(runs: Sequence[HistoryEntry], epsilons: Floats) -> Floats:
     alphas = np.array(ORDERS)
     with np.errstate(over="ignore"):
         slack = np.log1p(-1 / alphas) - np.minimum(epsilons, 1e300)[:, None]
@@ -34,7 +34,7 @@ def deltas(runs: Sequence[Run], epsilons: Floats) -> Floats:
     return np.exp(logs.min(axis=1).clip(-700, 0))
 
 
-def _total(runs: Sequence[Run], orders: Orders) -> Floats:
+def _total(runs: Sequence[HistoryEntry], orders: Orders) -> Floats:
     return sum(
         (steps * _log_moments(sigma, rate, orders) for sigma, rate, steps in runs), np.zeros(len(orders))
     )

@@ -14,7 +14,13 @@ _ACCOUNTANTS: dict[str, type[IAccountant]] = {
 
 
 def register_accountant(mechanism: str, accountant: type[IAccountant], force: bool = False) -> None:
-    """Make `mechanism` a name for `accountant`, wherever an accountant is chosen by name."""
+    """Give a kind of accountant a name, for wherever one is chosen by name.
+
+    Args:
+        mechanism: The name.
+        accountant: A subclass of `IAccountant`.
+        force: Replace the kind that has this name already.
+    """
     if not isinstance(mechanism, str) or not mechanism:
         raise ValueError(f"mechanism must be a name, but is {mechanism!r}.")
     if not (isinstance(accountant, type) and issubclass(accountant, IAccountant)) or inspect.isabstract(
@@ -29,7 +35,11 @@ def register_accountant(mechanism: str, accountant: type[IAccountant], force: bo
 
 
 def create_accountant(mechanism: str) -> IAccountant:
-    """A new accountant of a registered kind, with nothing spent."""
+    """A new accountant, with nothing spent.
+
+    Args:
+        mechanism: `"pld"`, `"prv"` (the same), `"rdp"`, or a name given to `register_accountant`.
+    """
     if mechanism == "gdp" and mechanism not in _ACCOUNTANTS:
         raise ValueError(
             "The 'gdp' accountant is a central-limit approximation that can understate epsilon. "

@@ -12,7 +12,7 @@ from typing import Any
 from dpgrad._version import __version__
 from dpgrad.accounting.base import IAccountant
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import Run, checked, require_delta
+from dpgrad.accounting.history import HistoryEntry, checked, require_delta
 from dpgrad.accounting.registry import name_of
 from dpgrad.errors import require_choice, require_count, require_number
 
@@ -61,7 +61,7 @@ def privacy_report(
     noise_bands: int = 1,
     model: str | None = None,
     weights: dict[str, str] | None = None,
-    runs: Mapping[str, list[Run]] | None = None,
+    runs: Mapping[str, list[HistoryEntry]] | None = None,
     other_data: Sequence[dict[str, Any]] = (),
 ) -> dict[str, Any]:
     """The guarantee and its conditions, as strict JSON values. An infinite epsilon is the string "inf".
@@ -249,7 +249,7 @@ def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _history(runs: Any) -> list[Run]:
+def _history(runs: Any) -> list[HistoryEntry]:
     if isinstance(runs, list):
         runs = [[_whole(value) for value in run] if isinstance(run, list) else run for run in runs]
     return checked(runs)

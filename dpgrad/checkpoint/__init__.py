@@ -1,6 +1,5 @@
-"""What a checkpoint holds, and how it lies on disk."""
+"""What is stored, with its history.
 
-from dpgrad.checkpoint.contents import load, save
-from dpgrad.checkpoint.disk import Source
-
-__all__ = ["Source", "load", "save"]
+A checkpoint's `contents` and its files on `disk`; a report's ties to its `weights` and to `earlier` training;
+and where a `pretrained` model's report lies.
+"""

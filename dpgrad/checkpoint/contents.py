@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from dpgrad.accounting.history import checked as checked_history
 from dpgrad.checkpoint import disk
-from dpgrad.checkpoint.disk import Source
+from dpgrad.checkpoint.disk import FileLike
 from dpgrad.distributed.storage import Storage
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import GradSampleModule
@@ -30,7 +30,7 @@ _WRAPPERS = ("_module.", "_orig_mod.", "module.")
 
 def save(
     ledger: Ledger,
-    path: Source,
+    path: FileLike,
     module: nn.Module,
     parts: dict[str, Any],
     extras: dict[str, Any],
@@ -59,7 +59,7 @@ def save(
 
 def load(
     ledger: Ledger,
-    path: Source,
+    path: FileLike,
     module: nn.Module,
     parts: dict[str, Any],
     state_dict_options: dict[str, Any],

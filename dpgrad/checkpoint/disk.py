@@ -17,13 +17,13 @@ import torch
 from dpgrad import files, trees
 from dpgrad.distributed import storage
 
-Source = str | os.PathLike[str] | IO[bytes]
+FileLike = str | os.PathLike[str] | IO[bytes]
 FILE_NAME = "checkpoint.pt"  # Inside a checkpoint that is a folder.
 _SHARDS = "dpgrad_shards"
 _FOLDER = "dpgrad_shards_folder"
 
 
-def write(content: dict[str, Any], path: Source, ranks: storage.Storage, options: dict[str, Any]) -> None:
+def write(content: dict[str, Any], path: FileLike, ranks: storage.Storage, options: dict[str, Any]) -> None:
     if not isinstance(path, (str, os.PathLike)):
         if ranks.sharded:
             raise ValueError("A sharded model cannot go into a file object. Pass the path of a folder.")
@@ -68,7 +68,7 @@ def _without_shards(content: dict[str, Any], folder: Path, ranks: storage.Storag
     return {**trees.rebuilt(content, leaves), _FOLDER: folder.name}
 
 
-def read(path: Source, options: dict[str, Any]) -> tuple[Any, Path | None]:
+def read(path: FileLike, options: dict[str, Any]) -> tuple[Any, Path | None]:
     """What the file holds, and the folder in which its shards would be."""
     file = None
     if isinstance(path, (str, os.PathLike)):

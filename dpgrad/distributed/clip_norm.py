@@ -14,10 +14,18 @@ from dpgrad.errors import require_number
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float | str = 2.0
 ) -> Tensor:
-    """Scale sharded, replicated and plain gradients so that their joint norm is at most `max_norm`.
+    """Scale sharded, replicated and plain gradients together, so that their joint norm is bounded.
 
-    Returns the norm before scaling, the same on every rank. Call it from `optimizer.attach_step_hook`,
-    after the noise, where it costs no privacy; before that point there is no gradient to clip.
+    Call it from `optimizer.attach_step_hook`, after the noise, where it costs no privacy. Before that point
+    there is no gradient to clip.
+
+    Args:
+        parameters: Those whose `.grad` is scaled.
+        max_norm: The bound.
+        norm_type: The norm's order: any p above 0, or `inf`.
+
+    Returns:
+        The norm before scaling, the same on every rank.
     """
     order = float(norm_type)
     if not order > 0:

@@ -12,11 +12,16 @@ _M = TypeVar("_M", bound=nn.Module)
 
 
 def shard(model: _M, *, mesh: DeviceMesh | None = None, **options: Any) -> _M:
-    """Apply `fully_shard` to each block of `model` and then to the rest, in place.
+    """Apply `fully_shard` to each block of a model and then to the rest, in place, and return the model.
 
-    A block is a member of an outermost `nn.ModuleList` or `nn.Sequential`. Each weight is split along
-    its largest dimension that FSDP2 can split. `mesh` defaults to all ranks. The other options, such as
-    `mp_policy` or your own `shard_placement_fn`, go to `fully_shard`. Build the optimizer afterwards.
+    A block is a member of an outermost `nn.ModuleList` or `nn.Sequential`. Each weight is split along its
+    largest dimension that FSDP2 can split, so an `[8, ...]` expert tensor spreads over more than 8 ranks.
+    Build the optimizer afterwards. See docs/distributed.md.
+
+    Args:
+        model: The model.
+        mesh: By default, all ranks.
+        **options: Passed to `fully_shard`, such as `mp_policy` or your own `shard_placement_fn`.
     """
     if not dist.is_initialized():
         raise RuntimeError(

@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterLayout:
     """Where a parameter lies. `shape` is what tensor parallelism leaves to this rank, before FSDP2."""
 
     shape: tuple[int, ...]
@@ -62,10 +62,10 @@ class Topology:
         self.size = size(self.replicas) * size(self.shards)
         self.rank = rank(self.replicas) * size(self.shards) + rank(self.shards)
 
-    def _place(self, name: str, parameter: Tensor, unit: int | None, data_dims: int) -> Place:
+    def _place(self, name: str, parameter: Tensor, unit: int | None, data_dims: int) -> ParameterLayout:
         shape = list(parameter.shape)
         if not isinstance(parameter, DTensor):
-            return Place(tuple(shape))
+            return ParameterLayout(tuple(shape))
         mesh, shard_dim, tensor_dim = parameter.device_mesh, None, None
         unsupported.refuse_mesh(name, mesh, data_dims)
         if parameter.to_local().is_cpu and mesh.device_type != "cpu":
@@ -88,7 +88,7 @@ class Topology:
             elif role == "tensor" and split is not None:
                 tensor_dim = split
                 shape[split] = len(part(shape[split], self.tensor))
-        return Place(tuple(shape), unit, shard_dim, tensor_dim, mesh.ndim > data_dims)
+        return ParameterLayout(tuple(shape), unit, shard_dim, tensor_dim, mesh.ndim > data_dims)
 
     @property
     def in_lockstep(self) -> bool:

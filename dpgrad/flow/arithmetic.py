@@ -13,7 +13,7 @@ from dpgrad.flow import weights
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, TOTAL, Owners
 from dpgrad.flow.trace import Trace
-from dpgrad.flow.weights import UNIT, Factor, Term, Terms
+from dpgrad.flow.weights import UNIT, Factor, Terms, TermWeight
 
 _NONE, _MEAN = 0, 1  # Values of a loss operator's `reduction`.
 
@@ -104,8 +104,8 @@ def _as_terms(op: Operation, value: Any) -> Terms:
     place = op.place()
     by_size, pooled = place[1:] in scope.size_reads, any(t.worst == TOTAL for t in op.traces.values())
     if by_size and pooled and not isinstance(value, Tensor) and value == scope.rows > 4:
-        return (Term(1),)  # As in `loss * len(x)`. A smaller number could be anything.
-    return (Term(0, ((Factor(value, place, by_size and pooled), 1),)),)
+        return (TermWeight(1),)  # As in `loss * len(x)`. A smaller number could be anything.
+    return (TermWeight(0, ((Factor(value, place, by_size and pooled), 1),)),)
 
 
 @rule_for("where masked_fill")

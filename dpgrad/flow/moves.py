@@ -20,7 +20,7 @@ from dpgrad.flow import weights
 from dpgrad.flow.arithmetic import summed
 from dpgrad.flow.operation import Operation, rule_for
 from dpgrad.flow.owners import COUPLED, LOST, NOBODY, TOTAL, Owners
-from dpgrad.flow.places import Site
+from dpgrad.flow.places import Expression
 from dpgrad.flow.trace import Cause, Past, Trace, is_exchangeable
 
 _MASKS = (torch.bool, torch.uint8)
@@ -95,7 +95,7 @@ def sliced(op: Operation) -> Trace:
 def divided(op: Operation) -> list[Trace | None]:
     dim = op["dim"] % op.first.ndim
     if dim in op.traces[id(op.first)].records_along:  # Python can count the parts.
-        op.scope.read_rows(Site("its parts"), op.place())
+        op.scope.read_rows(Expression("its parts"), op.place())
     if op.name == "unbind":
         return [_part(op, dim, index) for index in range(len(op.outputs))]
     ends = [0, *itertools.accumulate(out.shape[dim] for out in op.outputs)]

@@ -38,14 +38,14 @@ class Place(NamedTuple):
         return f"`{self.operation}` at {self.file}:{self.line}" + (f" (`{source}`)" if source else "")
 
 
-class Site(NamedTuple):
+class Expression(NamedTuple):
     """One expression of the source. Without a line, `file` describes something else."""
 
     file: str
     line: int = 0
     span: Any = None
 
-    def encloses(self, other: "Site") -> bool:
+    def encloses(self, other: "Expression") -> bool:
         if self.file != other.file or None in (*(self.span or [None]), *(other.span or [None])):
             return False
         return bool(self.span[::2] <= other.span[::2] and other.span[1::2] <= self.span[1::2])
@@ -90,9 +90,9 @@ def here(operation: str) -> Place:
     return Place(operation.strip("_"), frame.f_code.co_filename, frame.f_lineno)
 
 
-def site_of(frame: FrameType) -> Site:
+def site_of(frame: FrameType) -> Expression:
     """By its columns, because Python 3.11 moves an instruction's offset as the code warms up."""
-    return Site(frame.f_code.co_filename, frame.f_lineno, _code(frame.f_code).spans[frame.f_lasti // 2])
+    return Expression(frame.f_code.co_filename, frame.f_lineno, _code(frame.f_code).spans[frame.f_lasti // 2])
 
 
 class _Code(NamedTuple):
@@ -100,7 +100,7 @@ class _Code(NamedTuple):
     numbers: frozenset[float]
     named: frozenset[float]  # Those that a variable is set to, once and for all.
     operands: dict[Any, set[float]]  # By the span of the innermost expression that takes them, or by line.
-    comparisons: list[Site]
+    comparisons: list[Expression]
     branches: list[tuple[int, int | None]]  # The offset and the line of each, but for an assertion's.
     catches: bool  # Whether it has an `except`.
 
@@ -109,7 +109,7 @@ class _Code(NamedTuple):
 def _code(code: CodeType) -> _Code:
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("TO_BOOL", "EXTENDED_ARG")]
     pairs, spans = list(itertools.pairwise(steps)), list(code.co_positions())
-    sites = {step.offset: Site(code.co_filename, 0, spans[step.offset // 2]) for step in steps}
+    sites = {step.offset: Expression(code.co_filename, 0, spans[step.offset // 2]) for step in steps}
     branches, comparisons = [], []
     for before, step in pairs:
         line = sites[step.offset].span[0]
@@ -134,7 +134,7 @@ def _code(code: CodeType) -> _Code:
     return _Code(spans, numbers, named, _operands(steps, sites), comparisons, branches, catches)
 
 
-def _operands(steps: list[dis.Instruction], sites: dict[int, Site]) -> dict[Any, set[float]]:
+def _operands(steps: list[dis.Instruction], sites: dict[int, Expression]) -> dict[Any, set[float]]:
     takers = [sites[step.offset] for step in steps if step.opname.startswith(_TAKERS)]
     operands: dict[Any, set[float]] = {}
     for step in filter(_loaded, steps):

@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dpgrad.flow.places import Place, Site
+from dpgrad.flow.places import Expression, Place
 
 
 class Use(NamedTuple):
     """An operation at a place in the user's code, with one of its constants or with none."""
 
-    site: Site
+    site: Expression
     value: Any = None
     is_size: bool = False  # It is a size of the batch, or the record's own value, and may change with them.
     suspect: str = ""  # What left torch before it in this microbatch, if it may have come from there.
@@ -86,7 +86,7 @@ class Recipe(NamedTuple):
 
     def beyond(self, other: "Recipe") -> list[Use]:
         """The uses that `other` has not. A constant may go with the number of rows, or against it."""
-        theirs: dict[Site, list[Use]] = defaultdict(list)
+        theirs: dict[Expression, list[Use]] = defaultdict(list)
         for use in other.uses:
             theirs[use.site].append(use)
         ratio = self.rows / other.rows
@@ -121,7 +121,7 @@ class Recipe(NamedTuple):
                 return use
         return None
 
-    def _indices_at(self, site: Site) -> set[float]:
+    def _indices_at(self, site: Expression) -> set[float]:
         return {use.value for use in self.uses if use.site == site and use.is_index}
 
     def with_rows_suspected(self) -> "Recipe":

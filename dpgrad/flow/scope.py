@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dpgrad.flow.places import Offsets, Place, Site
+from dpgrad.flow.places import Expression, Offsets, Place
 from dpgrad.flow.recipes import Use
 
 _MOST_REMEMBERED = 1024
@@ -89,7 +89,7 @@ class Scope:
     own_values: list[list[Any]] = field(default_factory=list)  # Lists with one entry for each record.
     shared: list[tuple[Tensor, Tensor, int, Place]] = field(default_factory=list)  # With NumPy, as they were.
     rows_read: Place | None = None  # Where the user's code first learnt the number of rows.
-    rows_held: dict[Site, Place] = field(default_factory=dict)  # The reads whose results it may still have.
+    rows_held: dict[Expression, Place] = field(default_factory=dict)  # Reads whose results it may still have.
     size_reads: set[tuple[str, int]] = field(default_factory=set)  # The lines that asked for a size.
 
     rearranged: bool = False  # Whether an operation may have picked rows, or put them in another order.
@@ -112,5 +112,5 @@ class Scope:
         if self.left is None:
             self.left, self.left_at = place, at
 
-    def read_rows(self, site: Site, place: Place) -> None:
+    def read_rows(self, site: Expression, place: Place) -> None:
         self.rows_read, self.rows_held[site] = self.rows_read or place, place

@@ -165,11 +165,11 @@ def _settle() -> None:
             if type(tensor) is Tensor and not (
                 trace.scope.owned or (trace.scope.done and trace.scope.program.left)
             ):
-                tensor.__class__ = _Tripwire
+                tensor.__class__ = _Unwatched
                 _armed[id(tensor)] = tensor
 
 
-class _Tripwire(Tensor):
+class _Unwatched(Tensor):
     """What the records' tensors are while nothing watches. The first use of any makes all plain again."""
 
     @classmethod
@@ -195,7 +195,7 @@ class _Tripwire(Tensor):
 
 def _disarm(*given: Tensor) -> None:
     for tensor in [*given, *_armed.values()]:
-        if type(tensor) is _Tripwire:
+        if type(tensor) is _Unwatched:
             tensor.__class__ = Tensor  # type: ignore[assignment]
     _armed.clear()
 

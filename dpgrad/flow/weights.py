@@ -31,7 +31,7 @@ class Factor:
         return abs(float(source.detach().float().abs().mean() if isinstance(source, Tensor) else source))
 
 
-class Term(NamedTuple):
+class TermWeight(NamedTuple):
     """A summand's weight: `rows ** power`, times its factors to their exponents.
 
     `pool` is where the records' terms were added up, once they have been.
@@ -42,8 +42,8 @@ class Term(NamedTuple):
     pool: Place | None = None
 
 
-Terms = tuple[Term, ...]
-UNIT: Terms = (Term(),)
+Terms = tuple[TermWeight, ...]
+UNIT: Terms = (TermWeight(),)
 
 
 def together(parts: Iterable[Terms]) -> Terms:
@@ -54,7 +54,7 @@ def times(first: Terms, second: Terms, exponent: int = 1) -> Terms:
     if second is UNIT:
         return first
     products = (
-        Term(
+        TermWeight(
             a.power + exponent * b.power,
             (*a.factors, *((factor, exponent * own) for factor, own in b.factors))[-_MOST_FACTORS:],
             a.pool or b.pool,
@@ -67,7 +67,9 @@ def times(first: Terms, second: Terms, exponent: int = 1) -> Terms:
 
 def pooled(terms: Terms, place: Place, *, mean: bool) -> Terms:
     """After a sum or a mean over the rows. A term that was pooled before is now repeated in each row."""
-    return together([tuple(Term(t.power + bool(t.pool) - mean, t.factors, t.pool or place) for t in terms)])
+    return together(
+        [tuple(TermWeight(t.power + bool(t.pool) - mean, t.factors, t.pool or place) for t in terms)]
+    )
 
 
 def judged(terms: Terms, scope: Scope, memory: Memory, start: Place) -> Verdict:
@@ -115,7 +117,7 @@ def _may_supply(needed: int, value: float, exponent: int, scope: Scope) -> bool:
     return not value.is_integer() and bool(scope.size_reads or scope.left)
 
 
-def _refusal(term: Term, start: Place, needed: int, memory: Memory) -> str:
+def _refusal(term: TermWeight, start: Place, needed: int, memory: Memory) -> str:
     subject = f"The loss's term from {term.pool or start}"
     consequence = "so each record's gradient depends on how many others were drawn"
     if memory.reduction == "sum":

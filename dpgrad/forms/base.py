@@ -105,7 +105,11 @@ class Form(ABC):
 
 
 class DenseForm(Form):
-    """Per-record gradients written out, `[B, *shape]`."""
+    """Per-record gradients, written out.
+
+    Args:
+        values: `[B, *shape]`.
+    """
 
     def __init__(self, values: Tensor) -> None:
         self._values = values = widen(values)

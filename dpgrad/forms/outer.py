@@ -17,8 +17,10 @@ from dpgrad.kernels import on_gpu
 class OuterForm(Form):
     """Record b's gradient is the sum over t of the outer product of `left[b, t]` and `right[b, t]`.
 
-    `left` is `[B, ..., P]` and `right` is `[B, ..., D]`, with the same dimensions between. The
-    parameter is `[P, D]`, or any `shape` with that many elements.
+    Args:
+        left: `[B, ..., P]`.
+        right: `[B, ..., D]`, with the same dimensions between.
+        shape: The parameter's, if it is not `[P, D]`. It must have as many elements.
     """
 
     def __init__(self, left: Tensor, right: Tensor, shape: Sequence[int] | None = None) -> None:

@@ -10,9 +10,12 @@ from dpgrad.forms.sums import Weights
 
 
 class RowsForm(Form):
-    """Record b adds `values[b, t]` to row `ids[b, t]` of a `[num_rows, D]` table.
+    """Record b's gradient adds `values[b, t]` to row `ids[b, t]` of a table.
 
-    `ids` is `[B, ...]` and `values` is `[B, ..., D]`. Ids may repeat.
+    Args:
+        ids: `[B, ...]`. They may repeat.
+        values: `[B, ..., D]`.
+        num_rows: The table is `[num_rows, D]`.
     """
 
     def __init__(self, ids: Tensor, values: Tensor, num_rows: int) -> None:

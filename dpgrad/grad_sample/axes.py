@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 Role = int | Kind
 
 
-class Layout(NamedTuple):
+class CallAxes(NamedTuple):
     """The role of each leaf of a call. `flat` says that some record spans several rows of its dimension.
 
     Those rows are adjacent, as in `[B*T, D]`, unless `time_first` is set, as in `[T*B, D]`.

@@ -15,11 +15,23 @@ from dpgrad.grad_sample.tracker import Tracker
 class GradSampleModule(nn.Module):
     """Computes each record's gradient during the model's ordinary backward pass.
 
-    With `grad_sample_mode="hooks"`, backward leaves `p.grad_sample`, `[B, *p.shape]`, on each trainable
-    parameter. With `"ghost"` it leaves only `per_sample_gradient_norms`. `p.grad` stays None until a
-    `DPOptimizer` steps. `loss_reduction` says whether the loss is a mean or a sum of per-record terms.
+    The gradients are exact, or `PrivacyError` says why they cannot be. `p.grad` stays None until a
+    `DPOptimizer` steps. The wrapper has the model's attributes, parameter names and `state_dict` keys, and
+    under `torch.no_grad()` the model runs as it would unwrapped. See docs/layers.md.
 
-    The wrapper has the model's attributes, parameter names and `state_dict` keys.
+    Args:
+        m: The model, which stays at hand as `_module`.
+        batch_first: False if its inputs have their records along dimension 1.
+        loss_reduction: Whether your loss is the `"mean"` or the `"sum"` of the records' losses.
+        grad_sample_mode: With `"hooks"`, backward leaves `p.grad_sample`, `[B, *p.shape]`, on each trainable
+            parameter. It is not pickled with `p`. With `"ghost"` there are only the norms.
+
+    Example:
+        >>> import torch, dpgrad
+        >>> model = dpgrad.GradSampleModule(torch.nn.Linear(4, 2))
+        >>> model(torch.randn(8, 4)).square().mean().backward()
+        >>> model.weight.grad_sample.shape, model.per_sample_gradient_norms.shape
+        (torch.Size([8, 2, 4]), torch.Size([8]))
     """
 
     def __init__(
@@ -67,7 +79,7 @@ class GradSampleModule(nn.Module):
         return batch.norms()[batch.real]
 
     def to_standard_module(self) -> nn.Module:
-        """The model itself, without taps or hooks."""
+        """Unwrap the model and return it. It then trains as it did before it was wrapped."""
         self._tracker.detach()
         return self._module
 
@@ -91,7 +103,7 @@ class GradSampleModule(nn.Module):
         return iter([self._module])
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        """The model's own, so that torch.distributed.checkpoint finds the names that `state_dict` has."""
+        # The model's own, so that torch.distributed.checkpoint finds the names that `state_dict` has.
         return self._module.named_children()
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
@@ -106,7 +118,13 @@ class GradSampleModule(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Also takes weights whose keys begin with `_module.`, as Opacus saves them."""
+        """Load weights into the model.
+
+        Args:
+            state_dict: Its keys may also begin with `_module.`, as Opacus saves them.
+            strict: As in torch.
+            assign: As in torch.
+        """
         return self._module.load_state_dict(torch_keys(state_dict, self._module), strict, assign)
 
 
@@ -126,16 +144,18 @@ def _after_loading_as_part(wrapper: GradSampleModule, incompatible: Any) -> None
 
 
 class Hooks:
-    """A handle on a model that is private without a wrapper. Go on calling the model itself."""
+    """What `make_private(wrap_model=False)` returns in the model's place. Go on calling the model itself."""
 
     def __init__(self, wrapper: GradSampleModule) -> None:
         self._wrapper, self._module = wrapper, wrapper._module
 
     @property
     def per_sample_gradient_norms(self) -> Tensor:
+        """As for `GradSampleModule`."""
         return self._wrapper.per_sample_gradient_norms
 
     def set_grad_sample_to_none(self) -> None:
+        """Forget the gradients that no step has taken."""
         self._wrapper._tracker.discard()
 
     def cleanup(self) -> None:

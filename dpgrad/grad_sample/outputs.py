@@ -17,7 +17,7 @@ from dpgrad.flow.places import Place
 from dpgrad.flow.recipes import Note, uses_behind
 from dpgrad.flow.scope import Verdict
 from dpgrad.flow.trace import Cause, Past, note_of, set_note
-from dpgrad.flow.weights import Term
+from dpgrad.flow.weights import TermWeight
 from dpgrad.grad_sample import inputs
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.call import Call
@@ -30,7 +30,7 @@ def named(path: Path) -> str:
     return f"model's output `{'.'.join(map(str, path))}`" if path else "model's output"
 
 
-class Source(NamedTuple):
+class InputTrace(NamedTuple):
     """What a forward pass's outputs take over from its inputs."""
 
     note: Note
@@ -38,7 +38,7 @@ class Source(NamedTuple):
     nodes: list[Node]
 
     @classmethod
-    def of(cls, scope: flow.Scope, arguments: Any) -> "Source":
+    def of(cls, scope: flow.Scope, arguments: Any) -> "InputTrace":
         tensors, past = trees.tensors(arguments), Past.NOTHING
         for trace in filter(None, map(flow.trace_of, tensors)):
             past |= trace.past & Past.RECORDS
@@ -69,7 +69,7 @@ def read_inputs(call: Call, arguments: Any) -> None:
     scope.doubt = constants.changed_outside(scope) or scope.doubt
 
 
-def of_one_record(scope: flow.Scope, source: Source, output: Any) -> Any:
+def of_one_record(scope: flow.Scope, source: InputTrace, output: Any) -> Any:
     """The output of a plain forward pass, with traces."""
 
     def traced(tensor: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def pooled_copies_expanded(call: Call, output: Any) -> Any:
     )
 
 
-def followed(call: Call, source: Source, output: Any, trials: list[Trimmed], uneven: set[Path]) -> Any:
+def followed(call: Call, source: InputTrace, output: Any, trials: list[Trimmed], uneven: set[Path]) -> Any:
     """There are `trials` if this batch was used to test that padding does not matter.
 
     `uneven` is what `means_over_rows` found.
@@ -206,7 +206,7 @@ def _trace(call: Call, known: Output | None, path: Path, leaf: Any) -> flow.Trac
         return flow.Trace(scope, own.everywhere(own.COUPLED, leaf.ndim), cause=known.coupled)
     if role in (Kind.MEAN, Kind.SUM):
         code = own.TOTAL
-    terms = (Term(-(role is Kind.MEAN), (), place),)
+    terms = (TermWeight(-(role is Kind.MEAN), (), place),)
     return flow.Trace(scope, own.everywhere(code, leaf.ndim), terms, Cause(place))
 
 

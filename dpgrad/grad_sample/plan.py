@@ -12,7 +12,7 @@ from dpgrad.distributed import Topology
 from dpgrad.distributed.tensor_parallel import Split
 from dpgrad.flow.mean_losses import RECORDS_FIRST
 from dpgrad.flow.trace import Cause
-from dpgrad.grad_sample.axes import Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Role
 from dpgrad.layers import Rule
 from dpgrad.layers.registry import Setting
 
@@ -108,8 +108,8 @@ class Site:
     # Compiled code counts the rows for those along this dimension of the first argument, if it has them.
     rows_dim: int | None = None
     # The layout of each call, by `call_site()`; and the one layout, if all calls agree.
-    layouts: dict[Any, Layout] = field(default_factory=dict)
-    layout: Layout | None = None
+    layouts: dict[Any, CallAxes] = field(default_factory=dict)
+    layout: CallAxes | None = None
 
     @property
     def only_mean_losses(self) -> bool:
@@ -135,7 +135,7 @@ class Output(NamedTuple):
 class Plan:
     indices: list[int]  # The trainable parameters.
     sites: dict[nn.Module, Site] = field(default_factory=dict)
-    operations: dict[Any, Layout] = field(default_factory=dict)  # Of those on `RecordCopies`.
+    operations: dict[Any, CallAxes] = field(default_factory=dict)  # Of those on `RecordCopies`.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
     written_out: set[int] = field(default_factory=set)  # Whose `RecordCopies` got a gradient themselves.
     shares_casts: bool = True  # Whether one cast of a parameter serves all records, as none is written to.

@@ -13,7 +13,7 @@ from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.flow import Memory, Scope, watch
-from dpgrad.flow.places import Site
+from dpgrad.flow.places import Expression
 from dpgrad.flow.recipes import Use
 from dpgrad.grad_sample import inputs, outputs
 from dpgrad.grad_sample.batch import Batch, Phase
@@ -92,7 +92,7 @@ class Tracker:
         self._finishing = False
         self._inside = contextlib.ExitStack()  # Until that pass ends.
         self._now, self._first_node = Occasion(), 0  # Its occasion, and the autograd nodes before it.
-        self._source: outputs.Source | None = None
+        self._source: outputs.InputTrace | None = None
         self._rehearsed: Scope | None = None
         self._on_weights = _Hook()
         self._undo = self._attach()
@@ -222,11 +222,11 @@ class Tracker:
         self.taps.activate(call)
         self._first_node = torch_private.autograd_nodes_so_far()
 
-    def _source_of(self, scope: Scope, arguments: Any) -> outputs.Source:
+    def _source_of(self, scope: Scope, arguments: Any) -> outputs.InputTrace:
         """A number that the loop hands over in an attribute is a constant of the loss like any other."""
-        source, attributes = outputs.Source.of(scope, arguments), self.plans.attributes
+        source, attributes = outputs.InputTrace.of(scope, arguments), self.plans.attributes
         if attributes is not None and not scope.owned:
-            source.note.uses.append(Use(Site("an attribute of the model"), attributes.numbers))
+            source.note.uses.append(Use(Expression("an attribute of the model"), attributes.numbers))
         return source
 
     def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
@@ -252,7 +252,7 @@ class Tracker:
             return self.root(*given[0], **given[1])
         return None if call is None else self._retried(call, *given)
 
-    def _returned(self, call: Call, source: outputs.Source, arguments: Any, output: Any) -> Any:
+    def _returned(self, call: Call, source: outputs.InputTrace, arguments: Any, output: Any) -> Any:
         call.batch.calls += 1
         uneven = outputs.means_over_rows(call, output)
         output = outputs.pooled_copies_expanded(call, output)

@@ -18,7 +18,12 @@ class ModuleValidator:
 
     @classmethod
     def validate(cls, module: nn.Module, *, strict: bool = False) -> list[PrivacyError]:
-        """Every problem in `module`. With `strict`, they are raised together as one `PrivacyError`."""
+        """List every problem in the model's layers, each as a `PrivacyError`.
+
+        Args:
+            module: The model.
+            strict: Raise them instead, together as one.
+        """
         errors = [
             PrivacyError(f"{f'`{name}`' if name else 'The model'} ({type(layer).__name__}) {problem}")
             for name, layer in module.named_modules()
@@ -30,6 +35,11 @@ class ModuleValidator:
 
     @classmethod
     def is_valid(cls, module: nn.Module) -> bool:
+        """Whether `validate` finds no problem.
+
+        Args:
+            module: The model.
+        """
         return not cls.validate(module)
 
     @classmethod
@@ -37,6 +47,16 @@ class ModuleValidator:
         """A copy with GroupNorm for BatchNorm, and without running statistics or leaking options.
 
         Each GroupNorm keeps the old scale and shift. Build the optimizer from the copy.
+
+        Args:
+            module: The model, which stays as it is.
+            num_groups: For each GroupNorm. By default, the greatest common divisor of 32 and its channels,
+                and 1 in the place of a `BatchNorm1d`.
+
+        Example:
+            >>> import torch, dpgrad
+            >>> dpgrad.ModuleValidator.fix(torch.nn.BatchNorm2d(48)).num_groups
+            16
         """
         holder = nn.ModuleList([copy.deepcopy(module)])
         replacements: dict[nn.Module, nn.Module] = {}
@@ -55,6 +75,12 @@ class ModuleValidator:
 
     @classmethod
     def fix_and_validate(cls, module: _M, *, num_groups: int | None = None) -> _M:
+        """`fix`, which then raises `PrivacyError` for any problem that is left.
+
+        Args:
+            module: As for `fix`.
+            num_groups: As for `fix`.
+        """
         fixed = cls.fix(module, num_groups=num_groups)
         cls.validate(fixed, strict=True)
         return fixed

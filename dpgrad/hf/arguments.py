@@ -9,12 +9,29 @@ from dpgrad.training.strategy import require_strategy
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyArguments:
-    """Give `noise_multiplier`, or a `target_epsilon` to be spent over the whole run.
+    """The privacy settings of a private trainer. It is a dataclass, so `HfArgumentParser` can fill it.
 
-    Epsilon is reported at `target_delta`. `max_grad_norm` bounds each record's gradient; the option of
-    that name in `TrainingArguments` clips the noised one. `unit` tells the report what one record is.
-    `user_ids` names the column that says whose each record is. `disjoint_data` says that the starting
-    model's privacy.json is about other people. The rest are passed to `PrivacyEngine` and `make_private`.
+    Args:
+        noise_multiplier: As for `make_private`. Give this or `target_epsilon`.
+        target_epsilon: The budget of the whole run, earlier steps included. The noise is calibrated to it,
+            and it is enforced.
+        target_delta: The delta of the budget, of the epsilon that is shown, and of the report.
+        max_grad_norm: The bound on each record's gradient. The option of this name in `TrainingArguments`
+            clips the noised one.
+        unit: As for `PrivacyEngine.report`.
+        accountant: As for `PrivacyEngine`.
+        secure_mode: As for `PrivacyEngine`.
+        clipping: As for `make_private`.
+        strategy: As for `make_private`.
+        user_ids: The name of the column that says whose each record is. The batch size, the epochs and the
+            samples in the logs then count users. In training, the column is kept from the collator, unless
+            the model takes it.
+        max_records_per_user: As for `make_private`.
+        max_held_bytes: As for `make_private`.
+        disjoint_data: The starting model was tuned privately, but on other people's data. Otherwise the
+            trainer adds to that model's history, which it cannot find after `merge_and_unload()`. See
+            docs/accounting.md#training-on-from-a-tuned-model.
+        noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
     """
 
     noise_multiplier: float | None = None

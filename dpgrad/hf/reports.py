@@ -10,12 +10,12 @@ from typing import Any
 from torch import nn
 
 from dpgrad.accounting.report import REPORT_NAME
+from dpgrad.checkpoint import earlier, pretrained, weights
 from dpgrad.distributed.topology import local_part
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
 from dpgrad.files import replacing
 from dpgrad.hf.arguments import PrivacyArguments
-from dpgrad.provenance import earlier, pretrained, weights
 from dpgrad.training import spending
 
 _OTHER_PEOPLE = "If nobody is in both runs' data, set disjoint_data=True in PrivacyArguments."

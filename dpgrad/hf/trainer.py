@@ -19,6 +19,7 @@ from transformers.utils import is_datasets_available
 
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.report import REPORT_NAME
+from dpgrad.checkpoint import pretrained
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
@@ -30,7 +31,6 @@ from dpgrad.hf.figures import Figures
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
 from dpgrad.mechanism.sampling import Microbatch
-from dpgrad.provenance import pretrained
 from dpgrad.training import privacy_state, spending
 from dpgrad.training.declared import with_copies
 from dpgrad.training.optimizer import DPOptimizer, run_behind
@@ -48,11 +48,21 @@ _LOADER_OPTIONS = (
 
 
 class PrivateTrainer(ShardingTrainer):
-    """Takes `Trainer`'s arguments, and `privacy`. `privacy_engine` accounts for every call of `train`.
+    """A `transformers.Trainer` whose every step is private, and whose saved models come with a report.
 
     Each step trains on a Poisson sample whose expected size is the per-device batch size times the
-    accumulation steps times the ranks, in microbatches of at most the per-device size. With `user_ids`, the
-    sample's size counts users, and a microbatch's counts their records.
+    accumulation steps times the ranks, in microbatches of at most the per-device size. An option that would
+    break the guarantee raises `PrivacyError`. See docs/trainer.md.
+
+    Args:
+        model: As for `Trainer`.
+        args: As for `Trainer`.
+        *others: As for `Trainer`.
+        privacy: The `PrivacyArguments`.
+        **named: As for `Trainer`.
+
+    Attributes:
+        privacy_engine: The `PrivacyEngine`, which accounts for every call of `train`.
     """
 
     model: Any

@@ -88,7 +88,15 @@ class _PrivateTRL(PrivateTrainer):
 
 
 class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
-    """Takes `SFTTrainer`'s arguments, and `privacy`. A record's loss is the mean over its own labels."""
+    """TRL's `SFTTrainer` as a `PrivateTrainer`. A record's loss is the mean over its own labels.
+
+    See docs/trl.md.
+
+    Args:
+        *given: As for `SFTTrainer`.
+        privacy: The `PrivacyArguments`.
+        **named: As for `SFTTrainer`.
+    """
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -108,7 +116,15 @@ class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
 
 
 class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
-    """Takes `DPOTrainer`'s arguments, and `privacy`. A prompt with its two answers is one record."""
+    """TRL's `DPOTrainer` as a `PrivateTrainer`. A prompt with its two answers is one record.
+
+    See docs/trl.md.
+
+    Args:
+        *given: As for `DPOTrainer`.
+        privacy: The `PrivacyArguments`.
+        **named: As for `DPOTrainer`.
+    """
 
     loss_types: list[str]
     loss_weights: list[float]

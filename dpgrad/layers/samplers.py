@@ -70,25 +70,54 @@ def _register(kind: str, classes: _Classes) -> Callable[[_S], _S]:
 
 
 def register_grad_sampler(target_class_or_classes: _Classes) -> Callable[[_S], _S]:
-    """Register `f(layer, activations, backprops) -> {parameter: gradients [B, *shape]}`."""
+    """A decorator for `f(layer, activations, backprops) -> {parameter: gradients [B, *shape]}`.
+
+    The function is compared with autograd on first use, and refused if it disagrees. See
+    docs/layers.md#your-own-rule.
+
+    Args:
+        target_class_or_classes: The class of layers that it serves, or a list of them.
+    """
     return _register("grad", target_class_or_classes)
 
 
 def register_norm_sampler(target_class_or_classes: _Classes) -> Callable[[_S], _S]:
-    """Register `f(layer, activations, backprops) -> {parameter: norms [B]}` (not squared)."""
+    """As `register_grad_sampler`, for a function that returns `{parameter: norms [B]}`, not squared.
+
+    Args:
+        target_class_or_classes: The class of layers that it serves, or a list of them.
+    """
     return _register("norm", target_class_or_classes)
 
 
 def register_form_sampler(target_class_or_classes: _Classes) -> Callable[[_S], _S]:
-    """Register `f(layer, activations, backprops) -> {parameter: OuterForm | RowsForm | DenseForm}`."""
+    """As `register_grad_sampler`, for a function that returns a form for each parameter.
+
+    A form is an `OuterForm`, a `RowsForm` or a `DenseForm`, as in the built-in rules.
+
+    Args:
+        target_class_or_classes: The class of layers that it serves, or a list of them.
+    """
     return _register("form", target_class_or_classes)
 
 
 def norm_grad_sample(layer: nn.Module, activations: Sequence[Any], backprops: Tensor) -> dict[Any, Tensor]:
-    """Each record's gradient norm, `[B]`, for each trainable parameter of `layer`, by its rule.
+    """Run a layer's rule by hand. A layer that has none raises `PrivacyError`.
 
-    `activations` lists the layer's positional inputs, and `backprops` is the gradient at its output.
-    Records lie along the first dimension.
+    Args:
+        layer: The layer.
+        activations: Its positional inputs, with the records along the first dimension.
+        backprops: The gradient at its output.
+
+    Returns:
+        For each trainable parameter, the norms of the records' gradients, `[B]`.
+
+    Example:
+        >>> import torch, dpgrad
+        >>> layer = torch.nn.Linear(2, 1)
+        >>> norms = dpgrad.norm_grad_sample(layer, [torch.tensor([[3.0, 4.0]])], torch.tensor([[2.0]]))
+        >>> norms[layer.weight]
+        tensor([10.])
     """
     inputs = [activations] if isinstance(activations, torch.Tensor) else list(activations)
     if not any(parameter.requires_grad for parameter in layer.parameters()):

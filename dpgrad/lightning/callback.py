@@ -33,11 +33,36 @@ STATE_KEY, REPORT_KEY = privacy_state.KEY, "dpgrad_report"
 
 
 class PrivacyCallback(Callback):
-    """Makes every `fit` of its Trainer private. `engine` accounts for all of them.
+    """Makes every `fit` of its Lightning Trainer private.
 
-    Give `noise_multiplier`, or a `target_epsilon` to be spent by `max_epochs` or `max_steps`. The loader's
-    batch size is the expected size of an update's batch over all ranks. `user_ids` may also be a function of
-    the data set. `unit` is the report's. The other options are those of `PrivacyEngine` and `make_private`.
+    The loader's `batch_size` is the expected size of an update's batch over all ranks. A budget is spread
+    over the steps that `max_epochs` and `max_steps` leave. What would break the guarantee raises
+    `PrivacyError`. See docs/lightning.md.
+
+    Args:
+        noise_multiplier: As for `make_private`. Give this or `target_epsilon`.
+        target_epsilon: The budget of the whole run, earlier steps included. The noise is calibrated to it,
+            and it is enforced.
+        target_delta: The delta of the budget, of the epsilon that is shown, and of the report.
+        max_grad_norm: As for `make_private`.
+        max_physical_batch_size: As for `make_private`.
+        pad_batches: As for `make_private`.
+        user_ids: As for `make_private`, or a function that gives them from the data set.
+        max_records_per_user: As for `make_private`.
+        unit: As for `PrivacyEngine.report`.
+        accountant: As for `PrivacyEngine`.
+        secure_mode: As for `PrivacyEngine`.
+        noise_generator: As for `make_private`.
+        loss_reduction: As for `make_private`.
+        batch_first: As for `make_private`.
+        clipping: As for `make_private`.
+        strategy: As for `make_private`.
+        max_held_bytes: As for `make_private`.
+        noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
+        **adaptive: As for `make_private`.
+
+    Attributes:
+        engine: The `PrivacyEngine`, which accounts for every `fit`.
     """
 
     def __init__(
@@ -104,10 +129,15 @@ class PrivacyCallback(Callback):
         return self.engine.get_epsilon(self._delta)
 
     def report(self) -> dict[str, Any]:
+        """`PrivacyEngine.report`, at `target_delta` and for `unit`."""
         return self.engine.report(self._delta, unit=self._unit)
 
     def account_for(self, path: str | os.PathLike[str]) -> None:
-        """Count what a checkpoint has spent, for weights that `load_from_checkpoint` took from it."""
+        """Count what a checkpoint has spent, for weights that `load_from_checkpoint` took from it.
+
+        Args:
+            path: The checkpoint's file.
+        """
         self._join(torch.load(path, map_location="cpu", weights_only=True), path)
 
     # Setting up and leaving

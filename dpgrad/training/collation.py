@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 from dpgrad import trees
 from dpgrad.grad_sample.probe.repeatable import seeded, states_of
 from dpgrad.training.declared import Declaration, Listening
-from dpgrad.training.placing import Layout, Placing
+from dpgrad.training.placing import BatchContents, Placing
 
 _CPU = torch.device("cpu")
 _MIXING_SEEDS = 4
@@ -30,7 +30,7 @@ class Collated:
 
     batch: Any
     records: int
-    layout: Layout | None = field(default=None, repr=False)
+    layout: BatchContents | None = field(default=None, repr=False)
 
     def pin_memory(self) -> "Collated":
         return Collated(trees.pinned(self.batch), self.records, self.layout)

@@ -31,10 +31,14 @@ _call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("call", def
 
 
 def declare_rows(items: Sequence[Any], records: Iterable[int] | None = None) -> None:
-    """Call this in a collate function: row r of the batch that it returns comes from `items[records[r]]`.
+    """In a collate function: say which item each row of the batch comes from.
 
-    `items` are those that it was given, in any order. Without `records`, each has one row, in that order.
-    A private loader then clips each record's rows as one. In any other loader the call does nothing.
+    A private loader then clips each record's rows as one. In any other loader the call does nothing. See
+    docs/users.md#rows-from-a-collate-function.
+
+    Args:
+        items: All that the collate function was given, in any order.
+        records: Row r comes from `items[records[r]]`. By default each item has one row, in that order.
     """
     if (call := _call.get()) is None:
         return

@@ -142,6 +142,7 @@ class PrivateLoader(data.DataLoader[Any]):
 
     @property
     def sample_rate(self) -> float:
+        """The chance of each record, or user, to be in a logical batch."""
         return self._microbatches.supply.sampling.rate
 
     @property

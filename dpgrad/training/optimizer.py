@@ -38,10 +38,25 @@ class FromEngine(NamedTuple):
 class DPOptimizer(Optimizer):
     """Wraps an optimizer over the parameters of a `GradSampleModule`, and makes its steps private.
 
-    Each record's gradient is clipped to `max_grad_norm`. Their sum gets Gaussian noise with a standard
-    deviation of `noise_multiplier * max_grad_norm`, and is divided by `expected_batch_size` if the loss
-    is a mean. Used without a `PrivacyEngine`, it neither samples nor accounts. But on a model that an engine
-    made private, it takes over that engine's loader and accountant.
+    Each record's gradient is clipped, and their sum gets Gaussian noise with a standard deviation of
+    `noise_multiplier * max_grad_norm`. `make_private` builds one for you. One that you build neither
+    samples nor accounts, unless the model has had an engine. See
+    docs/checkpoints.md#spending-stays-with-the-model.
+
+    Args:
+        optimizer: It makes the updates, and stays at hand as `original_optimizer`.
+        noise_multiplier: As for `make_private`.
+        max_grad_norm: As for `make_private`.
+        expected_batch_size: The divisor of the noised sum. It may be None for a loss that is a sum.
+        loss_reduction: The same as the `GradSampleModule`'s.
+        generator: As `noise_generator` of `make_private`.
+        secure_mode: As for `PrivacyEngine`.
+        clipping: As for `make_private`.
+        strategy: As for `make_private`.
+        max_held_bytes: As for `make_private`.
+        defer_reduction: As for `make_private`.
+        trust_loss: As for `make_private`.
+        **adaptive: As for `make_private`.
     """
 
     # GradScaler then hands over its scale instead of looking for gradients, and is refused by name.
@@ -112,6 +127,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def noise_multiplier(self) -> float:
+        """You may set it during a run. The accountant records what each step really had."""
         return self._run.settings.noise_multiplier
 
     @noise_multiplier.setter
@@ -120,12 +136,12 @@ class DPOptimizer(Optimizer):
 
     @property
     def noise_bands(self) -> int:
-        """1 for independent noise."""
+        """The bands in use, or 1 for independent noise."""
         return 1 if self._run.banding is None else self._run.banding.bands
 
     @property
     def max_grad_norm(self) -> float:
-        """The bound on a record's whole gradient. A change takes effect with the next logical batch."""
+        """The bound on a record's whole gradient. A new one applies from the next logical batch."""
         return self._run.settings.clipping.bound
 
     @max_grad_norm.setter
@@ -134,6 +150,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def expected_batch_size(self) -> float | None:
+        """What the noised sum is divided by, if the loss is a mean."""
         return self._run.settings.expected_batch_size
 
     @expected_batch_size.setter
@@ -154,6 +171,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def loss_reduction(self) -> str:
+        """Whether the loss is a `"mean"` or a `"sum"`."""
         return self._run.tracker.loss_reduction
 
     @property
@@ -162,22 +180,53 @@ class DPOptimizer(Optimizer):
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
 
     def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
-        """Call `fn(optimizer)` after the noise and before each update.
+        """Have a function called after the noise and before each update.
 
         What it computes from the noised gradients costs no privacy. The records' norms have no noise.
+
+        Args:
+            fn: Called with this optimizer.
         """
         self._hooks.append(fn)
 
     def updates(self, loss_fn: Callable[[Any, Any], Tensor]) -> Iterator[Update]:
-        """Train for one pass of the private loader, and yield after each update.
+        """Train for one pass of the private loader, and yield an `Update` after each update.
 
-        `loss_fn(model, batch)` gets the batch on the model's device, and returns the mean of its records'
-        losses (or their sum, with `loss_reduction="sum"`). A unit's gradient is that of `loss_fn` on the unit
-        alone, except that torch's class weights stay out of the divisor. Whole microbatches run while that is
-        shown to give the same, and otherwise one unit at a time. A loss that couples units, or keeps state
-        between calls, raises `PrivacyError`.
+        It draws the batches, and runs backward, the step and `zero_grad`. In the loop's body, `p.grad` holds
+        the noised gradient. You may leave the loop at any update. After an exception, the next pass begins
+        with the same batch.
 
-        `loss_fn` may also be called for checks. In the loop's body, `p.grad` holds the noised gradient.
+        A record's gradient is that of `loss_fn` on the record alone, except that torch's class weights stay
+        out of the divisor. Whole microbatches run while that is shown to give the same, and otherwise one
+        record or user at a time. A loss that couples records, or keeps state between calls, raises
+        `PrivacyError`. See docs/guarantee.md#your-loss.
+
+        Out of memory, the logical batch starts again in microbatches of half the size, on every rank, with a
+        warning. The update is the same. A rank that fails while others wait for it in a collective raises
+        its error after a minute.
+
+        Args:
+            loss_fn: `loss_fn(model, batch)` gets the batch on the model's device. It returns the mean of
+                the records' losses, or their sum with `loss_reduction="sum"`. Checks may call it too.
+
+        Example:
+            >>> import torch, dpgrad
+            >>> data = torch.utils.data.TensorDataset(torch.randn(60, 4), torch.randint(3, (60,)))
+            >>> model = torch.nn.Linear(4, 3)
+            >>> model, optimizer, loader = dpgrad.PrivacyEngine().make_private(
+            ...     module=model,
+            ...     optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+            ...     data_loader=torch.utils.data.DataLoader(data, batch_size=20),
+            ...     noise_multiplier=1.0,
+            ...     max_grad_norm=1.0,
+            ... )
+            >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            >>> def loss_fn(model, batch):
+            ...     return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+            >>> for update in optimizer.updates(loss_fn):
+            ...     scheduler.step()
+            >>> update.step, scheduler.get_last_lr()
+            (3, [0.0125])
         """
         if not callable(loss_fn) or str(getattr(loss_fn, "__module__", "")).startswith("torch.nn."):
             raise TypeError(
@@ -207,18 +256,35 @@ class DPOptimizer(Optimizer):
             updates.close()
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
-        """Without a private loader: let the next `step()` only add its batch to the logical batch."""
+        """Without a private loader: say whether the next `step()` ends a logical batch.
+
+        Args:
+            do_skip: True if that step is only to add its batch to the sum.
+        """
         self._run.skips.append(do_skip)
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept."""
+        """Forget the gradients since the last `step()`. A logical batch's earlier microbatches are kept.
+
+        Args:
+            set_to_none: Has no effect: `p.grad` always becomes None.
+        """
         self._run.tracker.discard()
         with watch.paused():
             self.original_optimizer.zero_grad(set_to_none=True)
             self._run.gradients.clear()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """In a plain loop: add the last backward pass's clipped gradients to the logical batch's sum.
+
+        If that completes it, add the noise, account for the step and update the weights. `p.grad` then holds
+        the noised gradient. A step that is not shown to be sound raises `PrivacyError` instead. See
+        docs/guarantee.md#your-loop.
+
+        Args:
+            closure: Called first, to run forward and backward. Its result is returned.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -281,6 +347,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The wrapped optimizer's."""
         return self.original_optimizer.param_groups
 
     @param_groups.setter
@@ -289,6 +356,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
+        """The wrapped optimizer's."""
         return self.original_optimizer.state
 
     @state.setter
@@ -297,6 +365,7 @@ class DPOptimizer(Optimizer):
 
     @property
     def defaults(self) -> dict[str, Any]:
+        """The wrapped optimizer's."""
         return self.original_optimizer.defaults
 
     @defaults.setter
@@ -313,11 +382,18 @@ class DPOptimizer(Optimizer):
         self.original_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's state, and with it the privacy spent, the settings and the position."""
+        """The wrapped optimizer's state, with the privacy spent, the settings and the position.
+
+        See docs/checkpoints.md#your-own-checkpoint-code.
+        """
         return saved_state.with_privacy(self.original_optimizer.state_dict(), self._run)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes a plain optimizer's state. What has been spent already stays spent."""
+        """Go on from a saved state. What has been spent already stays spent.
+
+        Args:
+            state_dict: That of a private optimizer, or of a plain one.
+        """
         plain, resume = saved_state.taken_apart(state_dict, self._run)
         self.original_optimizer.load_state_dict(plain)
         resume()

@@ -24,7 +24,7 @@ _SAMPLED = 8  # So many entries along each dimension rule most rows out.
 
 
 @dataclass
-class Layout:
+class BatchContents:
     """What a batch holds. A tensor that is not in `owners` is the same whatever the records."""
 
     owners: dict[Path, Owners] = field(default_factory=dict)
@@ -116,7 +116,7 @@ class Placing:
     """`singles` are the records' batches of one. `differs` says that some tensor does not hold them."""
 
     def __init__(self, batch: Any, singles: list[Any], declared: Declaration | None) -> None:
-        self._count, self._layout = len(singles), Layout()
+        self._count, self._layout = len(singles), BatchContents()
         self._declared = declared.records if declared and len(declared.records) > len(singles) else None
         self._candidates: dict[Path, list[_Leaf]] = {}
         self._others: dict[Path, tuple[Tensor, list[Any]]] = {}
@@ -215,7 +215,7 @@ class Placing:
                     there.copy_(single)
                 self._found[path] = leaf, order, left
 
-    def layout(self) -> Layout:
+    def layout(self) -> BatchContents:
         layout = self._layout
         layout.declared = self._declared is not None
         for leaf, order, left in self._found.values():  # Records that nearly agree may have traded places.

@@ -48,6 +48,7 @@ class _Schedule:
         raise NotImplementedError
 
     def step(self) -> None:
+        """Set the next value. Call it after each update or epoch. See docs/checkpoints.md#schedulers."""
         setattr(self.optimizer, self.setting, self._at(self.last_epoch + 1))
         self.last_epoch += 1
 
@@ -57,7 +58,11 @@ class _Schedule:
         return {**own, f"base_{self.setting}": self._first, self.setting: self._value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also sets the optimizer to the saved value. Opacus saves none, so there it is derived."""
+        """Go on from a saved state, and set the optimizer to its value.
+
+        Args:
+            state_dict: That of the same kind of scheduler. Opacus's holds no value, so there it is derived.
+        """
         names = ("last_epoch", *self._saved)
         if missing := [name for name in names if name not in state_dict]:
             raise ValueError(f"The state has no {missing[0]}, so it is not that of a {type(self).__name__}.")
@@ -105,19 +110,38 @@ class _Lambda(_Schedule):
 
 
 class ExponentialNoise(_Exponential):
-    """Multiplies the noise multiplier by `gamma` at each `step()`."""
+    """Multiplies the noise multiplier by a factor at each `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        gamma: The factor.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "noise_multiplier"
 
 
 class StepNoise(_Step):
-    """Multiplies the noise multiplier by `gamma` at every `step_size`-th `step()`."""
+    """Multiplies the noise multiplier by a factor at every so many calls of `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        step_size: How many.
+        gamma: The factor.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "noise_multiplier"
 
 
 class LambdaNoise(_Lambda):
-    """Sets the noise multiplier to its first value times `noise_lambda(n)` at the n-th `step()`."""
+    """Sets the noise multiplier to its first value times a function of the calls of `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        noise_lambda: Gives the factor from their number. It must not look at a loss or a norm.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "noise_multiplier"
 
@@ -128,19 +152,38 @@ class LambdaNoise(_Lambda):
 
 
 class ExponentialGradClip(_Exponential):
-    """Multiplies `max_grad_norm` by `gamma` at each `step()`."""
+    """Multiplies `max_grad_norm` by a factor at each `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        gamma: The factor.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "max_grad_norm"
 
 
 class StepGradClip(_Step):
-    """Multiplies `max_grad_norm` by `gamma` at every `step_size`-th `step()`."""
+    """Multiplies `max_grad_norm` by a factor at every so many calls of `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        step_size: How many.
+        gamma: The factor.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "max_grad_norm"
 
 
 class LambdaGradClip(_Lambda):
-    """Sets `max_grad_norm` to its first value times `scheduler_function(n)` at the n-th `step()`."""
+    """Sets `max_grad_norm` to its first value times a function of the calls of `step()`.
+
+    Args:
+        optimizer: The one that `make_private` returned.
+        scheduler_function: Gives the factor from their number. It must not look at a loss or a norm.
+        last_epoch: The `step()` calls made before, less one.
+    """
 
     setting = "max_grad_norm"
 

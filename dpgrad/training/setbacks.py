@@ -15,7 +15,7 @@ _TAG = 128
 _PATIENCE_SECONDS = 60
 
 
-class Cause(enum.IntEnum):
+class Trigger(enum.IntEnum):
     """Where ranks differ, the highest counts."""
 
     NONE = 0
@@ -27,7 +27,7 @@ class Cause(enum.IntEnum):
 class Setback(BaseException):
     """No `except Exception` of the user's stops it. A microbatch of `rows` ran out of memory."""
 
-    def __init__(self, cause: Cause, reason: str = "", rows: float = math.inf) -> None:
+    def __init__(self, cause: Trigger, reason: str = "", rows: float = math.inf) -> None:
         self.cause, self.reason, self.rows = cause, reason, rows
 
 
@@ -38,12 +38,12 @@ class Setbacks:
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
         """Every rank asks at the same point, unless it has had a setback, which is then raised here too."""
-        return self._exchange(flags, Setback(Cause.NONE))
+        return self._exchange(flags, Setback(Trigger.NONE))
 
     @contextlib.contextmanager
     def shared(self, rows: int | None) -> Iterator[None]:
         """A setback or a refusal in here is one on every rank. With `rows`, so is running out of memory."""
-        own = Setback(Cause.NONE)
+        own = Setback(Trigger.NONE)
         error: BaseException | None = None
         try:
             yield
@@ -52,11 +52,11 @@ class Setbacks:
         except Setback as setback:
             own = setback
         except PrivacyError as refusal:
-            own, error = Setback(Cause.REFUSAL, str(refusal)), refusal
+            own, error = Setback(Trigger.REFUSAL, str(refusal)), refusal
         except (torch.OutOfMemoryError, MemoryError, RuntimeError) as failure:
             if rows is None or not _is_out_of_memory(failure):
                 raise
-            own, error = Setback(Cause.MEMORY, rows=rows), failure
+            own, error = Setback(Trigger.MEMORY, rows=rows), failure
         try:
             self._exchange((), own, error)
         finally:
@@ -73,13 +73,13 @@ class Setbacks:
                 (_, highest), (rows, _), *others = self._hosts.extremes(values, _TAG, waits)
             except RuntimeError as silence:
                 raise error or silence from None
-            cause, found = Cause(int(highest)), [bool(high) for _, high in others[: len(flags)]]
-        if cause is Cause.NONE:
+            cause, found = Trigger(int(highest)), [bool(high) for _, high in others[: len(flags)]]
+        if cause is Trigger.NONE:
             return found
         reason = own.reason
-        if not self._hosts.alone and cause is not Cause.MEMORY:
+        if not self._hosts.alone and cause is not Trigger.MEMORY:
             reason = self._topology.highest(own.cause, own.reason)[1]
-        if cause is Cause.REFUSAL:
+        if cause is Trigger.REFUSAL:
             raise error if self._hosts.alone and error is not None else _Refused(reason)
         raise _Again(cause, reason, rows)
 

@@ -27,7 +27,7 @@ from dpgrad.training import plain_loop
 from dpgrad.training.loader import PrivateLoader, handed_out, microbatches_of, with_cut
 from dpgrad.training.rehearsal import Rehearsal, Result
 from dpgrad.training.run import Run
-from dpgrad.training.setbacks import Cause, Setback
+from dpgrad.training.setbacks import Setback, Trigger
 
 # Of the units that are rehearsed where a constant may have come from the records.
 _MOST_WITNESSES = 8
@@ -35,7 +35,11 @@ _MOST_WITNESSES = 8
 
 @dataclass(frozen=True)
 class Update:
-    """What `optimizer.updates` yields. `step` counts the updates made so far, from 1."""
+    """What `optimizer.updates` yields.
+
+    Attributes:
+        step: The updates made so far, from 1.
+    """
 
     step: int
 
@@ -96,7 +100,7 @@ class Updates:
                 raise
             # Outside the handler, whose traceback holds the failed pass's memory.
             self._restart()
-            if cause is Cause.MEMORY:
+            if cause is Trigger.MEMORY:
                 self._shrink(rows)
             else:
                 known.alone = True
@@ -185,17 +189,17 @@ class Updates:
                     * voided
                 )
             if by_place:
-                raise Setback(Cause.DOUBT, "it goes by the number of rows, or by their places in the batch")
+                raise Setback(Trigger.DOUBT, "it goes by the number of rows, or by their places in the batch")
             for recipe, result in itertools.product((r for r, _ in recipes if not known.alone), after):
                 if use := result.recipe and recipe.by_rows(result.recipe):
-                    raise Setback(Cause.DOUBT, f"it reads the number of rows, and {use.site} goes by that")
+                    raise Setback(Trigger.DOUBT, f"it reads the number of rows, and {use.site} goes by that")
                 if result.recipe is None and recipe.with_rows_suspected().suspect:
-                    raise Setback(Cause.DOUBT, "it reads a value of the batch, and fails on a record alone")
+                    raise Setback(Trigger.DOUBT, "it reads a value of the batch, and fails on a record alone")
             for recipe in (recipe for recipe, left in recipes if left and not known.alone):
                 for result in after:
                     if use := result.recipe and recipe.difference(result.recipe):
                         raise Setback(
-                            Cause.DOUBT,
+                            Trigger.DOUBT,
                             f"it reads a value of the batch, and {use.site} is not as for a record alone",
                         )
 
@@ -280,7 +284,7 @@ def _through_python(scope: Scope, recipe: Recipe) -> str | None:
 
 def _unless_alone(doubt: str | None, alone: bool) -> None:
     if doubt is not None and not alone:
-        raise Setback(Cause.DOUBT, doubt)
+        raise Setback(Trigger.DOUBT, doubt)
 
 
 def _tell(reason: str) -> None:

@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 import dpgrad
+from dpgrad.checkpoint import pretrained
 from dpgrad.cli import main
-from dpgrad.provenance import pretrained
 from tests.cli.chat_models import TEMPLATES, save_model, tokenizer_of, write_lines
 from tests.cli.test_conversations import CHATS, finetune, generate, watch_updates
 from tests.cli.test_finetune import assert_refused, report_in
@@ -86,8 +86,12 @@ def test_a_report_on_the_hub(command, tuned, monkeypatch, capsys):
         raise OSError
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
-    with pytest.raises(pretrained.Unreachable, match="no answer"):
-        pretrained.report_file("someone/tuned")
+    for listing in (unreachable, lambda _: ["model.safetensors", "privacy.json"]):
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", listing)
+        with pytest.raises(pretrained.Unreachable, match="no answer"):
+            pretrained.report_file("someone/tuned")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["model.safetensors"])
+    assert pretrained.report_file("someone/plain") is None
 
 
 @pytest.mark.parametrize(("stop", "cycles"), [(1, 3), (3, 3)])

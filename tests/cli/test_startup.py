@@ -32,10 +32,8 @@ def test_released_programs_work_whatever_they_import_first():
     cases = [
         "from dpgrad import *; import dpgrad; assert {*dpgrad.__all__} <= {*dir()}",
         "import dpgrad; assert {*dpgrad.__all__} <= {*dir(dpgrad)} and not hasattr(dpgrad, 'nothing')",
-        "import dpgrad; dpgrad.accounting.report.FORMAT; dpgrad.optimizer; dpgrad.grad_sample.tap",
-        "import dpgrad.optimizer, dpgrad.training.optimizer as new; assert dpgrad.optimizer is new",
-        "from dpgrad.grad_sample.tap import __name__ as new; assert new == 'dpgrad.grad_sample.taps.tap'",
-        "from dpgrad import ledger, schedulers; from dpgrad.compat import DPLSTM, Hooks; ledger.Ledger",
+        "import dpgrad; dpgrad.lightning.PrivacyCallback",
+        f"{load('inner_model')}",
         "from dpgrad.layers.registry import rule_for; assert rule_for(torch.nn.Linear(2, 2))",
         f"assert {load('engine')}.report()['steps'] == 3",
         f"import dpgrad; {load('handle')}",

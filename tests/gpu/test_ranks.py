@@ -25,7 +25,7 @@ def replicas_stay_equal():
     with gpu_path() as device:
         before = NOISE.verdicts[device]
         if dist.get_rank() == 1:
-            NOISE.verdicts[device] = kernels.Verdict(False, "this card is slow")
+            NOISE.verdicts[device] = kernels.KernelChoice(False, "this card is slow")
         model, batch = exactly_representable(4, 40)
         gradients = reference.record_gradients(model, linear_loss, batch)
         parallel = nn.parallel.DistributedDataParallel(model.to(device))

@@ -14,8 +14,8 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 import dpgrad
+from dpgrad.checkpoint.weights import hashes_of
 from dpgrad.hf.sharding import is_sharded
-from dpgrad.provenance.weights import hashes_of
 from tests.support import models, reference, trainers
 from tests.support.ranks import run_on_ranks
 from tests.support.trainers import KINDS, lora, records

@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 @contextlib.contextmanager
 def gpu_path(*, use_kernels=True, truncating=False):
     """The GPU's branches, on a real one if there is one. Otherwise `truncating` rounds as an H100."""
-    verdict = kernels.Verdict(use_kernels, "set by a test")
+    verdict = kernels.KernelChoice(use_kernels, "set by a test")
     with contextlib.ExitStack() as stack:
         for kernel in kernels.KERNELS:
             stack.enter_context(mock.patch.dict(kernel.verdicts, {DEVICE: verdict}))

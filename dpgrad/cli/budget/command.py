@@ -15,13 +15,13 @@ from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import LONGEST_RUN, Goal
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import Run, planned_steps, require_delta, steps_per_epoch
+from dpgrad.accounting.history import HistoryEntry, planned_steps, require_delta, steps_per_epoch
 from dpgrad.accounting.report import json_number, read_report
+from dpgrad.checkpoint import weights
 from dpgrad.cli.budget.flags import ACCOUNTANTS
 from dpgrad.cli.folders import GENERATED
 from dpgrad.cli.problems import Problem
 from dpgrad.errors import require_count, require_number
-from dpgrad.provenance import weights
 
 _RUN_FLAGS = ("noise_multiplier", "sample_rate", "batch_size", "dataset_size", "steps", "epochs", "sampling")
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -196,7 +196,7 @@ def _plan(options: argparse.Namespace) -> tuple[float, int, float]:
     return 1.0 if options.sampling == "fixed" else rate, steps, delta
 
 
-def _accountant(name: str | None, history: list[Run]) -> IAccountant:
+def _accountant(name: str | None, history: list[HistoryEntry]) -> IAccountant:
     return supposing(create_accountant(name or "pld"), history)
 
 

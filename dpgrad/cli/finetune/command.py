@@ -2,7 +2,7 @@
 
 import argparse
 
-from dpgrad.cli.finetune.job import Plan, under_torchrun
+from dpgrad.cli.finetune.job import RunPlan, under_torchrun
 from dpgrad.cli.finetune.planning import planned
 from dpgrad.cli.folders import require_temporary_folder
 from dpgrad.cli.problems import Problem, require_packages
@@ -11,7 +11,7 @@ from dpgrad.cli.problems import Problem, require_packages
 def run(options: argparse.Namespace) -> None:
     require_packages("finetune", "transformers", "tqdm", "filelock", *(["peft"] if options.lora else []))
     require_temporary_folder()
-    plan: Plan | Problem
+    plan: RunPlan | Problem
     try:
         plan = planned(options)
     except (Problem, OSError) as error:

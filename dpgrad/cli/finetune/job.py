@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dpgrad.cli.finetune.output import Output
-from dpgrad.cli.finetune.past import Past
+from dpgrad.cli.finetune.output import OutputFolder
+from dpgrad.cli.finetune.past import StartingHistory
 from dpgrad.cli.records import Record
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Plan:
+class RunPlan:
     """What follows from the flags and the data files."""
 
     options: argparse.Namespace
@@ -23,20 +23,20 @@ class Plan:
     most_records: int | None  # That a user brings to a step.
     held_out: list[Record]
     units: int  # The records or users that can be drawn, with a place for each canary.
-    past: Past
+    past: StartingHistory
     batch_size: int
     steps: int
     bands: int  # With --noise-bands auto, the memory may allow only fewer.
     spending: tuple[float, float, int]  # Its entry in the history.
     delta: float
-    output: Output
+    output: OutputFolder
 
 
 @dataclass
 class Job:
     """Everything that a rank needs to train."""
 
-    plan: Plan
+    plan: RunPlan
     records: list["Tokens"]  # One for each of the plan's, even if nothing of it is learned.
     held_out: list["Tokens"]
     length: int  # The most tokens that any may have.
@@ -46,7 +46,7 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def outcome(output: Output) -> str:
+def outcome(output: OutputFolder) -> str:
     report = output.publish()
     saved = f"Saved to {output.folder}, with epsilon {report['epsilon']:.3f} at delta {report['delta']:g}."
     return f"{saved}\n{report['audit']['statement']}" if "audit" in report else saved

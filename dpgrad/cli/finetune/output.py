@@ -28,7 +28,7 @@ _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 
 
-class Output:
+class OutputFolder:
     def __init__(self, folder: Path, settings: dict[str, Any], data_name: str, digest: str) -> None:
         """`settings` must be the same in a resumed run. `digest`, of the records, never enters the folder."""
         self.folder, self._settings, self._data_name, self._digest = folder, settings, data_name, digest
@@ -117,7 +117,7 @@ class Output:
     @contextlib.contextmanager
     def exporting(self, report: dict[str, Any]) -> Iterator[Path]:
         """A hidden folder for the model, which holds the report already. It is kept only once filled."""
-        from dpgrad.provenance import pretrained, weights  # They bring SciPy.
+        from dpgrad.checkpoint import pretrained, weights  # They bring SciPy.
 
         afresh = "Make room, and repeat the command. With --save-every, the training would have been kept."
         shutil.rmtree(self._writing, ignore_errors=True)

@@ -12,7 +12,7 @@ _OTHER_PEOPLE = "If nobody is in both runs' data, pass --disjoint-data."
 
 
 @dataclass(frozen=True)
-class Past:
+class StartingHistory:
     """`history` is what this run adds to. `doubt` says what its epsilon may leave out."""
 
     report: dict[str, Any] | None = None
@@ -24,28 +24,25 @@ class Past:
         return sum(steps for _, _, steps in self.history)
 
 
-def past_of(options: argparse.Namespace, delta: float) -> Past:
-    from dpgrad.provenance import (  # They bring SciPy, which waits until the files have passed.
-        earlier,
-        pretrained,
-    )
+def past_of(options: argparse.Namespace, delta: float) -> StartingHistory:
+    from dpgrad.checkpoint import earlier, pretrained  # SciPy waits until the files have passed.
 
     try:
         file = pretrained.report_file(options.model)
     except pretrained.Unreachable as doubt:
         unknown = f"{doubt} If it was tuned privately on any of these people, epsilon leaves that out."
-        return Past(doubt=None if options.disjoint_data else unknown)
+        return StartingHistory(doubt=None if options.disjoint_data else unknown)
     if file is None:
-        return Past()
+        return StartingHistory()
     try:
         report = earlier.report_at(file)
         setup = earlier.spent_by(report).setup
     except ValueError as error:
         if options.disjoint_data:
-            return Past()
+            return StartingHistory()
         raise Problem(f"What {options.model} has spent is unknown. {error} {_OTHER_PEOPLE}") from None
     if options.disjoint_data or not report["history"]:
-        return Past(report)
+        return StartingHistory(report)
     assert setup is not None
     history = [(sigma, rate, steps) for sigma, rate, steps in report["history"]]
     if reason := earlier.other_unit(setup.by_users, options.user_column is not None):
@@ -53,7 +50,7 @@ def past_of(options: argparse.Namespace, delta: float) -> Past:
     if reason := earlier.used_up(history, options.epsilon, delta):
         raise Problem(f"{options.model} {reason} Raise --epsilon, which covers both runs. {_OTHER_PEOPLE}")
     doubts = [earlier.LEFT_OUT] * bool(report.get("other_data")) + _on_users(file.parent, options.user_column)
-    return Past(report, history, " ".join(doubts) or None)
+    return StartingHistory(report, history, " ".join(doubts) or None)
 
 
 def _on_users(folder: Path, column: str | None) -> list[str]:

@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
-from dpgrad.cli.finetune.job import Plan
-from dpgrad.cli.finetune.output import EARLIER, KIND, Output, digest_of
-from dpgrad.cli.finetune.past import Past, past_of
+from dpgrad.cli.finetune.job import RunPlan
+from dpgrad.cli.finetune.output import EARLIER, KIND, OutputFolder, digest_of
+from dpgrad.cli.finetune.past import StartingHistory, past_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.cli.records import Columns, Pair, Record, read
@@ -15,7 +15,7 @@ _RECORDS_PER_USER = 4
 _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound near 0.
 
 
-def planned(options: argparse.Namespace) -> Plan:
+def planned(options: argparse.Namespace) -> RunPlan:
     _check_flags(options)
     most_records = _records_per_user(options)
     records, users, held_out = _data(options)
@@ -54,8 +54,8 @@ def planned(options: argparse.Namespace) -> Plan:
     }
     name = options.data.name if options.data else "the synthetic notes"
     digest = digest_of(records if users is None else list(zip(records, users, strict=True)))
-    output = Output(options.output, settings, name, digest)
-    return Plan(
+    output = OutputFolder(options.output, settings, name, digest)
+    return RunPlan(
         options,
         records,
         users,
@@ -99,7 +99,7 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
 
 
 def _steps_and_noise(
-    options: argparse.Namespace, rate: float, delta: float, past: Past
+    options: argparse.Namespace, rate: float, delta: float, past: StartingHistory
 ) -> tuple[int, int, tuple[float, float, int]]:
     """The steps, the bands of their noise, and what they will add to the history."""
     # SciPy takes much memory, so it waits until the files have passed.

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import dpgrad
-from dpgrad.cli.finetune.job import Job, Plan, outcome
+from dpgrad.cli.finetune.job import Job, RunPlan, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, launch, on_every_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.output import digest_of
 from dpgrad.cli.folders import REPORT
@@ -19,7 +19,7 @@ from dpgrad.cli.tokens.encoder import Encoder, Tokens
 _SHARED = "micro_batch_size precision compile checkpoint_activations save_every eval_every resume dry_run"
 
 
-def start(plan: Plan | Problem, ranks: int | None) -> None:
+def start(plan: RunPlan | Problem, ranks: int | None) -> None:
     launch(lambda: _prepared(plan), _train, ranks)
 
 
@@ -29,7 +29,7 @@ def _train(job: Job, device: torch.device) -> None:
     train(job, device)
 
 
-def _prepared(found: Plan | Problem) -> Job | None:
+def _prepared(found: RunPlan | Problem) -> Job | None:
     """The job, or None if there is nothing to train. Only the first rank looks at the output folder."""
     plan = on_every_rank(lambda: _raised(found))
     flags = [getattr(plan.options, name) for name in _SHARED.split()]
@@ -44,13 +44,13 @@ def _prepared(found: Plan | Problem) -> Job | None:
     return job
 
 
-def _raised(found: Plan | Problem) -> Plan:
+def _raised(found: RunPlan | Problem) -> RunPlan:
     if isinstance(found, Problem):
         raise found
     return found
 
 
-def _is_over(plan: Plan) -> bool:
+def _is_over(plan: RunPlan) -> bool:
     output, options = plan.output, plan.options
     output.check(resume=options.resume)
     if output.finished:
@@ -63,7 +63,7 @@ def _is_over(plan: Plan) -> bool:
     return output.trained
 
 
-def _tokenised(plan: Plan) -> Job:
+def _tokenised(plan: RunPlan) -> Job:
     options = plan.options
     with loading(options.model):
         _require_whole(options.model)
@@ -129,7 +129,7 @@ def _cut(
     )
 
 
-def _describe(plan: Plan) -> None:
+def _describe(plan: RunPlan) -> None:
     if plan.options.data is None:
         _say(f"No --data given: training on {len(plan.records)} synthetic clinic notes.")
     unit, count = ("record", len(plan.records)) if plan.users is None else ("user", len(set(plan.users)))

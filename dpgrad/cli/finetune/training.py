@@ -18,7 +18,7 @@ from dpgrad.cli.finetune.canaries import Canaries
 from dpgrad.cli.finetune.job import Job, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
-from dpgrad.cli.finetune.output import Output, saved_run
+from dpgrad.cli.finetune.output import OutputFolder, saved_run
 from dpgrad.cli.finetune.schedule import learning_rate
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.tokens.encoder import Tokens
@@ -47,7 +47,7 @@ def train(job: Job, device: torch.device) -> None:
         on_first_rank(lambda: _export(output, loaded, report))
 
 
-def _export(output: Output, loaded: Model, report: dict[str, Any]) -> None:
+def _export(output: OutputFolder, loaded: Model, report: dict[str, Any]) -> None:
     with output.exporting(report) as folder:
         loaded.save(folder)
     _say(outcome(output))

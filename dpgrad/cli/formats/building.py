@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpgrad.cli.formats.columns import CONVERSATIONS, Layout, Row, matches
+from dpgrad.cli.formats.columns import CONVERSATIONS, ColumnNames, Row, matches
 from dpgrad.cli.formats.conversations import looks_like_messages, parse_cell, to_messages
 from dpgrad.cli.formats.kinds import Message, Pair, Record
 from dpgrad.cli.formats.limits import MAX_CHARACTERS, SHORTEN, TOO_LONG
@@ -151,5 +151,5 @@ def _is_array_of_records(row: Row) -> bool:
     return not any(key.casefold() in ("role", "from") for key, _ in row.values[0][0])
 
 
-def _listed(layout: Layout) -> str:
+def _listed(layout: ColumnNames) -> str:
     return " and ".join(map(repr, layout))

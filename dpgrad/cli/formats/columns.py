@@ -15,16 +15,16 @@ _RESPONSES = ("completion", "response")
 _BESIDE = ("system", "history", "tools", "input")
 _PAIR_FLAGS = ("--prompt-column", "--response-column")
 
-Layout = tuple[str, ...]  # The name of a text's or a conversation's column, or the names of a pair's two.
+ColumnNames = tuple[str, ...]  # One for a text or a conversation, and two for a pair.
 
 
 class Choice(NamedTuple):
     """Where a record lies among some names."""
 
-    layout: Layout
+    layout: ColumnNames
     positions: tuple[int, ...]
     user: int | None
-    passed_over: Layout | None  # Another kind of record that the names offer.
+    passed_over: ColumnNames | None  # Another kind of record that the names offer.
     beside: tuple[str, ...]
 
     def row(self, place: str, cells: Sequence[Any] | dict[int, Any]) -> "Row":
@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Wanted:
-    layouts: tuple[Layout, ...]  # The first one that a file offers is read.
+    layouts: tuple[ColumnNames, ...]  # The first one that a file offers is read.
     flags: tuple[str, ...]  # What names the columns of the first layout.
     named: bool  # Whether the user gave those flags.
     user: str | None = None

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from dpgrad.accounting.report import read_report
+from dpgrad.checkpoint import weights
 from dpgrad.cli.finetune.output import KIND, RUN_FILE, saved_run
 from dpgrad.cli.folders import REPORT
 from dpgrad.cli.generate.flags import KINDS
 from dpgrad.cli.problems import Problem, require_packages
-from dpgrad.provenance import weights
 
 
 class Tuned:

@@ -10,7 +10,7 @@ from typing import Any
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Message, Pair, Record
 from dpgrad.cli.tokens.markers import Markers
-from dpgrad.cli.tokens.turns import Layout, plain_pair, templated
+from dpgrad.cli.tokens.turns import Rendering, plain_pair, templated
 
 _Token = tuple[int, int, int]  # Its id, start and end.
 
@@ -75,7 +75,7 @@ class Encoder:
             return self._start + [token[0] for token in self._markers.as_text(text)]
         return self._start + self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
-    def _answers(self, layout: Layout, before: list[int]) -> Tokens:
+    def _answers(self, layout: Rendering, before: list[int]) -> Tokens:
         assert self._markers is not None
         tokens = self._tokens(layout)
         ids, starts, ends = ([token[part] for token in tokens] for part in range(3))
@@ -97,7 +97,7 @@ class Encoder:
             array("i", before + ids + end), bytes([False] * len(before) + learned + [True] * len(end))
         )
 
-    def _tokens(self, layout: Layout) -> list[_Token]:
+    def _tokens(self, layout: Rendering) -> list[_Token]:
         """As at inference. If a content made a marker, all between the template's is taken as text."""
         assert self._markers is not None
         markers, tokens = self._markers, self._markers.as_tokens(layout.text)

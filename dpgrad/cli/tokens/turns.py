@@ -23,18 +23,18 @@ class Span(NamedTuple):
     is_answer: bool
 
 
-class Layout(NamedTuple):
+class Rendering(NamedTuple):
     text: str
     spans: list[Span]
 
 
-def plain_pair(pair: Pair) -> Layout:
+def plain_pair(pair: Pair) -> Rendering:
     """For a model without a template, the response is the line after the prompt."""
     text = f"{pair.prompt}\n{pair.response}"
-    return Layout(text, [Span(0, len(pair.prompt), False), Span(len(pair.prompt) + 1, len(text), True)])
+    return Rendering(text, [Span(0, len(pair.prompt), False), Span(len(pair.prompt) + 1, len(text), True)])
 
 
-def templated(tokenizer: Any, messages: Sequence[Message], has_marker: Callable[[str], bool]) -> Layout:
+def templated(tokenizer: Any, messages: Sequence[Message], has_marker: Callable[[str], bool]) -> Rendering:
     """A template may act on a marker in a content, so it is not shown one. Nor any, if it cuts them up."""
     wary = [has_marker(m.content) or _OPEN in m.content or _CLOSE in m.content for m in messages]
     try:
@@ -43,7 +43,7 @@ def templated(tokenizer: Any, messages: Sequence[Message], has_marker: Callable[
         return _attempt(tokenizer, messages, [True] * len(messages))
 
 
-def _attempt(tokenizer: Any, messages: Sequence[Message], hidden: list[bool]) -> Layout:
+def _attempt(tokenizer: Any, messages: Sequence[Message], hidden: list[bool]) -> Rendering:
     shown = [
         {"role": message.role, "content": _wrapped(number, message, hide)}
         for number, (message, hide) in enumerate(zip(messages, hidden, strict=True))
@@ -70,7 +70,7 @@ def _attempt(tokenizer: Any, messages: Sequence[Message], hidden: list[bool]) ->
                 f"the model's chat template leaves out message {number + 1}, of the role {role}. Move its "
                 "text into another message, or give another --model."
             )
-    return Layout(text, spans)
+    return Rendering(text, spans)
 
 
 def _wrapped(number: int, message: Message, hide: bool) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from dpgrad.forms.fused.launching import Table, entry
+from dpgrad.forms.fused.launching import OffsetTable, entry
 from dpgrad.forms.sums import Tensors, Weights
 
 _BLOCK = 1024
@@ -13,7 +13,7 @@ _BLOCK = 1024
 
 def add_dense(outs: Tensors, values: Tensors, weights: Sequence[Weights], overwrite: bool) -> Tensors:
     count, factors = outs[0].numel(), [own.values_B.contiguous() for own in weights]
-    table = Table(outs, values, factors)
+    table = OffsetTable(outs, values, factors)
     _dense_sum[(-(-count // _BLOCK), len(outs))](
         outs[0],
         values[0],

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.forms.fused.launching import Table, card_of, entry
+from dpgrad.forms.fused.launching import OffsetTable, card_of, entry
 from dpgrad.forms.products import ROUNDING, aligned, loss_per_term, underflow_losses
 from dpgrad.forms.sums import Tensors
 
@@ -35,7 +35,7 @@ def ghost_norms(lefts: Tensors, rights: Tensors) -> tuple[Tensor, Tensor]:
     each = side * (side + 1) // 2
     sums, table = (
         wider.new_empty((len(widers), records, parts, each, 5), dtype=torch.float32),
-        Table(widers, narrowers),
+        OffsetTable(widers, narrowers),
     )
     _ghost[(records * parts * each, len(widers))](
         sums,

@@ -34,7 +34,7 @@ def card_of(device: torch.device) -> Card:
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major)
 
 
-class Table:
+class OffsetTable:
     """Row r says how many elements after `rows[r][0]` each tensor of `rows[r]` starts. `numbers` follow.
 
     `steps[r]` is 8 if that divides all of row r, which lets a kernel read 16 bytes at a time, and else 1.

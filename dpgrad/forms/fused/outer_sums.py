@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.forms.fused.launching import Card, Table, card_of, entry
+from dpgrad.forms.fused.launching import Card, OffsetTable, card_of, entry
 from dpgrad.forms.products import aligned
 from dpgrad.forms.sums import Tensors, Weights
 
@@ -23,7 +23,7 @@ def add_outer(
 ) -> Tensors:
     (records, count, rows), columns = lefts[0].shape, rights[0].shape[2]
     lefts, rights, factors = aligned(lefts), aligned(rights), [own.values_B.contiguous() for own in weights]
-    table = Table(outs, lefts, rights, factors)
+    table = OffsetTable(outs, lefts, rights, factors)
     whole = columns % 16 == outs[0].storage_offset() % 4 == 0 and table.steps[0] > 1
     tiles, programs = _tiles(card_of(outs[0].device), len(outs), rows, columns, whole)
     _weighted_sum[(programs, len(outs))](

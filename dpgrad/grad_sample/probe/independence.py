@@ -14,7 +14,7 @@ from dpgrad.errors import PrivacyError
 from dpgrad.flow import Trace
 from dpgrad.flow.owners import COUPLED, LOST, TOTAL
 from dpgrad.flow.places import Place
-from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Kind, Role
 from dpgrad.grad_sample.outputs import named
 from dpgrad.grad_sample.plan import Output, Path, Structure
 from dpgrad.grad_sample.probe.recording import Recording
@@ -27,7 +27,7 @@ def by_record(leaf: Any, role: Role, rows: int, *, time_first: bool = False) -> 
         return rnn.pad_packed_sequence(leaf, batch_first=True)[0].detach()
     assert isinstance(role, int)
     whole = (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).detach()
-    return Layout((), (), time_first=time_first).stacked(whole, role, rows)
+    return CallAxes((), (), time_first=time_first).stacked(whole, role, rows)
 
 
 def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:

@@ -7,7 +7,7 @@ from torch import nn
 
 from dpgrad.errors import PrivacyError
 from dpgrad.flow.mean_losses import RECORDS_FIRST
-from dpgrad.grad_sample.axes import Kind, Layout
+from dpgrad.grad_sample.axes import CallAxes, Kind
 from dpgrad.grad_sample.plan import Plan, Site, Slot, Structure
 from dpgrad.grad_sample.probe.survey import Survey
 from dpgrad.grad_sample.taps import record_loss
@@ -30,7 +30,7 @@ class MethodChoice:
         self.shares_casts = True
         self.looped: set[nn.Module] = set()
         self.time_first: set[tuple[Any, Any]] = set()
-        self.ruled: dict[nn.Module, tuple[Rule, list[Slot], dict[Any, Layout]]] = {}
+        self.ruled: dict[nn.Module, tuple[Rule, list[Slot], dict[Any, CallAxes]]] = {}
         lost: list[tuple[int, nn.Module]] = []
         for module, rule in survey.first.rules.items():
             layouts = {
@@ -60,7 +60,7 @@ class MethodChoice:
                 ]
         self.loop_over(lost, again=False)
 
-    def _for_rule(self, module: nn.Module, layout: Layout) -> Layout:
+    def _for_rule(self, module: nn.Module, layout: CallAxes) -> CallAxes:
         if isinstance(module, nn.EmbeddingBag) and layout.outputs == (0,) and len(layout.inputs) > 1:
             return layout._replace(inputs=(Kind.FIXED,) * len(layout.inputs))  # The rule reads the offsets.
         return layout
@@ -177,7 +177,7 @@ class MethodChoice:
                     site.copied.extend(slots)
                     site.recomputes = module in self.survey.first.checkpointing
 
-    def _set_layouts(self, site: Site, module: nn.Module, layouts: dict[Any, Layout]) -> None:
+    def _set_layouts(self, site: Site, module: nn.Module, layouts: dict[Any, CallAxes]) -> None:
         if len(set(layouts.values())) == 1 and len({key[1] for key in layouts}) == 1:
             layout = next(iter(layouts.values()))
             if not layout.flat or len(layouts) == 1:
@@ -188,7 +188,7 @@ class MethodChoice:
         }
 
 
-def _suits(rule: Rule, layout: Layout) -> bool:
+def _suits(rule: Rule, layout: CallAxes) -> bool:
     """Whether the rule can be given this call with its records in front."""
     dims = {role for role in layout.inputs + layout.outputs if isinstance(role, int)}
     if not dims:  # The input is repeated for each record.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Kind, Role
 from dpgrad.grad_sample.probe.recording import Recording, Seen, Shape, described
 
 
@@ -29,13 +29,13 @@ class Survey:
         self.recordings, self.first = recordings, recordings[0]
         self.rows = [recording.rows for recording in recordings]
         self.tolerance = tolerance_for(self.first)
-        self.layouts: dict[str, dict[Any, dict[Any, Layout]]] = defaultdict(lambda: defaultdict(dict))
+        self.layouts: dict[str, dict[Any, dict[Any, CallAxes]]] = defaultdict(lambda: defaultdict(dict))
         for key in dict.fromkeys(key for recording in recordings for key in recording.seen):
             self.layouts[key[0]][key[1]][key[2]] = self._layout(
                 [recording.seen.get(key, []) for recording in recordings]
             )
 
-    def _layout(self, runs: list[list[Seen]]) -> Layout:
+    def _layout(self, runs: list[list[Seen]]) -> CallAxes:
         model = next(run[0] for run in runs if run)
         layouts = set()
         flat = False
@@ -45,7 +45,7 @@ class Survey:
                     [(self.role(leaf), leaf[0]) for leaf in zip(*side, strict=True)]
                     for side in ([seen.inputs for seen in calls], [seen.outputs for seen in calls])
                 ]
-                layout = Layout(*(tuple(role for role, _ in side) for side in sides))  # type: ignore[arg-type]
+                layout = CallAxes(*(tuple(role for role, _ in side) for side in sides))  # type: ignore[arg-type]
                 layouts.add(None if layout.has_records and any(seen.routed for seen in calls) else layout)
                 flat |= any(
                     isinstance(role, int) and leaf.sizes[role] != self.rows[0]
@@ -54,7 +54,7 @@ class Survey:
                 )
             if len(layouts) == 1 and (agreed := layouts.pop()) is not None:
                 return agreed._replace(flat=flat, untracked=model.untracked)
-        return Layout((Kind.IRREGULAR,) * len(model.inputs), (Kind.IRREGULAR,) * len(model.outputs))
+        return CallAxes((Kind.IRREGULAR,) * len(model.inputs), (Kind.IRREGULAR,) * len(model.outputs))
 
     @property
     def squeezes(self) -> bool:

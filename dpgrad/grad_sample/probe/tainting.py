@@ -19,7 +19,7 @@ from dpgrad.flow import owners as own
 from dpgrad.flow.follower import tensors_in
 from dpgrad.flow.places import Place, here
 from dpgrad.flow.table import storage_of
-from dpgrad.grad_sample.axes import Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Role
 from dpgrad.grad_sample.probe.recording import Observer
 from dpgrad.grad_sample.probe.survey import Survey
 from dpgrad.grad_sample.taps.tap import Tap
@@ -181,7 +181,7 @@ class Tainted(Observer):
                 doubtful = trace is not None and (trace.ragged or not trace.is_clean)
                 if doubtful and leaf.shape[role : role + 1] == (self.rows,):
                     flow.set_trace(leaf, self._by_rows(leaf, role))
-                    other = Layout((), ()).stacked(leaf.detach(), role, self.rows)[1 - self.victim]
+                    other = CallAxes((), ()).stacked(leaf.detach(), role, self.rows)[1 - self.victim]
                     self.mixed.append((name, _digest(other)))
 
     def note_stored(self) -> None:

@@ -17,7 +17,7 @@ from dpgrad.distributed import tensor_parallel
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, tensors_of
-from dpgrad.grad_sample.axes import Kind, Layout, packed_like, unpacked
+from dpgrad.grad_sample.axes import CallAxes, Kind, packed_like, unpacked
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.inputs import Picker
@@ -182,9 +182,8 @@ class Verifier:
         seed = seed.view(tensor.shape)
         role = self.outputs.roles[place]
         if tainted is not None and isinstance(role, int):
-            Layout((), (), time_first=place in self.outputs.time_first).stacked(seed, role, rows)[tainted] = (
-                torch.nan
-            )
+            axes = CallAxes((), (), time_first=place in self.outputs.time_first)
+            axes.stacked(seed, role, rows)[tainted] = torch.nan
         elif tainted is not None:
             sequences = unpacked(PackedSequence(seed, *leaf[1:]))
             sequences[tainted].fill_(torch.nan)

@@ -15,10 +15,10 @@ from torch import Tensor
 from dpgrad import torch_private, trees
 from dpgrad.flow.calls import VIEWS
 from dpgrad.forms import RowsForm
-from dpgrad.grad_sample.axes import Kind, Layout, Role, call_site, ranks_of
+from dpgrad.grad_sample.axes import CallAxes, Kind, Role, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.taps import products, returned
-from dpgrad.grad_sample.taps.products import Source
+from dpgrad.grad_sample.taps.products import ParameterView
 
 # Functions that are too large to be one operation: each of their steps is.
 OPENED = (F.multi_head_attention_forward,)
@@ -57,10 +57,12 @@ class RecordCopies(Tensor):
     copies: Tensor  # [B, *shape]
     call: Call
     sources: frozenset[int]  # The parameters that it depends on.
-    source: Source | None  # Set if it is a parameter, though perhaps transposed, reshaped or cast.
+    source: ParameterView | None  # Set if it is a parameter, though perhaps transposed, reshaped or cast.
 
     @staticmethod
-    def of(call: Call, copies: Tensor, sources: frozenset[int], source: Source | None = None) -> Tensor:
+    def of(
+        call: Call, copies: Tensor, sources: frozenset[int], source: ParameterView | None = None
+    ) -> Tensor:
         if not (copies.is_floating_point() or copies.is_complex()):
             return copies[0]
         copied = _Tripwire.apply(copies, call, sources).as_subclass(RecordCopies)
@@ -110,7 +112,7 @@ def _outside(func: Any, arguments: Any, leaves: list[Any]) -> list[Any] | None:
     sources = frozenset().union(*(leaf.sources for leaf in copied.values()))
     copies = {place: leaf.copies for place, leaf in copied.items()}
 
-    def run(layout: Layout, given: list[Any]) -> Any:
+    def run(layout: CallAxes, given: list[Any]) -> Any:
         return _apply(call, sources, layout, func, arguments, given)
 
     return returned.per_record(call, name_of(func), func, arguments, copies, run)
@@ -133,7 +135,7 @@ class _Tripwire(torch.autograd.Function):
 
 
 def _apply(
-    call: Call, sources: frozenset[int], layout: Layout, func: Any, arguments: Any, leaves: list[Any]
+    call: Call, sources: frozenset[int], layout: CallAxes, func: Any, arguments: Any, leaves: list[Any]
 ) -> Any:
     varying: dict[int, Tensor] = {}
     single = list(leaves)
@@ -194,7 +196,7 @@ def _for_each_record(
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
 
-def combined(call: Call, sources: frozenset[int], layout: Layout, stacked: Tensor, role: Any) -> Tensor:
+def combined(call: Call, sources: frozenset[int], layout: CallAxes, stacked: Tensor, role: Any) -> Tensor:
     """The batch's result, from each record's own."""
     if isinstance(role, int):
         return layout.joined(stacked, role).contiguous()
@@ -203,7 +205,7 @@ def combined(call: Call, sources: frozenset[int], layout: Layout, stacked: Tenso
     return RecordCopies.of(call, stacked, sources)
 
 
-def _shortcut(call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _shortcut(call: Call, layout: CallAxes, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The operation's result, if there is a cheaper way to it than running it for each record."""
     if func in _SHORTCUTS:
         return _SHORTCUTS[func](call, layout, args, kwargs)
@@ -217,7 +219,7 @@ def _shortcut(call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str
 
 
 def _still_the_parameter(
-    call: Call, layout: Layout, func: Any, args: Any, kwargs: dict[str, Any]
+    call: Call, layout: CallAxes, func: Any, args: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
     whole = args[0] if args else None
     if not isinstance(whole, RecordCopies) or whole.source is None or not torch.is_grad_enabled():
@@ -238,14 +240,14 @@ def _still_the_parameter(
     view = _apply(call, whole.sources, layout, func, (args, kwargs), trees.leaves((args, kwargs)))
     # The entries keep their places in memory, so the strides tell their order.
     order = tuple(sorted(range(result.ndim), key=result.stride, reverse=True))
-    return RecordCopies.of(call, view.copies, whole.sources, Source(index, order))
+    return RecordCopies.of(call, view.copies, whole.sources, ParameterView(index, order))
 
 
 def _product(
-    call: Call, layout: Layout, equation: str, args: Any, compute: Callable[..., Tensor]
+    call: Call, layout: CallAxes, equation: str, args: Any, compute: Callable[..., Tensor]
 ) -> Tensor | None:
     """`compute(*args)`, which multiplies the tensors in `args` as the equation says."""
-    leaves, roles = trees.leaves(args), list[Role | Source]()
+    leaves, roles = trees.leaves(args), list[Role | ParameterView]()
     for place, (leaf, role) in enumerate(zip(leaves, layout.inputs, strict=False)):
         if isinstance(leaf, RecordCopies):
             if leaf.source is None:
@@ -260,7 +262,7 @@ def _product(
     )
 
 
-def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _linear(call: Call, layout: CallAxes, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """`F.linear(x, parameter)`, as in a router or a tied output head."""
     if len(args) < 2 or not isinstance(args[1], RecordCopies) or args[1].ndim != 2:
         return None
@@ -277,7 +279,7 @@ def _linear(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Te
     return output
 
 
-def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _embedding(call: Call, layout: CallAxes, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """`F.embedding(ids, parameter)`, as in a subclass of Embedding that shifts its ids."""
     (ids, weight, *options), dim = args, layout.inputs[0]
     index, order = getattr(weight, "source", None) or (None, ())
@@ -299,7 +301,7 @@ def _embedding(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) ->
     return call.tapped(lambda: F.embedding(ids, weight.detach()), [ids], receive)
 
 
-def _attention(call: Call, layout: Layout, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def _attention(call: Call, layout: CallAxes, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A bias of shape `[1, heads, T, S]` becomes one of `[B, heads, T, S]`, and the fused kernel stays."""
     copied = [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, RecordCopies)]
     if layout.flat or layout.inputs[:3] != (0, 0, 0) or not args:

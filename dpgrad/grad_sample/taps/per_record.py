@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpgrad import torch_private, trees
-from dpgrad.grad_sample.axes import Kind, Layout, packed_like
+from dpgrad.grad_sample.axes import CallAxes, Kind, packed_like
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Slot
 from dpgrad.grad_sample.taps.copies import RecordCopies, combined
@@ -35,7 +35,7 @@ def run(
     call: Call,
     module: nn.Module,
     slots: list[Slot],
-    layout: Layout,
+    layout: CallAxes,
     forward: Callable[..., Any],
     arguments: Any,
 ) -> Any:

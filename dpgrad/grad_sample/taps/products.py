@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms.contraction import contracted
-from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Kind, Role
 from dpgrad.grad_sample.call import Call
 
 _MATMULS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")}
@@ -26,7 +26,7 @@ FUNCTIONS = {
 _RECORD = "\N{BULLET}"
 
 
-class Source(NamedTuple):
+class ParameterView(NamedTuple):
     """A tensor is this parameter once its dimensions are put in this `order`, and it is reshaped."""
 
     parameter: int
@@ -61,10 +61,10 @@ def _tensordot(first_rank: int, second_rank: int, dims: Any) -> str | None:
 
 def tapped_product(
     call: Call,
-    layout: Layout,
+    layout: CallAxes,
     equation: str,
     operands: list[Tensor],
-    roles: Sequence[Role | Source],
+    roles: Sequence[Role | ParameterView],
     compute: Callable[[], Tensor],
 ) -> Tensor | None:
     """The result of `compute`, whose backward gives each parameter's form. None if that cannot be done.
@@ -96,7 +96,7 @@ def tapped_product(
 
 @functools.lru_cache(1024)
 def _labelled(
-    equation: str, shapes: tuple[tuple[int, ...], ...], roles: tuple[Role | Source, ...], rows: int
+    equation: str, shapes: tuple[tuple[int, ...], ...], roles: tuple[Role | ParameterView, ...], rows: int
 ) -> tuple[list[str], dict[int, tuple[int, str]]] | None:
     """The labels of each operand and of the backprop, and each parameter with the labels of its gradients.
 
@@ -125,7 +125,7 @@ def _labelled(
         terms.append(_RECORD * has_records + "".join(label for label in term if own[label] > 1))
     results = {}
     for place, role in enumerate(roles):
-        if isinstance(role, Source):
+        if isinstance(role, ParameterView):
             if not set(terms[place]) <= set("".join(terms[:place] + terms[place + 1 :])):
                 return None
             ordered = (labels[place][dim] for dim in role.order if shapes[place][dim] > 1)

@@ -16,12 +16,12 @@ from dpgrad.flow import owners as own
 from dpgrad.flow import places
 from dpgrad.flow.follower import note_output
 from dpgrad.flow.trace import Cause, note_of, set_note
-from dpgrad.grad_sample.axes import Kind, Layout, Role
+from dpgrad.grad_sample.axes import CallAxes, Kind, Role
 from dpgrad.grad_sample.call import Call
 
 _BROADCASTS = ("broadcast_tensors", "expand_as")
 # Runs the operation for each record: with this layout, and these leaves in the place of its own.
-Runner = Callable[[Layout, list[Any]], Any]
+Runner = Callable[[CallAxes, list[Any]], Any]
 
 
 def _averaged(call: Call, copies: Tensor, name: str) -> Tensor:
@@ -63,7 +63,7 @@ def per_record(
         shaped = next((trace for trace in after if trace), None) or followed[0][1]
         after = [shaped] * len(results)
     inputs = tuple(_role(call, *pair) for pair in zip(traces, leaves, strict=True))
-    layout = Layout(inputs, tuple(_role(call, *pair) for pair in zip(after, results, strict=True)))
+    layout = CallAxes(inputs, tuple(_role(call, *pair) for pair in zip(after, results, strict=True)))
     if Kind.IRREGULAR in layout.inputs + layout.outputs or not results:
         return None
     with torch_private.without_dispatch_modes():
@@ -77,7 +77,12 @@ def per_record(
 
 
 def _checked(
-    call: Call, layout: Layout, leaves: list[Any], copies: dict[int, Tensor], run: Runner, expected: list[Any]
+    call: Call,
+    layout: CallAxes,
+    leaves: list[Any],
+    copies: dict[int, Tensor],
+    run: Runner,
+    expected: list[Any],
 ) -> Any:
     """Plain labels, or copies that were expanded to the batch, have rows too. Only the values show that."""
     rows = [

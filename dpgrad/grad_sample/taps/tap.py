@@ -15,12 +15,12 @@ from dpgrad import torch_private, trees
 from dpgrad.distributed import tensor_parallel
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import full_precision, grouped
-from dpgrad.grad_sample.axes import Kind, Layout, call_site, ranks_of
+from dpgrad.grad_sample.axes import CallAxes, Kind, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Site
 from dpgrad.grad_sample.taps import compiled, per_record, record_loss
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
-from dpgrad.grad_sample.taps.products import Source
+from dpgrad.grad_sample.taps.products import ParameterView
 from dpgrad.grad_sample.taps.routed import GroupedProducts
 from dpgrad.grad_sample.taps.usual import Usual, autocast
 from dpgrad.layers.registry import patched_forward
@@ -149,13 +149,13 @@ class Tap:
                         copies[0]
                         if call.rows <= 1
                         else RecordCopies.of(
-                            call, copies, frozenset([index]), Source(index, tuple(range(current.ndim)))
+                            call, copies, frozenset([index]), ParameterView(index, tuple(range(current.ndim)))
                         )
                     )
                 replacements.append((module, name, made[index]))
         return replacements
 
-    def _layout(self, call: Call, site: Site, leaves: list[Any], indices: Sequence[int]) -> Layout | None:
+    def _layout(self, call: Call, site: Site, leaves: list[Any], indices: Sequence[int]) -> CallAxes | None:
         """The call's layout, if the plan has one that fits. Otherwise the failure is reported."""
         key = None if site.layout is not None else (call_site(), ranks_of(leaves))
         layout = site.layout or site.layouts.get(key)
@@ -207,7 +207,7 @@ class Tap:
         sources = frozenset(indices).union(*(a.sources for a in activations if isinstance(a, RecordCopies)))
         if broadcast:  # The same input for every record: repeat it, so that the backprops stay apart.
             activations = [_repeated(activation, call.rows) for activation in activations]
-            args, kwargs, layout = activations, {}, Layout((0,) * len(activations), (0,), flat=True)
+            args, kwargs, layout = activations, {}, CallAxes((0,) * len(activations), (0,), flat=True)
         if site.rule.autocasts and not isinstance(activations[0], RecordCopies):
             args = activations = [autocast(activations[0]), *activations[1:]]
             kwargs = {}
@@ -243,7 +243,7 @@ class Tap:
         return RecordCopies.of(call, output.unflatten(0, (call.rows, -1)), sources) if broadcast else output
 
     def apply_rule(
-        self, call: Call, site: Site, layout: Layout | None, inputs: list[Any], backprop: Tensor
+        self, call: Call, site: Site, layout: CallAxes | None, inputs: list[Any], backprop: Tensor
     ) -> None:
         """Hand over the forms of one call. Without a layout, all its rows belong to one record."""
         assert site.rule is not None
@@ -309,7 +309,7 @@ def _through(target: Any, *args: Any, **kwargs: Any) -> Any:
     return target.run(args, kwargs) if isinstance(target, Tap) else target(*args, **kwargs)
 
 
-def _holds(leaf: Any, dim: int, rows: int, layout: Layout) -> bool:
+def _holds(leaf: Any, dim: int, rows: int, layout: CallAxes) -> bool:
     if not isinstance(leaf, Tensor) or isinstance(leaf, RecordCopies) or leaf.ndim <= dim:
         return False
     return leaf.shape[dim] % rows == 0 if layout.flat else leaf.shape[dim] == rows

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dpgrad.forms import Total
 from dpgrad.forms.fused.dense_sums import plus_weighted
-from dpgrad.forms.fused.launching import Table, entry
+from dpgrad.forms.fused.launching import OffsetTable, entry
 from dpgrad.forms.sums import Tensors
 from dpgrad.mechanism.noise import host, philox
 
@@ -30,7 +30,9 @@ def noised(
     waiting = [total.waiting for total in totals if total.waiting is not None]
     rows, weights = [pair[0] for pair in waiting], [pair[1].values_B.contiguous() for pair in waiting]
     outs = sums if sums and like.dtype == dtype else [torch.empty_like(like, dtype=dtype) for _ in totals]
-    table = Table(outs, sums or outs, rows or outs, weights or outs, numbers=list(zip(*streams, strict=True)))
+    table = OffsetTable(
+        outs, sums or outs, rows or outs, weights or outs, numbers=list(zip(*streams, strict=True))
+    )
     _noise[(-(-like.numel() // (4 * _TILES["N"])), len(totals))](
         outs[0],
         *(part[0] if part else None for part in (sums, rows, weights)),

@@ -3,6 +3,7 @@
 A whole model remembers its folder or id. An adapter does not, so its config carries a copy of its report.
 """
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -39,7 +40,7 @@ def report_file(origin: str) -> Path | None:
         if inner := next(Path(origin).glob(f"*/{REPORT_NAME}"), None):  # `subfolder=` is not remembered.
             raise Unreachable(f"{origin} has no {REPORT_NAME}, but the model may be that in {inner.parent}.")
         return None
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(origin, REPORT_NAME))
@@ -50,6 +51,9 @@ def report_file(origin: str) -> Path | None:
             return None
         if isinstance(error, errors.RemoteEntryNotFoundError):
             return None
+        with contextlib.suppress(Exception):  # A mirror's 404 may stand for the file or for the repository.
+            if REPORT_NAME not in list_repo_files(origin):
+                return None
         reason = "it is no folder, and the Hub gave no answer on it"
     raise Unreachable(f"Whether {origin} has a {REPORT_NAME} is unknown: {reason}.")
 

@@ -30,10 +30,19 @@ from dpgrad.training.supply import Supply
 
 
 class DPDataLoader(PrivateLoader):
-    """Draws each record with probability `sample_rate`. `make_private` takes it, and keeps that rate.
+    """A loader that draws each record independently. `make_private` takes it, and keeps its rate.
 
-    Used without an engine, an empty draw is a batch of no rows. With `distributed`, every rank must
-    build it, and each gets its share of one draw. Other keyword arguments are `DataLoader`'s.
+    Used without an engine, it yields a batch of no rows where it draws none.
+
+    Args:
+        dataset: The records.
+        sample_rate: The chance of each to be in a batch.
+        drop_last: Accepted for Opacus scripts. It has no effect.
+        generator: A seeded generator makes the sampling repeat.
+        distributed: Every rank builds the loader, and gets its share of each logical batch.
+        batch_first: False if batches have their records along dimension 1.
+        rand_on_empty: Accepted for Opacus scripts. It has no effect.
+        **options: `DataLoader`'s, apart from those that choose the batches.
     """
 
     def __init__(
@@ -63,7 +72,15 @@ class DPDataLoader(PrivateLoader):
         batch_first: bool = True,
         rand_on_empty: bool = False,
     ) -> "DPDataLoader":
-        """A loader over the same records, whose expected batch size is `data_loader`'s."""
+        """Build one from a plain loader.
+
+        Args:
+            data_loader: Gives the records, the expected batch size and the other options.
+            distributed: As for `DPDataLoader`.
+            generator: As for `DPDataLoader`.
+            batch_first: As for `DPDataLoader`.
+            rand_on_empty: As for `DPDataLoader`.
+        """
         loader = cls.__new__(cls)
         loader._set_up(data_loader, None, generator, distributed, batch_first)
         return loader
@@ -161,7 +178,15 @@ def _drop_half_done(run: Run) -> None:
 
 
 def wrap_data_loader(*, data_loader: DataLoader[Any], max_batch_size: int, optimizer: DPOptimizer) -> Any:
-    """`data_loader` in microbatches of at most `max_batch_size` records. Its length counts draws."""
+    """A loader that yields microbatches, as with `make_private(max_physical_batch_size=)`.
+
+    Its `len()` counts logical batches.
+
+    Args:
+        data_loader: The loader to cut up.
+        max_batch_size: The most records in a microbatch.
+        optimizer: From the same `make_private` as the loader, unless neither is from one.
+    """
     limit = require_count("max_physical_batch_size", max_batch_size)
     if not isinstance(optimizer, DPOptimizer):
         raise TypeError(f"optimizer must be a DPOptimizer, but is a {type(optimizer).__name__}.")
@@ -181,7 +206,13 @@ def wrap_data_loader(*, data_loader: DataLoader[Any], max_batch_size: int, optim
 
 
 class BatchMemoryManager:
-    """`wrap_data_loader` as a context manager. `make_private(max_physical_batch_size=)` does the same."""
+    """`wrap_data_loader` as a context manager.
+
+    Args:
+        data_loader: As for `wrap_data_loader`.
+        max_physical_batch_size: The most records in a microbatch.
+        optimizer: As for `wrap_data_loader`.
+    """
 
     def __init__(
         self, *, data_loader: DataLoader[Any], max_physical_batch_size: int, optimizer: DPOptimizer

@@ -9,9 +9,9 @@ from typing import Any
 from dpgrad.accounting import PLDAccountant
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.report import REPORT_NAME, json_number, parsed_report, read_report
+from dpgrad.checkpoint import weights
 from dpgrad.errors import require_count, require_number
 from dpgrad.mechanism.ledger import History, Setup, Spent
-from dpgrad.provenance import weights
 from dpgrad.training import privacy_state
 
 Report = dict[str, Any]

@@ -14,7 +14,11 @@ from dpgrad.distributed import shard
 
 
 class DifferentiallyPrivateDistributedDataParallel(DistributedDataParallel):
-    """torch's DDP. Its forward pass does not communicate, so one rank can evaluate alone."""
+    """torch's DDP. Its forward pass does not communicate, so one rank can evaluate alone.
+
+    Args:
+        model: The model, before `make_private`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
@@ -28,7 +32,13 @@ def FSDP2Wrapper(
     mp_policy: MixedPrecisionPolicy | None = None,
     opacus_high_precision_layers: Sequence[type[nn.Module]] = (),
 ) -> nn.Module:
-    """`shard(model)`. Layers of the types in `opacus_high_precision_layers` compute in the default dtype."""
+    """`shard`, under Opacus's name.
+
+    Args:
+        model: The model, which is sharded in place.
+        mp_policy: FSDP2's mixed precision.
+        opacus_high_precision_layers: Layers of these types compute in the default dtype all the same.
+    """
     policy, precise = mp_policy or MixedPrecisionPolicy(), tuple(opacus_high_precision_layers)
     if not precise:
         return shard(model, mp_policy=policy)

@@ -1,0 +1,44 @@
+from . import hf as hf
+from . import lightning as lightning
+from ._version import __version__ as __version__
+from .accounting import IAccountant as IAccountant
+from .accounting import PLDAccountant as PLDAccountant
+from .accounting import PRVAccountant as PRVAccountant
+from .accounting import RDPAccountant as RDPAccountant
+from .accounting import create_accountant as create_accountant
+from .accounting import get_noise_multiplier as get_noise_multiplier
+from .accounting import register_accountant as register_accountant
+from .accounting.auditing import audit as audit
+from .checking import check as check
+from .distributed import clip_grad_norm_ as clip_grad_norm_
+from .distributed import shard as shard
+from .engine import PrivacyEngine as PrivacyEngine
+from .errors import PrivacyError as PrivacyError
+from .forms import DenseForm as DenseForm
+from .forms import OuterForm as OuterForm
+from .forms import RowsForm as RowsForm
+from .grad_sample import GradSampleModule as GradSampleModule
+from .grad_sample import ModuleValidator as ModuleValidator
+from .layers import norm_grad_sample as norm_grad_sample
+from .layers import register_form_sampler as register_form_sampler
+from .layers import register_grad_sampler as register_grad_sampler
+from .layers import register_norm_sampler as register_norm_sampler
+from .opacus import DPGRU as DPGRU
+from .opacus import DPLSTM as DPLSTM
+from .opacus import DPRNN as DPRNN
+from .opacus import BatchMemoryManager as BatchMemoryManager
+from .opacus import (
+    DifferentiallyPrivateDistributedDataParallel as DifferentiallyPrivateDistributedDataParallel,
+)
+from .opacus import DPDataLoader as DPDataLoader
+from .opacus import DPMultiheadAttention as DPMultiheadAttention
+from .opacus import FSDP2Wrapper as FSDP2Wrapper
+from .opacus import wrap_data_loader as wrap_data_loader
+from .training.declared import declare_rows as declare_rows
+from .training.optimizer import DPOptimizer as DPOptimizer
+from .training.schedulers import ExponentialGradClip as ExponentialGradClip
+from .training.schedulers import ExponentialNoise as ExponentialNoise
+from .training.schedulers import LambdaGradClip as LambdaGradClip
+from .training.schedulers import LambdaNoise as LambdaNoise
+from .training.schedulers import StepGradClip as StepGradClip
+from .training.schedulers import StepNoise as StepNoise
