@@ -37,8 +37,8 @@ _processes.set_forkserver_preload(
 def run_on_ranks(function, ranks, *arguments, timeout=600):
     """Call `function(*arguments)` on each rank. It is a module-level function.
 
-    Under load, a rank with tensor parallelism sometimes dies of a corrupt heap, in one of gloo's own threads.
-    The cause is not known. Only after such a death is the job run again, with a warning.
+    Under load, a rank with tensor parallelism or FSDP2 sometimes dies of a corrupt heap, in one of gloo's own
+    threads. The cause is not known. Only after such a death is the job run again, with a warning.
     """
     for attempts_left in (2, 1, 0):
         codes, logs = _run(function, ranks, arguments, timeout)
