@@ -182,6 +182,32 @@ def gloo_beside(group: Any, device: torch.device, name: str) -> Any:
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 
+@contextlib.contextmanager
+def gloo_with_one_thread() -> Iterator[None]:
+    """A gloo group that is made meanwhile runs its collectives in one thread, and not in two.
+
+    Each thread writes the name of the collective that it has finished to one string, without a lock. With a
+    name too long to lie in the string itself, as that of `DTensor`'s gather is, two can corrupt the heap.
+    """
+    c10d: Any = dist.distributed_c10d
+    gloo = c10d.ProcessGroupGloo
+
+    class StandIn(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, gloo)
+
+        def __call__(cls, store: Any, rank: int, size: int, timeout: Any) -> Any:
+            options = gloo(dist.HashStore(), 0, 1, timeout).options  # With the devices that torch chooses.
+            options._threads = 1
+            return gloo(store, rank, size, options)
+
+    c10d.ProcessGroupGloo = StandIn(gloo.__name__, (), {})
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = gloo
+
+
 def gloo_barrier(group: Any) -> Any:
     """A barrier, under way, on the group's gloo backend. The public call prefers a GPU's backend."""
     return group._get_backend(torch.device("cpu")).barrier()

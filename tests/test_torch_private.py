@@ -202,6 +202,22 @@ def test_gloo_beside_a_group():
     run_on_ranks(gloo_has_the_groups_timeout, 2)
 
 
+def long_named_collectives_end_together():
+    """With two threads, torch 2.13 aborts within the first few hundred."""
+    group, tensors = torch.distributed.new_group(), [torch.ones(400_000)] * 2 + [torch.ones(2)] * 400
+    assert group._get_backend(torch.device("cpu")).options._threads == 1
+    for _ in range(20):
+        gathered = [torch.empty_like(tensor) for tensor in tensors]
+        pairs = zip(gathered, tensors, strict=True)
+        for work in [group.allgather_coalesced([[out]], [tensor]) for out, tensor in pairs]:
+            work.wait()
+        assert all(map(torch.equal, gathered, tensors))
+
+
+def test_gloo_with_one_thread_keeps_the_heap_whole():
+    run_on_ranks(long_named_collectives_end_together, 1)
+
+
 def test_a_view_is_told_from_a_copy():
     x = torch.ones(2, 3)
     assert torch_private.is_view_of(x.T[1:].detach(), x) and not torch_private.is_view_of(x.clone(), x)

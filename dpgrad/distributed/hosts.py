@@ -6,7 +6,6 @@ the model's collectives, and a job that has only NCCL takes the same path as one
 
 import datetime
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +28,6 @@ class Hosts:
             if group not in _links:
                 _links[group] = torch_private.gloo_beside(group, topology.device, f"dpgrad/{name}")
         self._links = [_links[group] for group in groups]
-        # Finished exchanges are freed late, in case gloo's thread still touches one that has just ended.
-        self._recent: deque[tuple[Any, Any]] = deque(maxlen=16)
 
     @property
     def alone(self) -> bool:
@@ -56,6 +53,5 @@ class Hosts:
                     sending = link.send([torch.from_numpy(highest)], (rank + 2**turn) % ranks, tag)
                     sending.wait(*limit)
                     receiving.wait(*limit)
-                    self._recent.append((sending, receiving))
                     np.maximum(highest, theirs, out=highest)
         return list(zip((-highest[1]).tolist(), highest[0].tolist(), strict=True))

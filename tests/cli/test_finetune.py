@@ -330,6 +330,7 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
     if victim == "launcher":
         flags += ["--lora", 2, "--keep-adapter", "--precision", "bf16", "--checkpoint-activations"]
         flags += ["--eval-data", inputs / "notes.txt", "--eval-every", 19]
+        flags += ["--epsilon", 500]  # These ranks' keys are the system's. The loss falls by 0.045 under any.
     with started(["dpgrad", *command(*flags, ranks=2)], log) as launcher:
         checkpoint = output / "checkpoint" / "checkpoint.pt"
         wait_for(lambda: checkpoint.exists() or launcher.poll() is not None, log)

@@ -18,7 +18,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from dpgrad import PrivacyError
+from dpgrad import PrivacyError, torch_private
 from dpgrad.cli.finetune.job import under_torchrun
 from dpgrad.cli.folders import writing
 from dpgrad.cli.problems import Problem
@@ -158,7 +158,8 @@ def _as_rank(work: Work, prepare: Callable[[], Any], meeting_point: str) -> None
     device = _device()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=meeting_point, rank=rank, world_size=ranks)
+    with torch_private.gloo_with_one_thread():
+        dist.init_process_group(backend, init_method=meeting_point, rank=rank, world_size=ranks)
     if (job := prepare()) is not None:
         _run(work, job, device)
     leave_job()
