@@ -5,7 +5,7 @@ import time
 from torch.utils.data import DataLoader
 
 from dpgrad.mechanism.randomness import Randomness, new_secret
-from dpgrad.mechanism.sampling import Draw, Turn
+from dpgrad.mechanism.sampling import BatchIndex, LogicalBatch
 from dpgrad.mechanism.shares import shares
 from dpgrad.training.records import sampling_for
 
@@ -21,7 +21,7 @@ def main() -> None:
         sampling = sampling_for(loader, poisson=True, user_ids=ids, most_records=4)
         ready = time.perf_counter()
         for number in range(DRAWS):
-            shares(Draw.made(sampling, Turn(number, 0, 0), key), 0, 1, 16)
+            shares(LogicalBatch.made(sampling, BatchIndex(number, 0, 0), key), 0, 1, 16)
         each = (time.perf_counter() - ready) / DRAWS
         print(
             f"{len(ids):,} records, {users:,} users: set-up {ready - start:.2f} s, a draw {1000 * each:.1f} "

@@ -13,8 +13,8 @@ import dpgrad
 from dpgrad import hf, lightning
 from dpgrad.accounting.auditing import Audit
 from dpgrad.checking import CheckResult
-from dpgrad.grad_sample.module import Hooks
-from dpgrad.training.updates import Update
+from dpgrad.training.module import Hooks
+from dpgrad.training.optimizer import Update
 
 PAGE = Path(__file__).with_name("reference.md")
 _HEAD = """\

@@ -10,6 +10,7 @@ from .accounting import get_noise_multiplier as get_noise_multiplier
 from .accounting import register_accountant as register_accountant
 from .accounting.auditing import audit as audit
 from .checking import check as check
+from .checks.declared import declare_rows as declare_rows
 from .distributed import clip_grad_norm_ as clip_grad_norm_
 from .distributed import shard as shard
 from .engine import PrivacyEngine as PrivacyEngine
@@ -17,8 +18,7 @@ from .errors import PrivacyError as PrivacyError
 from .forms import DenseForm as DenseForm
 from .forms import OuterForm as OuterForm
 from .forms import RowsForm as RowsForm
-from .grad_sample import GradSampleModule as GradSampleModule
-from .grad_sample import ModuleValidator as ModuleValidator
+from .grad_sample.validator import ModuleValidator as ModuleValidator
 from .layers import norm_grad_sample as norm_grad_sample
 from .layers import register_form_sampler as register_form_sampler
 from .layers import register_grad_sampler as register_grad_sampler
@@ -34,7 +34,7 @@ from .opacus import DPDataLoader as DPDataLoader
 from .opacus import DPMultiheadAttention as DPMultiheadAttention
 from .opacus import FSDP2Wrapper as FSDP2Wrapper
 from .opacus import wrap_data_loader as wrap_data_loader
-from .training.declared import declare_rows as declare_rows
+from .training.module import GradSampleModule as GradSampleModule
 from .training.optimizer import DPOptimizer as DPOptimizer
 from .training.schedulers import ExponentialGradClip as ExponentialGradClip
 from .training.schedulers import ExponentialNoise as ExponentialNoise

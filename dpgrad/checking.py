@@ -13,16 +13,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dpgrad import kernels, trees
+from dpgrad.checks import lengths
+from dpgrad.checks.flow import watch
+from dpgrad.checks.probe.repeatable import WithoutRandomness, restoring
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import watch
-from dpgrad.grad_sample import GradSampleModule, ModuleValidator, lengths
 from dpgrad.grad_sample.inputs import Inputs
-from dpgrad.grad_sample.module import tracker_in
-from dpgrad.grad_sample.probe.repeatable import WithoutChance, restoring
+from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.randomness import Randomness, new_secret
 from dpgrad.mechanism.sampling import Padding
+from dpgrad.training.module import GradSampleModule, tracker_in
 from dpgrad.training.run import Run
 from dpgrad.training.settings import Settings
 
@@ -171,7 +172,7 @@ class _Trial:
 
     def _backward(self, batch: Any) -> None:
         self.model.zero_grad()
-        with restoring(self.model, self.parameters[0].device), WithoutChance():
+        with restoring(self.model, self.parameters[0].device), WithoutRandomness():
             loss = self.loss_fn(self.model, batch)
             torch.autograd.backward([get_gradient_edge(loss)], [loss.new_ones(())])
 
@@ -215,16 +216,7 @@ class _Trial:
         tracker = tracker_in(private)
         settings = Settings(0.0, Clipping("flat", bound), 1, reduction == "mean")
         randomness = Randomness(*new_secret(), secure=False)
-        run = Run(
-            tracker,
-            settings,
-            randomness,
-            Ledger(),
-            None,
-            strategy="one_pass",
-            same_records=True,
-            as_written=True,
-        )
+        run = Run(tracker, settings, randomness, Ledger(), None, strategy="one_pass", as_written=True)
 
         def private_sum(members: list[int]) -> Tensor:
             self._backward(self.pick(members))

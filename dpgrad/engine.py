@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from dpgrad import accelerated
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import Goal
@@ -22,17 +23,16 @@ from dpgrad.accounting.report import privacy_report
 from dpgrad.checkpoint import contents, earlier, pretrained
 from dpgrad.checkpoint.disk import FileLike
 from dpgrad.checkpoint.weights import hashes_of
+from dpgrad.checks.plain_loop import UNCONFIRMED
 from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
-from dpgrad.grad_sample import GradSampleModule, ModuleValidator
-from dpgrad.grad_sample.module import Hooks, tracker_in
+from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.mechanism.ledger import Ledger, Setup, Spent
-from dpgrad.training import accelerated, banding, spending
+from dpgrad.training import banding, spending
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
+from dpgrad.training.module import GradSampleModule, Hooks, tracker_in
 from dpgrad.training.optimizer import DPOptimizer, FromEngine, give_loader, plain_optimizer, run_behind
-from dpgrad.training.plain_loop import UNCONFIRMED
-from dpgrad.training.record_order import RecordOrder
-from dpgrad.training.records import sampling_for
+from dpgrad.training.records import RecordOrder, sampling_for
 
 _DENSE_MODES = ("hooks", "functorch", "ew")
 _CRITERION_MODES = ("ghost", "ghost_fsdp")
@@ -226,13 +226,13 @@ class PrivacyEngine:
             model.to_standard_module()
             raise
         run = run_behind(private)
-        assert run.supply is not None
+        assert run.source is not None
         self._model = pretrained.name_of(run.tracker.root)
         pretrained.forget_adapter_reports(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
-        loader = PrivateLoader(data_loader, Microbatches(run.supply, cut), weakref.ref(run.tracker.topology))
+        loader = PrivateLoader(data_loader, Microbatches(run.source, cut), weakref.ref(run.tracker.topology))
         give_loader(private, loader)
-        run.supply.require_same_records = RecordOrder(data_loader.dataset, run.supply).require
+        run.source.require_same_records = RecordOrder(data_loader.dataset, run.source).require
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
         return model if wrap_model else Hooks(model), private, *ghosts, loader
 
@@ -330,7 +330,7 @@ class PrivacyEngine:
             epsilon = group_epsilon(self.accountant.history, delta, group_size, self._ledger.noise_bands)
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
-            self._doubts_in_unit(setup)
+            self._caveats_on_unit(setup)
         return epsilon
 
     def account_for(
@@ -395,23 +395,23 @@ class PrivacyEngine:
             other_data=self._ledger.other_data,
             **vars(setup),
         )
-        report["warnings"] += self._doubts_in_unit(setup) + [UNCONFIRMED] * bool(self._ledger.suspended)
-        for doubt in earlier.unit_doubts(self._earlier_units, report["unit"]):
-            warnings.warn(doubt, stacklevel=2)
-            report["warnings"].append(doubt)
+        report["warnings"] += self._caveats_on_unit(setup) + [UNCONFIRMED] * bool(self._ledger.suspended)
+        for caveat in earlier.unit_caveats(self._earlier_units, report["unit"]):
+            warnings.warn(caveat, stacklevel=2)
+            report["warnings"].append(caveat)
         _check_delta(delta, setup.dataset_size, setup.by_users)
         return report
 
-    def _doubts_in_unit(self, setup: Setup) -> list[str]:
+    def _caveats_on_unit(self, setup: Setup) -> list[str]:
         """Also warns of them."""
         if not (setup.by_users and (steps := self._ledger.foreign_steps)):
             return []
-        doubt = (
+        caveat = (
             f"The accountant was given {steps} steps of which the unit is unknown. Epsilon holds for users "
             "only if those steps protected users too, which Opacus's do not. A checkpoint keeps the unit."
         )
-        warnings.warn(doubt, stacklevel=3)
-        return [doubt]
+        warnings.warn(caveat, stacklevel=3)
+        return [caveat]
 
     def save_checkpoint(
         self,

@@ -20,18 +20,17 @@ from dpgrad import torch_private
 from dpgrad.precision import full_precision
 
 SWITCH = "DPGRAD_KERNELS"
-KERNELS: list["Kernel[..., Any]"] = []
+KERNELS: list["Kernel[..., Any]"] = []  # Global, as their verdicts are: those are on the machine's cards.
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Random = Callable[..., Tensor]  # `random(*shape, dtype=torch.bfloat16)` gives normal values.
 
-_warned: set[str] = set()
-
 
 class KernelChoice(NamedTuple):
     kept: bool
     reason: str
+    failure: type[Exception] | None = None
 
     def __str__(self) -> str:
         return f"{'Triton' if self.kept else 'torch'}: {self.reason}"
@@ -173,15 +172,14 @@ def _failed(name: str, error: Exception) -> KernelChoice:
     """One warning for each kind of failure: a missing compiler stops every kernel alike."""
     lines = str(error).strip().splitlines() or [repr(error)]
     reason = lines[-1][:200]
-    if type(error).__name__ not in _warned:
-        _warned.add(type(error).__name__)
+    if not any(known.failure is type(error) for kernel in KERNELS for known in kernel.verdicts.values()):
         warnings.warn(
             f"A GPU kernel ({name}) cannot be used: {reason}. Torch's own operations take its place, with "
             f"the same results but more slowly. dpgrad.check lists all kernels, and {SWITCH}=0 turns them "
             "off.",
             stacklevel=2,
         )
-    return KernelChoice(False, reason)
+    return KernelChoice(False, reason, type(error))
 
 
 def _seconds(function: Callable[..., Any], arguments: Any, device: torch.device, calls: int) -> float:

@@ -11,10 +11,12 @@ from typing import Any
 # For each module that is gone: its pickled names, and where they are now.
 _MOVED = {
     "dpgrad.compat": {
-        "Hooks": "dpgrad.grad_sample.module",
+        "Hooks": "dpgrad.training.module",
         "DifferentiallyPrivateDistributedDataParallel": "dpgrad.opacus",
     },
     "dpgrad.compat.parallel": {"DifferentiallyPrivateDistributedDataParallel": "dpgrad.opacus"},
+    "dpgrad.grad_sample.module": dict.fromkeys(["Hooks", "_wrapped"], "dpgrad.training.module"),
+    "dpgrad.grad_sample.tracker": {"_Hook": "dpgrad.checks.tracker"},
     "dpgrad.grad_sample.tap": {"_through": "dpgrad.grad_sample.taps.tap"},
     "dpgrad.ledger": dict.fromkeys(["Ledger", "Setup", "Spent"], "dpgrad.mechanism.ledger"),
 }

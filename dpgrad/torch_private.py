@@ -341,7 +341,11 @@ def mersenne_state(words: Any) -> Tensor:
 
 
 def let_compiled_backward_repeat() -> None:
-    """A graph that is compiled from now on does not write into the tensors that it saved."""
+    """A graph that is compiled from now on does not write into the tensors that it saved.
+
+    It stays so for the process, because torch compiles a backward graph when that first runs, and again
+    later.
+    """
     from torch._functorch import config
 
     config.donated_buffer = False

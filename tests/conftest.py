@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from dpgrad.flow import watch
+from dpgrad.checks.flow import watch
 from tests.support.keys import seeded_keys
 
 settings.register_profile(

@@ -73,9 +73,9 @@ def test_schedulers_and_own_entries_come_back_from_a_file_object():
         }
         return run, schedulers, lambda: [scheduler.step() for scheduler in schedulers.values()]
 
-    (whole, _, tick), (first, saved, first_tick), (second, loaded, second_tick) = [started() for _ in "abc"]
+    (whole, _, tick), (first, saved, first_step), (second, loaded, second_tick) = [started() for _ in "abc"]
     stream, own = io.BytesIO(), {"epoch": 7}
-    first.train(3, first_tick).save(stream, checkpoint_dict=own, **saved)
+    first.train(3, first_step).save(stream, checkpoint_dict=own, **saved)
     stream.seek(0)
     entries = second.engine.load_checkpoint(
         path=stream, module=second.model, optimizer=second.optimizer, **loaded
@@ -134,7 +134,7 @@ def test_a_plain_optimizer_state_loads_and_lowers_nothing():
 
 def test_the_key_is_never_saved(tmp_path):
     run = Run().train(1)
-    data, key = run.save(tmp_path / "c.pt").read_bytes(), run.optimizer._run.supply.randomness._key
+    data, key = run.save(tmp_path / "c.pt").read_bytes(), run.optimizer._run.source.randomness._key
     with pytest.raises(TypeError, match="state_dict"):
         torch.save(run.optimizer, io.BytesIO())
     assert key not in data and key.hex().encode() not in data

@@ -105,7 +105,7 @@ def test_only_release_makes_a_gradient():
         )
     }
     # The probe puts back the gradients that it had set aside.
-    assert makers == {"dpgrad.mechanism.release", "dpgrad.grad_sample.probe.trials"}
+    assert makers == {"dpgrad.mechanism.release", "dpgrad.checks.probe.trials"}
     assert [module for module in FILES if "total.results()" in FILES[module].read_text(encoding="utf-8")] == [
         "dpgrad.mechanism.release"
     ]

@@ -199,7 +199,7 @@ def test_pitfall_the_bound_is_lowered_mid_run(strategy):
 @pytest.mark.parametrize("style", STYLES)
 def test_an_empty_draw_is_a_step_of_noise_alone(style, sigma):
     run = Run(seed=0, loader=DataLoader(dataset(), 1), noise_multiplier=sigma, clipping=style).train(20)
-    draws = Run(seed=0, loader=DataLoader(dataset(), 1)).loader._microbatches.supply.epoch()
+    draws = Run(seed=0, loader=DataLoader(dataset(), 1)).loader._microbatches.source.epoch()
     empty = [not len(draw.units) for draw in draws]
     assert any(empty) and run.history == [(sigma, 0.05, 20)]
     assert [not gradient.any() for gradient in run.gradients] == [each and not sigma for each in empty]

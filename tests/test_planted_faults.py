@@ -12,17 +12,25 @@ from hypothesis import Phase
 from dpgrad import PrivacyError
 from dpgrad.accounting import auditing, groups
 from dpgrad.checkpoint import earlier
+from dpgrad.checks import matching, outputs, owned_loss, plain_loop
+from dpgrad.checks.collation import Collation
+from dpgrad.checks.flow import by_place, calls, constants, places, random_draws, recipes, verdict, weights
+from dpgrad.checks.forward_passes import ForwardPasses
+from dpgrad.checks.matching import Match
+from dpgrad.checks.owned_loss import OwnedLoss
+from dpgrad.checks.passes import Passes
+from dpgrad.checks.placing import Placing
+from dpgrad.checks.probe.contagion import Contagion
+from dpgrad.checks.probe.plan_cache import PlanCache
+from dpgrad.checks.probe.probe import Probe
+from dpgrad.checks.probe.trials import Trials
+from dpgrad.checks.side_modules import SideModules
 from dpgrad.distributed import Topology
-from dpgrad.flow import by_place, calls, constants, draws, mean_losses, places, recipes, verdict, weights
 from dpgrad.forms.routed import RoutedForm
-from dpgrad.grad_sample import outputs
+from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan
-from dpgrad.grad_sample.probe.contagion import Contagion
-from dpgrad.grad_sample.probe.plan_cache import PlanCache
-from dpgrad.grad_sample.probe.probe import Probe
-from dpgrad.grad_sample.probe.trials import Trials
-from dpgrad.grad_sample.taps.installed import Taps
+from dpgrad.grad_sample.taps.tap import Taps
 from dpgrad.layers import experts
 from dpgrad.layers.confirming import Bench
 from dpgrad.mechanism import agreement, clipping, sampling, shares
@@ -33,15 +41,10 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.training import matching, plain_loop, spending, two_pass, updates
-from dpgrad.training.by_layer import ByLayer
-from dpgrad.training.chance import Chance
-from dpgrad.training.collation import Collation
-from dpgrad.training.helpers import Helpers
-from dpgrad.training.matching import Match
-from dpgrad.training.passes import Passes
-from dpgrad.training.placing import Placing
-from dpgrad.training.run import Run
+from dpgrad.training import spending, two_pass
+from dpgrad.training.secret_seeds import SecretSeeds
+from dpgrad.training.step import Stepper
+from dpgrad.training.strategy import ByLayer
 from tests import test_engine, test_optimizer, test_provenance
 from tests.accounting import test_auditing, test_groups
 from tests.distributed import test_agreement, test_layouts, test_traffic
@@ -129,7 +132,7 @@ FAULTS = {
     "banded noise reused": (BandedNoise.add, '"noise", step', '"noise", 0', bands_are_right),
     "a cycle unpaid": (BandedNoise.admit, "steps % bands == 0", "steps == bands", bands_are_right),
     "groups sampled above their rate": (
-        *(Cyclic.draw, "len(group), self.rate", "len(group), 2 * self.rate"),
+        *(Cyclic.sample, "len(group), self.rate", "len(group), 2 * self.rate"),
         test_banded_noise.test_groups_are_independent_and_sampled_at_the_accounted_rate,
     ),
     "groups dealt out evenly": (
@@ -141,11 +144,11 @@ FAULTS = {
         test_banded_noise.test_the_gradient_under_the_noise_is_the_clipped_sum,
     ),
     "groups go by the epoch": (
-        *(Cyclic._group, "turn.tick", "turn.position"),
+        *(Cyclic._group, "index.step", "index.position"),
         case(test_banded_noise.test_no_record_comes_twice_within_the_bands, 0),
     ),
     "a batch skipped under bands": (
-        *(BandedNoise.admit, "if draw.turn.tick !=", "if draw.turn.tick <"),
+        *(BandedNoise.admit, "if logical_batch.index.step !=", "if logical_batch.index.step <"),
         with_one_guard(
             skips_unwatched, test_banded_noise.test_a_skipped_batch_is_refused_and_a_new_loop_goes_on
         ),
@@ -155,7 +158,7 @@ FAULTS = {
         case(test_banded_noise.test_the_scale_must_stay, "max_grad_norm"),
     ),
     "a broken correlation goes on": (
-        *(Run._release, "if self.banding and", "if False and"),
+        *(Stepper._release, "if source and source.banding and", "if False and"),
         case(test_banded_noise.test_an_interruption_begins_a_new_cycle, (banded, "noised")),
     ),
     "a cycle's streams reused": (
@@ -209,14 +212,19 @@ FAULTS = {
         "population.size.__sub__(1)",
         rate_is_accounted,
     ),
-    "drawn above the rate": (sampling.Poisson.draw, "self.rate,", "1.1 * self.rate,", rate_is_right),
+    "drawn above the rate": (sampling.Poisson.sample, "self.rate,", "1.1 * self.rate,", rate_is_right),
     "gaps off by one": (sampling.poisson_sample, "[], -1.0", "[], 0.0", rate_is_right),
-    "one draw for ever": (sampling.Poisson.draw, "turn.number", "turn.position", rate_is_right),
+    "one draw for ever": (sampling.Poisson.sample, "index.number", "index.position", rate_is_right),
     "microbatches overlap": (
         *(shares.shares, "own[len(own) * part // parts :", "own[:"),
         case(test_rows.test_copying_one_batch_ahead, "clone", {"max_physical_batch_size": 2}),
     ),
-    "padding counted": (Run._new_batch, "indices, found.real, ", "indices, None, ", padding_is_left_out),
+    "padding counted": (
+        ForwardPasses._new_batch,
+        "indices, found.real, ",
+        "indices, None, ",
+        padding_is_left_out,
+    ),
     "padding comes first": (
         *(
             Collation.__call__,
@@ -226,7 +234,7 @@ FAULTS = {
         padding_is_left_out,
     ),
     "an empty draw's filler counted": (
-        Run._new_batch,
+        ForwardPasses._new_batch,
         "indices, found.real, ",
         "indices, None, ",
         empty_draws,
@@ -241,13 +249,18 @@ FAULTS = {
         *(Ledger.spend, "self.accountant.step(", "dict("),
         case(test_engine.test_the_report_says_what_was_done),
     ),
-    "recorded at half the rate": (release, "draw.sampling.rate", "draw.sampling.rate / 2", rate_is_accounted),
+    "recorded at half the rate": (
+        release,
+        "batch.sampling.rate",
+        "batch.sampling.rate / 2",
+        rate_is_accounted,
+    ),
     "budget ignored": (
         *(release, "ledger.require_budget(noise_multiplier, rate)", "pass"),
         case(test_engine.test_pitfall_training_past_the_plan, "rdp", {"steps": 5}, 5),
     ),
     "draw released twice": (
-        *(release, "draw.state = Draw.State.RELEASED", "pass"),
+        *(release, "logical_batch.is_released = True", "pass"),
         case(test_optimizer.test_a_batch_is_not_stepped_on_twice, False, "one_pass"),
     ),
     "microbatch skipped": (ClippedSum.admit, "!= (self.added, self.parts)", "is ...", skipping_is_refused),
@@ -322,7 +335,7 @@ FAULTS = {
         case(test_losses.test_a_loss_that_goes_by_the_batch_outside_torch_is_refused, "a branch"),
     ),
     "a branch runs in whole microbatches": (
-        *(updates._through_python, "if scope.branch is not None", "if False"),
+        *(owned_loss._through_python, "if scope.branch is not None", "if False"),
         case(
             test_soundness.test_a_value_that_went_through_python_moves_no_other_record,
             test_soundness.damped_lines_later,
@@ -331,7 +344,7 @@ FAULTS = {
         ),
     ),
     "a doubtful loss runs in whole microbatches": (
-        *(updates._unless_alone, "and not alone", "and False"),
+        *(OwnedLoss.verdict, "if not self.alone and (unproven := traced", "if False and (unproven := traced"),
         case(test_updates.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
     ),
     "a constant may go by the rows' places": (
@@ -339,7 +352,7 @@ FAULTS = {
         case(places_do_not_count, "a ramp"),
     ),
     "some rows may be treated in another way": (
-        *(by_place.doubt_behind, "if records != everyone", "if False"),
+        *(by_place.unproven_behind, "if records != everyone", "if False"),
         case(places_do_not_count, "halves of two tensors"),
     ),
     "the number of rows may count": (
@@ -388,7 +401,7 @@ FAULTS = {
         case(test_soundness.test_an_assertion_that_is_caught_is_a_branch, "plain"),
     ),
     "the user's generator draws by row": (
-        *(draws.is_secret, "return scope.rows_read is not None and", "return False and"),
+        *(random_draws.is_secret, "return scope.rows_read is not None and", "return False and"),
         test_soundness.test_draws_by_row_from_a_generator_of_the_users_are_secret_and_its_others_stay,
     ),
     "a weight of 1 / rows is rounded": (
@@ -400,11 +413,11 @@ FAULTS = {
         case(test_soundness.test_a_models_summed_loss_is_read_as_a_sum_under_autocast, 400, "plain"),
     ),
     "a teacher runs untried": (
-        *(Helpers._unwatched, "if live or not (vouched or", "if live or not (True or"),
+        *(SideModules._unwatched, "if live or not (vouched or", "if live or not (True or"),
         case(test_soundness.test_a_helpers_batch_norm_is_refused_in_training_mode, "teacher", False, "plain"),
     ),
     "a loss may keep state": (
-        *(updates.Updates._confirm, "first.differs_from(second)", "False"),
+        *(OwnedLoss._by_dry_runs, "first.differs_from(second)", "False"),
         case(test_updates.test_a_loss_that_keeps_state_is_refused, test_updates.counting, 1),
     ),
     "a mixing collate function passes": (
@@ -414,7 +427,7 @@ FAULTS = {
         ),
     ),
     "dropout follows the program's seed": (
-        *(Chance.secret, "if self._inside:", "if True:"),
+        *(SecretSeeds.secret, "if self._inside:", "if True:"),
         case(
             test_soundness.test_random_draws_come_from_the_key_whatever_seed_the_program_set,
             "dropout",
@@ -431,7 +444,7 @@ FAULTS = {
         ),
     ),
     "unsound steps keep their epsilon": (
-        *(PlanCache._blaming, "if earlier_steps else", "if False else"),
+        *(PlanCache._blaming, "earlier=earlier_steps", "earlier=False"),
         case(test_soundness.test_mixing_that_only_a_later_check_finds_leaves_no_finite_epsilon, "plain"),
     ),
     "a batch may be skipped": (
@@ -478,7 +491,7 @@ FAULTS = {
         case(test_users.test_a_user_with_half_of_the_data_moves_the_sum_by_the_bound_at_most, {}),
     ),
     "a user brings the same records": (
-        *(sampling.Draw.made.__func__, '"records", turn.number', '"records", 0'),
+        *(sampling.LogicalBatch.made.__func__, '"records", index.number', '"records", 0'),
         test_users.test_a_user_with_half_of_the_data_is_drawn_at_the_stated_rate_with_fresh_records,
     ),
     "a user's records are summed": (
@@ -487,7 +500,7 @@ FAULTS = {
     ),
     "a sorting collate function is trusted": (
         *(
-            Placing.layout,
+            Placing.contents,
             "own.along(order, leaf.whole.shape, leaf.dim)",
             "own.along(sorted(order), leaf.whole.shape, leaf.dim)",
         ),

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from dpgrad import torch_private
-from dpgrad.grad_sample.probe.repeatable import WithoutChance
+from dpgrad.checks.probe.repeatable import WithoutRandomness
 from tests.support.ranks import run_on_ranks
 
 
@@ -111,10 +111,10 @@ def test_real_tensors_inside_a_simulation():
 
 
 def test_function_modes_are_set_aside_and_come_back():
-    with torch.device("meta"), WithoutChance():
+    with torch.device("meta"), WithoutRandomness():
         with torch_private.without_function_modes():
             assert torch.randn(9).unique().numel() == 9
-            with WithoutChance():
+            with WithoutRandomness():
                 assert torch.randn(9).unique().numel() == 1
         assert torch.ones(1).is_meta and torch.randn(9, device="cpu").unique().numel() == 1
 

@@ -33,14 +33,14 @@ def holding(megabytes: int) -> str:
 class _EveryRecord(Cyclic):
     """No private sampling. It keeps the banded step at the size of the others."""
 
-    def draw(self, turn: Any, randomness: Any) -> Any:
+    def sample(self, turn: Any, randomness: Any) -> Any:
         return self.population.records()
 
 
 def _band(optimizer: Any, bands: int) -> None:
     run = run_behind(optimizer)
     run.band(Banding(Goal(8, 1e-5, 1 / bands, 1024), strategy(bands, 1024), optimizer.noise_multiplier))
-    run.supply.sampling = _EveryRecord(run.supply.sampling.population, optimizer.expected_batch_size, bands)
+    run.source.sampling = _EveryRecord(run.source.sampling.population, optimizer.expected_batch_size, bands)
 
 
 def stepper(contender: str, workload: Workload, device: torch.device) -> Callable[[], None]:

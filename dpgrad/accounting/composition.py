@@ -39,7 +39,7 @@ class Curve:
     def _untilted(self, mass: float, loss: float) -> float:
         return math.exp(min(math.log(mass) + self.log_scale - self.tilt * loss, 0))
 
-    def doubt(self, epsilon: float) -> float:
+    def slack(self, epsilon: float) -> float:
         """How much of `delta(epsilon)` is only there to cover numerical error."""
         return self._untilted(self.error, epsilon) if epsilon >= self.start * self.spacing else 1.0
 
@@ -49,7 +49,7 @@ class Curve:
         if position < 0:
             return 1 - (1 - self._at(0)) * math.exp(position * self.spacing)
         if position >= len(self.tilted) - 1:
-            return min(self.doubt(epsilon) + self.infinite, 1.0)
+            return min(self.slack(epsilon) + self.infinite, 1.0)
         index = math.floor(position)
         beyond = (position - index) * self.spacing
         share = math.exp(beyond - self.spacing) * math.expm1(-beyond) / math.expm1(-self.spacing)

@@ -17,7 +17,7 @@ from dpgrad.accounting.losses import Floats
 
 _REMOVING, _ADDING = 0, 1
 _CUT = 1e-6  # The share of delta that is given up to cutting the steps' tails.
-_DOUBT = 1e-4  # The share of delta that numerical error may take before another tilt is tried.
+_SLACK = 1e-4  # The share of delta that numerical error may take before another tilt is tried.
 _LEAST_DELTA = 1e-250
 _COARSEST = 256.0
 _GROUP_SETTINGS = 256  # A group's losses take longer to lay out, so a schedule is rounded further.
@@ -65,10 +65,10 @@ def _worse_direction(grid: "_Grid", delta: float, ceiling: float) -> float:
                 break
             tilt = curve.tilt
             best = min(best, curve.epsilon(delta))
-            if curve.doubt(best) <= _DOUBT * delta:
+            if curve.slack(best) <= _SLACK * delta:
                 break
-            # The answer lies lower than was thought, by about as much as the doubt hides.
-            aim = min(best, curve.epsilon(min(delta + curve.doubt(best), max(delta, 0.5))))
+            # The answer lies lower than was thought, by about as much as the slack hides.
+            aim = min(best, curve.epsilon(min(delta + curve.slack(best), max(delta, 0.5))))
         worst = max(worst, best)
     return worst
 
@@ -177,7 +177,7 @@ class _Grid:
         spacing = self._spacing
         while spacing <= _COARSEST:
             total = self._sum(direction, spacing)
-            tilt = total.tilt_for(epsilon, _DOUBT * delta / self._round_off / 10 ** (attempt + 1))
+            tilt = total.tilt_for(epsilon, _SLACK * delta / self._round_off / 10 ** (attempt + 1))
             if tilt == tried:
                 break
             size = total.window(tilt)[1]

@@ -4,10 +4,12 @@ import datetime
 import json
 import math
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
 
 from dpgrad._version import __version__
 from dpgrad.accounting.base import IAccountant
@@ -80,7 +82,6 @@ def privacy_report(
     size = None if dataset_size is None else require_count("dataset_size", dataset_size)
     history = checked(accountant.history)
     epsilon = float(accountant.get_epsilon(delta))
-    sigma, rate, _ = history[-1] if history else (None, None, 0)
     statement = _STATEMENTS[_RELATIONS[sampling]] + _BANDED * (noise_bands > 1)
     warnings = []
     if math.isinf(epsilon):
@@ -115,9 +116,7 @@ def privacy_report(
         "noise_bands": noise_bands,
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
-        "noise_multiplier": sigma,
-        "sample_rate": rate,
-        "steps": sum(steps for _, _, steps in history),
+        **_summary(history),
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
         "loss_checked": bool(loss_checked),
@@ -202,11 +201,13 @@ def parsed_report(report: Any, origin: str) -> dict[str, Any]:
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise ValueError(f"{origin} is not a {FORMAT}: its key 'format' does not say so. {_REMEDY}")
     try:
-        version = require_count("format_version", _whole(report.get("format_version")))
+        version = msgspec.convert(report, _Versioned, strict=False).format_version
         if version <= FORMAT_VERSION:
-            return _checked_fields(report) | _checked_ties(report)
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{origin} is damaged. {error} {_REMEDY}") from None
+            given = report if version > 1 else {"weights": None, "runs": {}, "other_data": [], **report}
+            fields = msgspec.structs.asdict(msgspec.convert(given, _Report, strict=False))
+            return report | {key: value for key, value in fields.items() if key in report}
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{origin} is damaged ({error}). {_REMEDY}") from None
     raise ValueError(
         f"{origin} has format version {version}, but this dpgrad reads 1 to {FORMAT_VERSION}. Upgrade dpgrad."
     )
@@ -221,57 +222,42 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _whole(value: Any) -> Any:
-    """Some JSON tools write 100 as 100.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+class _Versioned(msgspec.Struct):
+    format_version: Annotated[int, Meta(ge=1)]
 
 
-def _checked_fields(report: dict[str, Any]) -> dict[str, Any]:
-    needed = "epsilon delta unit sampling accountant noise_multiplier sample_rate steps history"
-    if missing := [key for key in needed.split() if key not in report]:
-        raise ValueError(f"It lacks {', '.join(missing)}.")
-    require_choice("sampling", report["sampling"], tuple(_RELATIONS))
-    for key in ("unit", "accountant"):
-        if not isinstance(report[key], str):
-            raise ValueError(f"{key} must be text, but is {report[key]!r}.")
-    history = _history(report["history"])
+class _Report(_Versioned):
+    """The keys that are read back. They are converted leniently: "inf" is a number, and 100.0 a whole one."""
+
+    epsilon: Annotated[float, Meta(ge=0)]
+    delta: Annotated[float, Meta(gt=0, lt=1)]
+    unit: str
+    sampling: Literal["poisson", "fixed", "shuffled"]
+    accountant: str
+    noise_multiplier: float | None
+    sample_rate: float | None
+    steps: int
+    history: list[HistoryEntry]
+    weights: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]] | None
+    runs: dict[str, list[HistoryEntry]]
+    other_data: list[dict[str, Any]]
+    noise_bands: Annotated[int, Meta(ge=1)] = 1
+
+    def __post_init__(self) -> None:
+        self.history = _as_lists(self.history)
+        self.runs = {name: _as_lists(steps) for name, steps in self.runs.items()}
+        for key, value in _summary(self.history).items():
+            if getattr(self, key) != value:
+                raise ValueError(f"its {key} is {getattr(self, key)!r}, but its history gives {value!r}")
+        for path in map(PureWindowsPath, self.weights or ()):  # It knows both kinds of slash.
+            if path.anchor or ".." in path.parts:
+                raise ValueError("weights must name files in the report's folder")
+
+
+def _as_lists(history: Sequence[HistoryEntry]) -> list[Any]:
+    return [list(run) for run in checked(history)]
+
+
+def _summary(history: Sequence[HistoryEntry]) -> dict[str, Any]:
     sigma, rate, _ = history[-1] if history else (None, None, 0)
-    summary = {"noise_multiplier": sigma, "sample_rate": rate, "steps": sum(run[2] for run in history)}
-    for key, value in summary.items():
-        if report[key] != value:
-            raise ValueError(f"Its {key} is {report[key]!r}, but its history gives {value!r}.")
-    require_count("noise_bands", _whole(report.get("noise_bands", 1)))
-    stated = report["epsilon"]
-    return report | {
-        "epsilon": math.inf if stated in ("inf", math.inf) else require_number("epsilon", stated, zero=True),
-        "delta": require_delta("delta", report["delta"]),
-        "history": [list(run) for run in history],
-    }
-
-
-def _history(runs: Any) -> list[HistoryEntry]:
-    if isinstance(runs, list):
-        runs = [[_whole(value) for value in run] if isinstance(run, list) else run for run in runs]
-    return checked(runs)
-
-
-def _checked_ties(report: dict[str, Any]) -> dict[str, Any]:
-    """What version 2 added."""
-    if report["format_version"] > 1 and (
-        missing := sorted({"weights", "runs", "other_data"} - report.keys())
-    ):
-        raise ValueError(f"It lacks {', '.join(missing)}.")
-    weights, runs, others = report.get("weights") or {}, report.get("runs", {}), report.get("other_data", [])
-    if not isinstance(weights, dict) or not all(map(_is_hashed_file, weights.items())):
-        raise ValueError("weights must give the SHA-256 of files in the report's folder.")
-    if not isinstance(others, list) or not all(isinstance(entry, dict) for entry in others):
-        raise ValueError("other_data must be a list of earlier runs.")
-    if not isinstance(runs, dict):
-        raise ValueError("runs must give a history for each run's name.")
-    named = {name: [list(run) for run in _history(steps)] for name, steps in runs.items()}
-    return {"runs": named} if "runs" in report else {}
-
-
-def _is_hashed_file(entry: tuple[str, Any]) -> bool:
-    path, digest = PureWindowsPath(entry[0]), entry[1]  # It knows both kinds of slash.
-    return not (path.anchor or ".." in path.parts) and bool(re.fullmatch("[0-9a-f]{64}", str(digest)))
+    return {"noise_multiplier": sigma, "sample_rate": rate, "steps": sum(run[2] for run in history)}

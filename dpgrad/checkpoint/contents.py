@@ -15,11 +15,12 @@ from dpgrad.checkpoint import disk
 from dpgrad.checkpoint.disk import FileLike
 from dpgrad.distributed.storage import Storage
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import GradSampleModule
-from dpgrad.grad_sample.opacus_keys import torch_keys
 from dpgrad.mechanism.ledger import Ledger, Spent
 from dpgrad.training import privacy_state, spending
+from dpgrad.training.module import GradSampleModule
+from dpgrad.training.opacus_keys import torch_keys
 from dpgrad.training.optimizer import DPOptimizer, optimizer_of, run_behind
+from dpgrad.training.saved_state import progress_of
 
 FORMAT_VERSION = 1
 _VERSION, _PRIVACY, _CLASSES = "dpgrad_format_version", "privacy_state", "dpgrad_classes"
@@ -41,7 +42,7 @@ def save(
     module, given = _own(ledger, module, parts)
     ranks = Storage(module)
     optimizer = given.get("optimizer")
-    progress = run_behind(optimizer).progress if isinstance(optimizer, DPOptimizer) else None
+    progress = progress_of(run_behind(optimizer)) if isinstance(optimizer, DPOptimizer) else None
     spending.inherit(ledger, module)
     # A dict that load_checkpoint returned may be passed on: nothing of the older state is kept.
     content = {

@@ -90,7 +90,7 @@ def is_left_out(report: Report, by: list[Report]) -> bool:
     return any(entry.get("runs") == sorted(report["runs"]) for entry in entries)
 
 
-def unit_doubts(earlier_units: Iterable[str], unit: str) -> list[str]:
+def unit_caveats(earlier_units: Iterable[str], unit: str) -> list[str]:
     named = {"record" if name == "record of the data file" else name for name in (*earlier_units, unit)}
     if len(named) == 1:
         return []

@@ -4,25 +4,27 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dpgrad.cli.formats.building import Builder
 from dpgrad.cli.formats.columns import Row, Wanted, wanted_prompts, wanted_records
-from dpgrad.cli.formats.kinds import Columns, Message, Pair, Record
-from dpgrad.cli.formats.limits import TOO_LONG
+from dpgrad.cli.formats.kinds import TOO_LONG, Columns, Message, Pair, Record
 from dpgrad.cli.formats.lines import has_tab_columns, read_lines
 from dpgrad.cli.formats.notes import Tally, note
 from dpgrad.cli.formats.objects import read_objects, starts_with_object
 from dpgrad.cli.formats.parquet import PARQUET, read_parquet
 from dpgrad.cli.formats.source import OBJECTS, PLAIN, TABLES, load
 from dpgrad.cli.formats.tables import find_header, read_table
-from dpgrad.cli.formats.users import user_id
 from dpgrad.cli.problems import Problem
+from dpgrad.spelling import spelled
 
 __all__ = ["Columns", "Message", "Pair", "Record", "read", "read_prompts"]
 
 _Kind = TypeVar("_Kind")
 _KINDS = {str: "texts", Pair: "pairs", tuple: "conversations"}
+# How programs write a missing value.
+_NO_ID = {"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
+_NO_ID |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # A spreadsheet's formula that failed.
 
 
 def read(path: Path, columns: Columns, encoding: str | None = None) -> list[tuple[Record, str]]:
@@ -105,3 +107,18 @@ def _rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Row]:
             f"columns {names}."
         )
     return read_lines(source)
+
+
+def user_id(where: str, value: Any, column: str) -> str:
+    """One spelling for an id."""
+    if isinstance(value, (list, tuple, bool)):
+        raise Problem(f"{where}: the user id is neither a text nor a number. Give each record one user.")
+    user = spelled(
+        value.hex() if isinstance(value, bytes) else value if isinstance(value, (int, float)) else str(value)
+    )
+    if user in _NO_ID:
+        raise Problem(
+            f"{where}: the record has no user id under {column!r}, so its owner cannot be protected. Give it "
+            "one, or remove the record."
+        )
+    return user

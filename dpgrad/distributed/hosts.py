@@ -16,6 +16,7 @@ import torch.distributed as dist
 from dpgrad import torch_private
 from dpgrad.distributed.topology import Topology
 
+# Global, as the groups are. New connections for each run would cost every rank a socket for each other.
 _links: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from dpgrad import torch_private
 
-_kept: list[Any] = []
+_kept: list[Any] = []  # Global, so that it lasts until the process ends.
 
 
 def leave_job() -> None:

@@ -21,25 +21,25 @@ Block = tuple[Tensor, int, int]  # `[B, T, S]`, with its first row and the end o
 TILE = 512  # No block has more rows or columns.
 _TURNS = 4  # How often each way is timed for one size.
 
-_last_gram: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("last_gram", default=None)
-_timed = contextvars.ContextVar("timed", default=False)
+# A batch's cache, and whether it is timed. Global, so that no form and no user's rule has to pass it on.
+_shared: contextvars.ContextVar[tuple[list[Any], bool] | None] = contextvars.ContextVar("grams", default=None)
 # For each rough size: the seconds per multiplication of the calls so far, which took the ways in turn.
+# Global, because they describe the machine.
 _timings: defaultdict[tuple[Any, ...], list[float]] = defaultdict(list)
 
 
 @contextlib.contextmanager
 def shared_grams(cache: list[Any], *, timed: bool = False) -> Iterator[None]:
     """Let consecutive forms with one right factor (q, k and v; gate and up) share its Gram matrix."""
-    tokens = _last_gram.set(cache), _timed.set(timed)
+    token = _shared.set((cache, timed))
     try:
         yield
     finally:
-        _last_gram.reset(tokens[0])
-        _timed.reset(tokens[1])
+        _shared.reset(token)
 
 
 def shared_cache() -> list[Any]:
-    return [] if (cache := _last_gram.get()) is None else cache
+    return [] if (shared := _shared.get()) is None else shared[0]
 
 
 def remembered_blocks(factor_BTD: Tensor, cache: list[Any]) -> Iterable[Block]:
@@ -60,7 +60,7 @@ def gram_blocks(factor_BTD: Tensor) -> Iterable[Block]:
     factor = factor_BTD if on_tensor_cores(factor_BTD, factor_BTD) else widen(factor_BTD)
     if type(factor) is not Tensor or not factor.is_cpu or not 0 < factor.shape[1] <= TILE:
         return _in_strips(factor)
-    if not _timed.get():
+    if (shared := _shared.get()) is None or not shared[1]:
         return WAYS[0](factor)
     sizes = (size.bit_length() for size in factor.shape)
     timings = _timings[(*sizes, factor.dtype, factor.stride(2) == 1, torch.get_num_threads())]

@@ -1,6 +1,5 @@
-"""Each record's gradient, from a model's ordinary forward and backward passes. Privacy is not its job."""
+"""Each record's gradient, from a model's ordinary forward and backward passes. Privacy is not its job.
 
-from dpgrad.grad_sample.module import GradSampleModule
-from dpgrad.grad_sample.validator import ModuleValidator
-
-__all__ = ["GradSampleModule", "ModuleValidator"]
+A `plan` says how each parameter gets its gradient. During a `call` of the model, the `taps` carry that out,
+and leave the forms in a `batch`.
+"""

@@ -81,8 +81,12 @@ def packed_like(sequences: Sequence[Tensor], model: rnn.PackedSequence) -> rnn.P
     return rnn.PackedSequence(packed.data, packed.batch_sizes, *model[2:])
 
 
+# The attributes of a tensor that hold its own values.
+VALUE_GETTERS = {"T", "mT", "H", "mH", "data", "real", "imag"}
+# Between a module's code and the tap or the trial that sees its call.
 _TRANSPARENT = (
     "dpgrad.grad_sample.",
+    "dpgrad.checks.probe.",
     "torch.functional",
     "torch.overrides",
     "torch._tensor",
@@ -108,8 +112,6 @@ def call_site() -> tuple[Any, ...]:
 
 def _instruction(frame: Any) -> Any:
     """The columns of the running expression. Python 3.11 moves its offset as the code warms up."""
-    if not hasattr(frame.f_code, "co_positions"):
-        return frame.f_lasti
     return _positions(frame.f_code)[frame.f_lasti // 2]
 
 
@@ -121,3 +123,8 @@ def _positions(code: Any) -> list[Any]:
 def ranks_of(leaves: Sequence[Any]) -> tuple[int, ...]:
     with torch_private.without_subclass_dispatch():
         return tuple(leaf.ndim if isinstance(leaf, Tensor) else -1 for leaf in leaves)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name

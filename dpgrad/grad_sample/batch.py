@@ -13,9 +13,8 @@ from torch import Tensor
 from dpgrad import torch_private
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import Scope, Verdict
-from dpgrad.flow.recipes import Use
 from dpgrad.forms import (
+    DenseForm,
     Form,
     cheapest,
     full_precision,
@@ -28,8 +27,44 @@ from dpgrad.forms import (
     tensors_of,
     wide,
 )
-from dpgrad.grad_sample.backlog import Backlog
 from dpgrad.grad_sample.grouping import Grouping
+
+MOST_LAYERS, _MOST_VALUES = 36, 1 << 29
+
+
+class Backlog:
+    """All of it comes from one device, and on a GPU from the stream on which the batch's forward began."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._device, self._place = like.device, torch_private.stream_of(like)
+        self._stream = None if self._place is None else torch.cuda.current_stream(like.device)
+        self.clear()
+
+    def clear(self) -> None:
+        self._rules: list[Callable[[], None]] = []
+        self._values, self._backward = 0, -1
+
+    def takes(self, backprop: Tensor) -> bool:
+        return torch_private.stream_of(backprop) == self._place
+
+    def add(self, rule: Callable[[], None], values: int) -> None:
+        """`rule` is called before this backward pass ends. Until then it holds that many values."""
+        if (backward := torch_private.backward_number()) != self._backward:
+            self._backward = backward
+            torch_private.after_backward(self.catch_up)
+        self._rules.append(rule)
+        self._values += values
+        if len(self._rules) >= MOST_LAYERS or self._values >= _MOST_VALUES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        # Autograd makes the caller's stream wait only for parameters' gradients, and there are none.
+        if self._stream is not None and (current := torch.cuda.current_stream(self._device)) != self._stream:
+            current.wait_stream(self._stream)
+        rules, self._rules, self._values = self._rules, [], 0
+        with full_precision(self._device):
+            for rule in rules:
+                rule()
 
 
 class Phase(enum.Enum):
@@ -65,7 +100,6 @@ class Batch:
             )
         self.calls = 0
         self.timed = False  # Whether the clock may choose between ways that round differently.
-        self.scope = Scope(rows)  # Its microbatch's, if that is known.
         self.backlog = Backlog(topology.parameters[0])
         self.clear()
 
@@ -77,21 +111,18 @@ class Batch:
         self.settled: dict[int, Tensor] = {}  # The final measures `[2, B]` of single parameters.
         self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.
         self.refusal: str | None = None
-        # On the losses so far: the verdict, their recipe, and whether the records are in any.
-        self.verdict, self.judged = Verdict(doubt="no gradient came through the model's outputs"), False
-        self.uses: set[Use] = set()
-        self.from_records = False
         self.grams: list[Any] = []
         self._measures_2LB: Tensor | None = None
         self._versions: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}
 
     @property
-    def scale(self) -> float | Tensor:
-        return self._scale / (self.scope.boosted or 1)
+    def loss_scale(self) -> float:
+        """The multiple of the loss from which backward started."""
+        return 1
 
-    def unscale(self) -> None:
-        """From now on its forms are the units' own gradients."""
-        self._scale = self.scope.boosted or 1
+    @property
+    def scale(self) -> float | Tensor:
+        return self._scale / self.loss_scale
 
     @property
     def real_records(self) -> int:
@@ -235,3 +266,16 @@ class Batch:
         else:
             values[sorted(set(range(self.units)).difference(self.real))] = 0
         return values
+
+    def read_grad_samples(self) -> None:
+        """From now on its forms are what the user has left in `p.grad_sample`, the units' own gradients."""
+        self.held, self._scale = {}, self.loss_scale
+        for index in self.indices:
+            values = getattr(self.topology.parameters[index], "grad_sample", None)
+            shape = self.units, *self.topology.places[index].shape
+            if not isinstance(values, Tensor) or values.shape != shape:
+                raise PrivacyError(
+                    f"The grad_sample of `{self.topology.names[index]}` was removed or reshaped. Leave it as "
+                    "[records, *shape] until optimizer.step()."
+                )
+            self.hold(index, DenseForm(values))

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private
-from dpgrad.flow import Memory
 from dpgrad.forms import DenseForm, Form, full_precision, wide
 from dpgrad.forms.products import lengths
-from dpgrad.grad_sample.backlog import MOST_LAYERS
-from dpgrad.grad_sample.batch import Batch
+from dpgrad.grad_sample.axes import CallAxes
+from dpgrad.grad_sample.batch import MOST_LAYERS, Batch
 from dpgrad.grad_sample.plan import Plan, Structure
 
 Receiver = Callable[["Call", list[Tensor], Tensor], None]
+# Runs an operation for each record: with these axes, and these leaves in the place of its own.
+Runner = Callable[[CallAxes, list[Any]], Any]
 
 
 class Call:
@@ -30,10 +31,10 @@ class Call:
         batch: Batch,
         loss_reduction: str,
         on_backward: Callable[["Call"], None] | None,
-        memory: Memory | None = None,
     ) -> None:
         self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
-        self.rows, self.memory = batch.rows, memory
+        self.rows = batch.rows
+        self.is_judged = False  # Whether its loss will get a verdict.
         # Each row's record, by its place in the batch's scope.
         self.order: Sequence[int] = range(batch.rows) if batch.grouping is None else batch.grouping.records
         # Unless records have unequal numbers of rows, a mean over the rows is one over the records.
@@ -66,6 +67,12 @@ class Call:
                     "the first batch did not show, so its per-record gradient is unknown. Use it only "
                     "inside forward(), in the same way for every batch, or freeze it."
                 )
+
+    def outside_model(
+        self, name: str, func: Any, arguments: Any, copies: dict[int, Tensor], run: Runner
+    ) -> list[Any] | None:
+        """An operation on copies that the model has returned. None if it is not split by record."""
+        return None
 
     def add(self, index: int, form: Form) -> None:
         if self.rows:

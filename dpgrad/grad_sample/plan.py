@@ -10,9 +10,8 @@ from torch import nn
 from dpgrad import torch_private
 from dpgrad.distributed import Topology
 from dpgrad.distributed.tensor_parallel import Split
-from dpgrad.flow.mean_losses import RECORDS_FIRST
-from dpgrad.flow.trace import Cause
 from dpgrad.grad_sample.axes import CallAxes, Role
+from dpgrad.grad_sample.mean_losses import RECORDS_FIRST
 from dpgrad.layers import Rule
 from dpgrad.layers.registry import Setting
 
@@ -128,7 +127,7 @@ class Output(NamedTuple):
 
     role: Role
     time_first: bool = False
-    coupled: Cause | None = None  # Why a scalar is no sum of per-record terms.
+    coupled: Any = None  # The checks' cause, if a scalar is no sum of per-record terms.
 
 
 @dataclass
@@ -157,7 +156,7 @@ class Plan:
     largest_bytes: float = 0
     saved_bytes: float = 0
     half_precision: bool = False  # Whether any of its arithmetic is in 16 bits.
-    outgrows_activations: bool | None = None  # What the ranks make of those figures, once they have.
+    outgrows_activations: bool | None = None  # What the ranks make of those sizes, once they have.
     overwrites_gradients: bool = False  # Whether backward changes a layer's backprop, which is then copied.
 
     def with_branches_of(self, earlier: "Plan") -> "Plan":

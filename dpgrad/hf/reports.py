@@ -62,9 +62,9 @@ class Start:
             try:
                 if file := pretrained.report_file(origin):
                     yield file
-            except pretrained.Unreachable as doubt:
+            except pretrained.Unreachable as caveat:
                 if not self._privacy.disjoint_data:
-                    warnings.warn(f"{doubt} {_BY_HAND}", stacklevel=2)
+                    warnings.warn(f"{caveat} {_BY_HAND}", stacklevel=2)
 
     def _read(self, sources: list[Any]) -> Iterator[earlier.Report]:
         for source in sources:

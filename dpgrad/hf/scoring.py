@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpgrad.flow import watch
+from dpgrad.checks.flow import watch
 
 IGNORED = -100
 
@@ -53,12 +53,12 @@ class Scorer:
             values = logits.detach()[:, :-1]
             squares = ((2 * values).logsumexp(-1) - 2 * values.logsumexp(-1)) * mask
         with watch.paused():
-            figures = _figures(logits.detach(), targets)
-        self.scores = Scores(-losses.view_as(targets)[:, :-1], mask, squares, *figures)
+            metrics = _metrics(logits.detach(), targets)
+        self.scores = Scores(-losses.view_as(targets)[:, :-1], mask, squares, *metrics)
         return self.scores
 
 
-def _figures(logits: Tensor, targets: Tensor) -> list[Tensor]:
+def _metrics(logits: Tensor, targets: Tensor) -> list[Tensor]:
     entropy = torch.stack([torch.special.entr(row.softmax(-1)).sum(-1) for row in logits])  # Less memory.
-    figures = entropy, logits.mean(-1), logits.argmax(-1) == targets
-    return [figure.masked_fill(targets == IGNORED, 0)[:, :-1] for figure in figures]
+    metrics = entropy, logits.mean(-1), logits.argmax(-1) == targets
+    return [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in metrics]

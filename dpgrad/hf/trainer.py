@@ -20,22 +20,22 @@ from transformers.utils import is_datasets_available
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.report import REPORT_NAME
 from dpgrad.checkpoint import pretrained
+from dpgrad.checks.declared import with_copies
+from dpgrad.checks.probe.plan_cache import CHECKING
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import GradSampleModule
-from dpgrad.grad_sample.probe.plan_cache import CHECKING
 from dpgrad.hf import refusals, reports, users
 from dpgrad.hf.arguments import PrivacyArguments
-from dpgrad.hf.figures import Figures
+from dpgrad.hf.metrics import RawMetrics
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
 from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.training import privacy_state, spending
-from dpgrad.training.declared import with_copies
+from dpgrad.training.module import GradSampleModule
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
-from dpgrad.training.updates import Loss, Updates
+from dpgrad.training.step import Loss, Updates
 
 STATE_NAME = privacy_state.FILE_NAME
 _LOADER_OPTIONS = (
@@ -92,7 +92,7 @@ class PrivateTrainer(ShardingTrainer):
         self._updates: Updates | None = None
         self._user_ids: list[Any] | None = None
         self._user_count: int | None = None
-        self._figures = Figures()
+        self._raw_metrics = RawMetrics()
 
     def _finish_setting_up(self) -> None:
         self._refuse_options()
@@ -120,7 +120,7 @@ class PrivateTrainer(ShardingTrainer):
                 return super().train(*args, **kwargs)
         finally:
             if self._updates is not None:
-                self._updates.close()
+                self._updates.batches.close()
                 self._updates = None
             if self._private is not None:
                 self._private.to_standard_module()
@@ -282,7 +282,7 @@ class PrivateTrainer(ShardingTrainer):
     # The step
 
     def get_resumed_dataloader(self, dataloader: Slots, num_batches: int) -> Slots:
-        """Every draw is fresh, so there is nothing to skip."""
+        """Every logical batch is fresh, so there is nothing to skip."""
         return dataloader
 
     def get_batch_samples(self, epoch_iterator: Iterator[bool], num_batches: int, device: Any) -> Any:
@@ -314,7 +314,9 @@ class PrivateTrainer(ShardingTrainer):
             self._end_microbatch(counts=False)
 
         self._updates.sum(Loss(compute, trial=self._unlogged, taken=taken, again=again))
-        if records := sum(real for _, real in losses):  # After an empty draw, the log repeats the last loss.
+        if records := sum(
+            real for _, real in losses
+        ):  # After an empty logical batch, the log repeats the last loss.
             self._last_loss = torch.stack([loss * real for loss, real in losses]).sum() / records
         return self._last_loss
 
@@ -349,17 +351,17 @@ class PrivateTrainer(ShardingTrainer):
         if "loss" in logs or "train_loss" in logs:
             logs["epsilon"] = self.privacy_engine.get_epsilon(self.privacy.target_delta)
         super().log(logs, start_time)
-        self._figures.note(logs)  # Only now, as a subclass's `log` may have added to them.
+        self._raw_metrics.note(logs)  # Only now, as a subclass's `log` may have added to them.
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         given = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
-        with self._figures.evaluating(self._holds_training_set(given)):
+        with self._raw_metrics.evaluating(self._holds_training_set(given)):
             return super().evaluate(eval_dataset, *args, **kwargs)
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._figures.evaluating(self._holds_training_set(test_dataset)):
+        with self._raw_metrics.evaluating(self._holds_training_set(test_dataset)):
             output = super().predict(test_dataset, *args, **kwargs)
-            self._figures.note(output.metrics or {})
+            self._raw_metrics.note(output.metrics or {})
         return output
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -378,20 +380,20 @@ class PrivateTrainer(ShardingTrainer):
         report = self._report() if self.is_fsdp_enabled else None  # It saves weights outside `_save`.
         with (
             reports.beside_weights(folder, report, self.args.process_index),
-            self._figures.hidden_in(self.state),
+            self._raw_metrics.hidden_in(self.state),
         ):
             super()._save_checkpoint(model, trial)
 
     def save_state(self) -> None:
-        with self._figures.hidden_in(self.state):
+        with self._raw_metrics.hidden_in(self.state):
             super().save_state()
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        with self._figures.hidden_in(self.state):
+        with self._raw_metrics.hidden_in(self.state):
             super().create_model_card(*args, **kwargs)
 
     def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
-        super().save_metrics(split, self._figures.storable(metrics), combined)
+        super().save_metrics(split, self._raw_metrics.storable(metrics), combined)
 
     def _report(self) -> dict[str, Any] | None:
         """None if this rank is to write none."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from trl import DPOTrainer, SFTTrainer
 
 from dpgrad import declare_rows
+from dpgrad.checks.flow import watch
 from dpgrad.engine import ledger_of
-from dpgrad.flow import watch
 from dpgrad.hf import refusals, trl_refusals
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.scoring import Scorer
@@ -162,7 +162,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
             scorer = stack.enter_context(self._scoring(model, squares=self.use_weighting))
             sft_weight = stack.enter_context(self._without_sft_term())
             # The reference is frozen, and the checks on the model hold for it too.
-            run_behind(self.optimizer).helpers.vouched.update(filter(None, (self.ref_model, self.model)))
+            run_behind(self.optimizer).side_modules.vouched.update(filter(None, (self.ref_model, self.model)))
             loss = super()._compute_loss(scorer, inputs, False)
         if sft_weight is not None:
             chosen, _ = scorer.scores.record_means(-scorer.scores.log_probs).chunk(2)

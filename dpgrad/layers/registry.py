@@ -48,6 +48,7 @@ class Rule:
     settings: tuple[Setting, ...] = ()  # If one changes, the layer has to be recognised again.
 
 
+# Global, because users register a rule once, for every model.
 # Keyed by class, or by qualified name for a class whose package is optional.
 BUILT_IN: dict[type | str, Rule] = {}
 BY_USERS: dict[type, Rule] = {}

@@ -16,7 +16,7 @@ from dpgrad import torch_private
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError, require_choice, require_number
 from dpgrad.lightning import monitors, refusals, stores
-from dpgrad.lightning.draws import Draws
+from dpgrad.lightning.loader import LogicalBatches
 from dpgrad.lightning.patches import replaced
 from dpgrad.lightning.steps import Steps
 from dpgrad.mechanism.clipping import Clipping
@@ -26,6 +26,7 @@ from dpgrad.training.loader import Cut
 from dpgrad.training.optimizer import run_behind
 from dpgrad.training.privacy_state import Progress
 from dpgrad.training.records import sampling_for
+from dpgrad.training.saved_state import progress_of
 from dpgrad.training.strategy import require_strategy
 
 # A checkpoint's entries: the privacy state and the report, each with its own format version.
@@ -155,11 +156,11 @@ class PrivacyCallback(Callback):
         refusals.refuse(refusals.in_trainer(trainer, pl_module))
         self._leave()
         self._fit, results = contextlib.ExitStack(), torch_private.training_results(trainer)
-        self._fit.callback(torch_private.wrap_training_loader(trainer, partial(self._draws, trainer)))
+        self._fit.callback(torch_private.wrap_training_loader(trainer, partial(self._batches, trainer)))
         self._fit.enter_context(replaced(results, "log", partial(monitors.guarded, results.log, trainer)))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is None or not isinstance(trainer.train_dataloader, Draws):
+        if self._fit is None or not isinstance(trainer.train_dataloader, LogicalBatches):
             raise PrivacyError(
                 "Lightning took the training loader before the PrivacyCallback was set up, so it is not "
                 "sampled privately. Pass the callback to the Trainer, and read estimated_stepping_batches in "
@@ -200,28 +201,28 @@ class PrivacyCallback(Callback):
             steps.close()
 
     def _latest_progress(self) -> Progress | None:
-        return self._progress if self._steps is None else run_behind(self._steps.optimizer).progress
+        return self._progress if self._steps is None else progress_of(run_behind(self._steps.optimizer))
 
     # The steps
 
-    def _draws(self, trainer: Any, loader: Any) -> Draws:
+    def _batches(self, trainer: Any, loader: Any) -> LogicalBatches:
         refusals.refuse(refusals.in_loader(loader))
         ids = self._user_ids(loader.dataset) if callable(self._user_ids) else self._user_ids
         self._options["user_ids"], most = ids, self._options["max_records_per_user"]
         sampling = sampling_for(loader, poisson=True, user_ids=ids, most_records=most)
-        return Draws(loader, sampling.steps_per_epoch, partial(self._begin_draw, trainer))
+        return LogicalBatches(loader, sampling.steps_per_epoch, partial(self._begin_logical_batch, trainer))
 
-    def _begin_draw(self, trainer: Any, draws: Draws) -> Any:
+    def _begin_logical_batch(self, trainer: Any, batches: LogicalBatches) -> Any:
         """The model becomes private only now, when Lightning knows where it resumes and what trains."""
         if self._fit is None:
             raise PrivacyError(refusals.LOOKED)
         if self._steps is not None:
-            self._steps.refuse_skipped_draw()
+            self._steps.refuse_skipped_batch()
             if not self._steps.covers_the_module:
                 self._end_steps()
         if self._steps is None:
-            self._steps = Steps(trainer, draws.loader, partial(self._make_private, _steps_left(trainer)))
-        return self._steps.begin_draw()
+            self._steps = Steps(trainer, batches.loader, partial(self._make_private, _steps_left(trainer)))
+        return self._steps.begin_logical_batch()
 
     def _make_private(self, steps: float, **parts: Any) -> tuple[Any, ...]:
         engine, options = self.engine, {**self._options, **parts}
@@ -257,7 +258,7 @@ class PrivacyCallback(Callback):
     ) -> None:
         """Epsilon takes a while to compute, so that is done only where it is used."""
         assert self._steps is not None
-        self._steps.refuse_skipped_draw()
+        self._steps.refuse_skipped_batch()
         loggers = trainer.loggers if torch_private.writes_logs_now(trainer) else []
         if loggers or "epsilon" in monitors.watched(trainer):
             epsilon = self.epsilon
@@ -267,7 +268,7 @@ class PrivacyCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps is not None:
-            self._steps.refuse_skipped_draw()
+            self._steps.refuse_skipped_batch()
         if not trainer.barebones:
             pl_module.log("epsilon", self.epsilon, prog_bar=True, sync_dist=True)
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from dpgrad import torch_private, trees
-from dpgrad.flow.places import Place
-from dpgrad.grad_sample.probe.readings import Readings
-from dpgrad.grad_sample.probe.repeatable import restoring
-from dpgrad.grad_sample.tracker import first_tracker
+from dpgrad.checks.flow.places import Place
+from dpgrad.checks.probe.repeatable import restoring
+from dpgrad.checks.probe.value_reads import ValueReads
+from dpgrad.checks.tracker import first_tracker
 
 
 class _Entered(BaseException):
@@ -62,9 +62,9 @@ class WholeStep(nn.Module):
         self.self = module  # So that a refusal names a layer as the user's code does.
         self._forget_trials: Callable[[], None] | None = None
         self._output: Any = None
-        self._readings = Readings(module)
+        self._value_reads = ValueReads(module)
 
-    def doubt(self, batch: Any, read: Place | None) -> str | None:
+    def unproven(self, batch: Any, read: Place | None) -> str | None:
         """Why the trial runs prove nothing about the loss on this batch, which a hook may have `read`."""
         cause = "in a training_step that calls its layers one by one"
         remedy = "or call the layers through one module's forward"
@@ -74,15 +74,15 @@ class WholeStep(nn.Module):
                     f"the batch holds text or a single number, which cannot be followed {cause}. Let "
                     f"collate_fn return only tensors with a row for each record, {remedy}"
                 )
-        if place := self._readings.place or read:
-            return f"{place} takes a figure of the batch out of torch, {cause}. Keep it a tensor, {remedy}"
+        if place := self._value_reads.place or read:
+            return f"{place} takes a value of the batch out of torch, {cause}. Keep it a tensor, {remedy}"
         return None
 
     def forward(self, *arguments: Any) -> Any:
         trial = in_trial(self)
         if self._forget_trials is not None and not trial:
             self._forget_trials()
-        with self._readings if trial else contextlib.nullcontext():
+        with self._value_reads if trial else contextlib.nullcontext():
             output = self._output = self.self.training_step(*arguments)
         return output.get("loss") if isinstance(output, Mapping) else output
 

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from dpgrad import torch_private, trees
+from dpgrad.checks.flow import watch
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import watch
 from dpgrad.lightning import refusals
 from dpgrad.lightning.patches import replaced
-from dpgrad.training.run import Run, Stage
+from dpgrad.training.run import Run
+from dpgrad.training.step import Stage
 
 
 class Watch(contextlib.ExitStack):
@@ -26,7 +27,7 @@ class Watch(contextlib.ExitStack):
         self.enter_context(replaced(trainer.strategy, "batch_to_device", self._move))
         self.callback(watch.leave, self)
 
-    def begin_draw(self) -> None:
+    def begin_logical_batch(self) -> None:
         """Layers may have been unfrozen since the last one, or the optimizer replaced."""
         self._released = False
         watch.leave(self)
@@ -50,7 +51,7 @@ class Watch(contextlib.ExitStack):
             self._in_step, self._released = earlier, self._run.stage is Stage.RELEASED
 
     def _on_gradient(self, _: Tensor) -> None:
-        """What validation leaves in `p.grad` is cleared before the next draw."""
+        """What validation leaves in `p.grad` is cleared before the next logical batch."""
         if self._trainer.training and not self._in_step:
             raise PrivacyError(refusals.STRAY_BACKWARD)
 
@@ -70,7 +71,7 @@ class Watch(contextlib.ExitStack):
         """A hook gets the first microbatch once, so what it keeps of that would reach every other unit."""
         if (scope := watch.current()) is not None and scope.last_left is not None:
             raise PrivacyError(
-                f"{scope.last_left} takes a figure of the batch out of torch before training_step, so one "
+                f"{scope.last_left} takes a value of the batch out of torch before training_step, so one "
                 "record could change the others' gradients. Compute it in training_step, or, for a log, in "
                 "on_train_batch_end."
             )

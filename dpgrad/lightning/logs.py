@@ -1,7 +1,7 @@
-"""What `training_step` logs, held back until its draw is done.
+"""What `training_step` logs, held back until its logical batch is done.
 
 Lightning then gets one value for each update. It also gets none from a trial run, and reads or sends no
-figure of the batch while the loss is still to be judged.
+value of the batch while the loss is still to be judged.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""Keeps figures of the training set, which have no noise, from steering the run or entering a checkpoint."""
+"""Keeps metrics of the training set, which have no noise, from steering the run or entering a checkpoint."""
 
 import re
 from collections.abc import Callable, Iterable

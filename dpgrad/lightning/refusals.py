@@ -129,8 +129,8 @@ def in_loader(loader: Any) -> Iterator[str]:
         )
     elif isinstance(loader.sampler, DistributedSampler):
         yield (
-            "The loader's DistributedSampler cannot be honoured: the ranks share one draw. Remove it, and "
-            "give every rank the whole data set, and the batch size over all ranks."
+            "The loader's DistributedSampler cannot be honoured: the ranks share one logical batch. Remove "
+            "it, and give every rank the whole data set, and the batch size over all ranks."
         )
 
 

@@ -1,7 +1,8 @@
 """Makes each step of Lightning's loop a private one.
 
-Its call of `training_step` sums the whole draw through `Updates`, and its call of `backward` is the release.
-So every later hook, gradient clipping and the module's own optimizer find the noised gradient in `p.grad`.
+Its call of `training_step` sums the whole logical batch through `Updates`, and its call of `backward` is the
+release. So every later hook, gradient clipping and the module's own optimizer find the noised gradient in
+`p.grad`.
 """
 
 import contextlib
@@ -14,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from dpgrad import torch_private
+from dpgrad.checks.flow import watch
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import watch
-from dpgrad.grad_sample import ModuleValidator
+from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.lightning import entrance, refusals, stores
 from dpgrad.lightning.hooks import Watch
 from dpgrad.lightning.logs import HeldLogs
@@ -24,7 +25,7 @@ from dpgrad.lightning.patches import replaced
 from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.training.loader import microbatches_of
 from dpgrad.training.optimizer import DPOptimizer, run_behind
-from dpgrad.training.updates import Loss, Updates
+from dpgrad.training.step import Loss, Updates
 
 
 class Steps:
@@ -37,8 +38,10 @@ class Steps:
     ) -> None:
         self._trainer, self._module, strategy = trainer, trainer.lightning_module, trainer.strategy
         self._logs, self._taken = HeldLogs(self._module), 0
-        self._first: Any = None  # The draw's first microbatch as Lightning got it, until that is summed.
-        self._summed = False  # Whether the draw waits for its release.
+        self._first: Any = (
+            None  # The logical batch's first microbatch as Lightning got it, until that is summed.
+        )
+        self._summed = False  # Whether the logical batch waits for its release.
         self._plain_step, self._plain_backward = strategy.training_step, strategy.backward
         ModuleValidator.validate(self._module, strict=True)
         strategy.model = self._module  # Lightning's DDP would wait for gradients that are never computed.
@@ -51,7 +54,7 @@ class Steps:
         self._is_cut = microbatches_of(private_loader).cut.limit is not None
         self._undo = contextlib.ExitStack()
         self._undo.callback(private.to_standard_module)
-        self._undo.callback(self._updates.close)
+        self._undo.callback(self._updates.batches.close)
         self._watch = self._undo.enter_context(Watch(trainer, run_behind(self.optimizer)))
         self._undo.enter_context(replaced(strategy, "training_step", self._training_step))
         self._undo.enter_context(replaced(strategy, "backward", self._backward))
@@ -87,15 +90,15 @@ class Steps:
         if isinstance(self._model, entrance.WholeStep):
             run_behind(self.optimizer).tracker.plans.forget()
 
-    def begin_draw(self) -> Any:
+    def begin_logical_batch(self) -> Any:
         if self._check_is_due:
             stores.refuse_records(self._module)
-        self._watch.begin_draw()
+        self._watch.begin_logical_batch()
         self.optimizer.zero_grad()
-        self._first = [self._updates.peek()]
+        self._first = [self._updates.batches.peek()[0]]
         return self._first[0]
 
-    def refuse_skipped_draw(self) -> None:
+    def refuse_skipped_batch(self) -> None:
         if self._first is not None or self._summed:
             raise PrivacyError(refusals.SKIPPED)
 
@@ -155,7 +158,7 @@ class Steps:
                 read = None if scope is None else scope.left
                 output = self._model.training_step(batch, *arguments)
                 if scope is not None:
-                    scope.doubt = self._model.doubt(batch, read) or scope.doubt
+                    scope.unproven = self._model.unproven(batch, read) or scope.unproven
             else:
                 output = self._plain_step(batch, *arguments)
         if _loss_in(output) is None:

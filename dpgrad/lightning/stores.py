@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dpgrad import flow, trees
+from dpgrad import trees
+from dpgrad.checks import flow
+from dpgrad.checks.flow import watch
 from dpgrad.errors import PrivacyError
-from dpgrad.flow import watch
 from dpgrad.lightning.entrance import in_trial
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their size in bytes.
 # The modules in which a refused step has changed a parameter, of which there is no copy to put back.
+# Global, because the next `fit` may come with a new Trainer and a new callback.
 _changed: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
 
 

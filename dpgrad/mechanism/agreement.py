@@ -1,6 +1,6 @@
 """The ranks confirm that they take the same step. One that differed could count a unit twice.
 
-They do so before anything of a sum is reduced, because ranks with different draws would run different
+They do so before anything of a sum is reduced, because ranks with different batches would run different
 numbers of collectives, and again before its release, because the noise may have been changed since.
 """
 
@@ -22,7 +22,7 @@ class _Term(NamedTuple):
     name: str
     value: float
     remedy: str
-    shown: bool = True  # Not if it is a digest, or depends on the draw.
+    shown: bool = True  # Not if it is a digest, or depends on the logical batch.
 
 
 def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: int) -> None:
@@ -41,12 +41,16 @@ def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: in
 
 def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Term]:
     """Causes come before their effects, and the first difference is the one that is reported."""
-    clipping, draw = total.clipping, total.draw
+    clipping, logical_batch = total.clipping, total.logical_batch
     size = records = rate = drawn = 0.0
-    if draw is not None:
-        population, rate = draw.sampling.population, draw.sampling.rate
+    if logical_batch is not None:
+        population, rate = logical_batch.sampling.population, logical_batch.sampling.rate
         size, records = population.size, population.digest
-        drawn = digest([draw.turn.number if rate < 1 else 0], draw.units, *(draw.brought or ()))
+        drawn = digest(
+            [logical_batch.index.number if rate < 1 else 0],
+            logical_batch.units,
+            *(logical_batch.brought or ()),
+        )
     style = f"{clipping.style} {clipping.shares} {clipping.adaptive}".encode()
     return [
         _Term("the number of records, or of users", size, _RECORDS),

@@ -13,11 +13,14 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import DenseForm, Form, Term, Total, Weights, add_together, full_precision
 from dpgrad.forms.sums import is_few_rows
 from dpgrad.mechanism.clipping import Clipping
-from dpgrad.mechanism.sampling import Draw, Microbatch
+from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
 
 
 class ClippedSum:
-    """One unit moves it by at most `clipping.bound / divisor`. Without a `draw`, the user chose the units."""
+    """One unit moves it by at most `clipping.bound / divisor`.
+
+    Without a `first` microbatch, the user chose the units.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,7 @@ class ClippedSum:
         defer_reduction: bool,
     ) -> None:
         self.topology, self.indices, self.clipping, self.divisor = topology, indices, clipping, divisor
-        self.draw: Draw | None = None if first is None else first.draw
+        self.logical_batch: LogicalBatch | None = None if first is None else first.logical_batch
         self.parts = 0 if first is None else first.parts
         self.added = 0  # Microbatches.
         self.confirmed = False  # Whether the ranks have compared their notes on it yet.
@@ -43,13 +46,13 @@ class ClippedSum:
 
     @property
     def is_complete(self) -> bool:
-        return self.draw is not None and self.added == self.parts
+        return self.logical_batch is not None and self.added == self.parts
 
     def admit(self, microbatch: Microbatch | None, indices: list[int]) -> None:
-        """Refuse all but the next microbatch of this draw."""
+        """Refuse all but the next microbatch of this logical batch."""
         if microbatch is not None:
-            assert microbatch.draw is self.draw
-            if microbatch.draw.state is not Draw.State.FRESH:
+            assert microbatch.logical_batch is self.logical_batch
+            if microbatch.logical_batch.is_released:
                 raise PrivacyError(
                     "This batch was stepped on already, so a step on it is no fresh Poisson sample. Take a "
                     "new batch from the private loader for each step."

@@ -17,7 +17,7 @@ from dpgrad.accounting import IAccountant
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import append, checked
-from dpgrad.errors import PrivacyError, require_count
+from dpgrad.errors import PrivacyError
 
 Steps = Counter[tuple[float, float]]  # By noise multiplier and sample rate.
 History = list[tuple[float, float, int]]
@@ -70,29 +70,12 @@ class Spent:
     setup: Setup | None = None
     other_data: tuple[dict[str, Any], ...] = ()
 
-    @classmethod
-    def parsed(cls, saved: dict[str, Any]) -> "Spent":
-        loss_checked, most = saved.get("loss_checked") is True, saved.get("max_records_per_user")
-        most = None if most is None else require_count("max_records_per_user", most)
-        bands = require_count("noise_bands", saved.get("noise_bands", 1))
-        return cls(
-            None if saved["history"] is None else checked(saved["history"]),
-            {name: checked(steps) for name, steps in saved["by_optimizer"].items()},
-            require_count("streams", saved["streams"], least=0),
-            require_count("draws", saved["draws"], least=0),
-            saved["budget"] and Budget(saved["budget"]["epsilon"], saved["budget"]["delta"]),
-            saved["setup"]
-            and Setup(
-                **saved["setup"], loss_checked=loss_checked, max_records_per_user=most, noise_bands=bands
-            ),
-            tuple(dict(entry) for entry in saved.get("other_data", ())),
-        )
-
 
 class Ledger:
-    """Also numbers the noise streams and the draws, so that none that was used is ever used again.
+    """Also numbers the noise streams and the logical batches, so that no number serves twice.
 
-    A pickled engine holds one, so its attributes are part of a stored format.
+    A pickled engine holds one, so its attributes are part of a stored format, in which a
+    logical batch is called a draw.
     """
 
     other_data: tuple[dict[str, Any], ...] = ()  # Earlier training that is said to concern other people.
@@ -109,7 +92,7 @@ class Ledger:
         self._draws_used = 0  # Up to the last one stepped on. Loader workers draw ahead of that.
         self._draws_begun = 0
 
-    def next_draw(self) -> int:
+    def next_batch_number(self) -> int:
         number = max(self._draws_begun, self._draws_used, self._updates)
         self._draws_begun = number + 1
         return number
@@ -169,10 +152,10 @@ class Ledger:
             self._by_optimizer.setdefault(name, Counter())[noise_multiplier, rate] += 1
             self._own_steps += 1
 
-    def take_stream(self, draw: int) -> int:
-        """The number of the noise stream for a step on this draw. Neither is ever used again."""
+    def take_stream(self, batch_number: int) -> int:
+        """The number of the noise stream for a step on this logical batch. Neither is ever used again."""
         stream = self.next_stream
-        self._streams, self._draws_used = stream + 1, max(self._draws_used, draw + 1)
+        self._streams, self._draws_used = stream + 1, max(self._draws_used, batch_number + 1)
         return stream
 
     @property

@@ -8,7 +8,7 @@ from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.noise import Noise, Shard, add_noise
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Cyclic, Draw
+from dpgrad.mechanism.sampling import Cyclic
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,22 @@ def release(
 
     Each parameter then has its `.grad`. Under adaptive clipping, the result is the next bound.
     """
-    draw, topology, clipping, ledger = total.draw, total.topology, total.clipping, by.ledger
-    rate = 1.0 if draw is None else draw.sampling.rate  # Of units that the user chose, nothing is known.
+    logical_batch, topology, clipping, ledger = total.logical_batch, total.topology, total.clipping, by.ledger
+    rate = (
+        1.0 if logical_batch is None else logical_batch.sampling.rate
+    )  # Of units that the user chose, nothing is known.
     agreement.confirm(by.hosts, total, noise_multiplier, ledger.next_stream)
-    ledger.require_unit(by_users=draw is not None and draw.sampling.population.by_users)
-    due = by.noise.admit(draw, noise_multiplier, clipping.bound)
+    ledger.require_unit(by_users=logical_batch is not None and logical_batch.sampling.population.by_users)
+    due = by.noise.admit(logical_batch, noise_multiplier, clipping.bound)
     if due:
         ledger.require_budget(noise_multiplier, rate)
 
-    if draw is not None:
-        assert draw.state is Draw.State.FRESH and total.added == total.parts
-        draw.state = Draw.State.RELEASED
-        if isinstance(draw.sampling, Cyclic):
-            ledger.note_bands(draw.sampling.bands)
-    stream = ledger.take_stream(-1 if draw is None else draw.turn.number)
+    if logical_batch is not None:
+        assert not logical_batch.is_released and total.added == total.parts
+        logical_batch.is_released = True
+        if isinstance(logical_batch.sampling, Cyclic):
+            ledger.note_bands(logical_batch.sampling.bands)
+    stream = ledger.take_stream(-1 if logical_batch is None else logical_batch.index.number)
     if due:
         ledger.spend(by.randomness.name, noise_multiplier, rate)
     if ledger.setup is not None:

@@ -1,10 +1,9 @@
 """Which units each step trains on, and in which rows. A unit is a record, or a user.
 
-Every rank holds the same secret key, makes the same draw from it, and takes its own share. So the ranks
-need no message to find the number of microbatches.
+Every rank holds the same secret key, makes the same logical batch from it, and takes its own share. So the
+ranks need no message to find the number of microbatches.
 """
 
-import enum
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -21,13 +20,13 @@ Units = NDArray[np.int64]
 Uniforms = Callable[[int], NDArray[np.float64]]
 
 
-class Turn(NamedTuple):
-    """A draw's number in the run, which is never used again, and its place in one pass over the loader."""
+class BatchIndex(NamedTuple):
+    """A logical batch's number, which no other has, and its position in one pass over the loader."""
 
     number: int
     position: int
     first: int  # The number with which that pass began, or would have begun before a resume.
-    tick: int = 0  # Its place among the steps, which leaves out the draws that were only looked at.
+    step: int = 0  # Its place among the steps, which leaves out the batches that were only looked at.
 
 
 class Population:
@@ -36,7 +35,7 @@ class Population:
     Ranks that number them differently have another `digest`. `first` is the index of some record.
     """
 
-    by_users, most_records = False, 1  # The latter is what one unit may bring to a draw.
+    by_users, most_records = False, 1  # The latter is what one unit may bring to a logical batch.
 
     def __init__(self, units: Sequence[int], *context: ArrayLike) -> None:
         self._units = None if units == range(len(units)) else np.asarray(units, dtype=np.int64)
@@ -50,31 +49,31 @@ class Population:
         return self.at(np.arange(self.size))
 
     def brought(self, units: Units, uniforms: Uniforms) -> list[list[int]] | None:
-        """The records that each of these units brings to a draw. None if each is one itself."""
+        """The records that each of these units brings to a logical batch. None if each is one itself."""
         return None
 
 
 class Sampling(Protocol):
-    """Pure: `draw` gives the same answer on every rank, however often it is asked."""
+    """Pure: `sample` gives the same answer on every rank, however often it is asked."""
 
     @property
     def population(self) -> Population: ...
 
     @property
     def batch_size(self) -> float:
-        """The expected number of units in a draw."""
+        """The expected number of units in a logical batch."""
 
     @property
     def rate(self) -> float:
-        """The probability with which the accountant must assume a unit to be in a draw."""
+        """The probability with which the accountant must assume a unit to be in a logical batch."""
 
     @property
     def steps_per_epoch(self) -> int: ...
 
-    def draw(self, turn: Turn, randomness: Randomness) -> Units: ...
+    def sample(self, index: BatchIndex, randomness: Randomness) -> Units: ...
 
-    def eligible(self, turn: Turn, randomness: Randomness) -> int:
-        """How many units had that probability in this draw."""
+    def eligible(self, index: BatchIndex, randomness: Randomness) -> int:
+        """How many units had that probability in this logical batch."""
 
 
 @dataclass(frozen=True)
@@ -90,11 +89,11 @@ class Poisson:
     def steps_per_epoch(self) -> int:
         return steps_per_epoch(self.rate)
 
-    def draw(self, turn: Turn, randomness: Randomness) -> Units:
-        uniforms = randomness.uniforms("draw", turn.number)
+    def sample(self, index: BatchIndex, randomness: Randomness) -> Units:
+        uniforms = randomness.uniforms("draw", index.number)
         return self.population.at(poisson_sample(self.population.size, self.rate, uniforms))
 
-    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+    def eligible(self, index: BatchIndex, randomness: Randomness) -> int:
         return self.population.size
 
 
@@ -113,26 +112,26 @@ class Cyclic(Poisson):
     def steps_per_epoch(self) -> int:
         return steps_per_epoch(super().rate)
 
-    def draw(self, turn: Turn, randomness: Randomness) -> Units:
-        group, uniforms = self._group(turn, randomness), randomness.uniforms("draw", turn.number)
+    def sample(self, index: BatchIndex, randomness: Randomness) -> Units:
+        group, uniforms = self._group(index, randomness), randomness.uniforms("draw", index.number)
         return self.population.at(group[poisson_sample(len(group), self.rate, uniforms)])
 
-    def eligible(self, turn: Turn, randomness: Randomness) -> int:
-        return len(self._group(turn, randomness))
+    def eligible(self, index: BatchIndex, randomness: Randomness) -> int:
+        return len(self._group(index, randomness))
 
-    def _group(self, turn: Turn, randomness: Randomness) -> Units:
+    def _group(self, index: BatchIndex, randomness: Randomness) -> Units:
         if randomness.name not in self._groups:
             chances = randomness.uniforms("groups", self.bands)(self.population.size)
             joined = (chances * self.bands).astype(np.int64) % self.bands
             ends = np.cumsum(np.bincount(joined, minlength=self.bands))
             self._groups[randomness.name] = np.split(np.argsort(joined, kind="stable"), ends[:-1])
-        return self._groups[randomness.name][turn.tick % self.bands]
+        return self._groups[randomness.name][index.step % self.bands]
 
 
 def poisson_sample(count: int, rate: float, uniforms: Uniforms) -> Units:
     """Each of `range(count)` with probability `rate`, independently, in ascending order.
 
-    The gaps between members are geometric, so a draw costs its own size, and tiny rates are exact.
+    The gaps between members are geometric, so a logical batch costs its own size, and tiny rates are exact.
     """
     if rate >= 1:
         return np.arange(count)
@@ -157,40 +156,36 @@ class FixedBatches:
         self.steps_per_epoch = whole if drop_last else steps_per_epoch(batch_size / population.size)
         self._shuffle: tuple[object, Units] = None, np.arange(0)  # The latest, and what it is for.
 
-    def draw(self, turn: Turn, randomness: Randomness) -> Units:
+    def sample(self, index: BatchIndex, randomness: Randomness) -> Units:
         count, size = self.population.size, int(self.batch_size)
-        places = np.arange(turn.position * size, min((turn.position + 1) * size, count))
+        places = np.arange(index.position * size, min((index.position + 1) * size, count))
         if self._shuffled:
-            if self._shuffle[0] != (epoch := (randomness.name, turn.first)):
-                self._shuffle = epoch, np.argsort(randomness.uniforms("order", turn.first)(count))
+            if self._shuffle[0] != (epoch := (randomness.name, index.first)):
+                self._shuffle = epoch, np.argsort(randomness.uniforms("order", index.first)(count))
             places = self._shuffle[1][places]
         return self.population.at(places)
 
-    def eligible(self, turn: Turn, randomness: Randomness) -> int:
+    def eligible(self, index: BatchIndex, randomness: Randomness) -> int:
         return self.population.size
 
 
 @dataclass(eq=False)
-class Draw:
+class LogicalBatch:
     """One logical batch. It is released at most once."""
 
-    class State(enum.Enum):
-        FRESH = enum.auto()
-        RELEASED = enum.auto()
-
-    turn: Turn
+    index: BatchIndex
     units: Units
     sampling: Sampling
     key_name: str
     eligible: int
     brought: list[list[int]] | None = field(default=None, repr=False)  # Each user's records.
-    state: State = State.FRESH
+    is_released: bool = False
 
     @classmethod
-    def made(cls, sampling: Sampling, turn: Turn, randomness: Randomness) -> "Draw":
-        units = sampling.draw(turn, randomness)
-        brought = sampling.population.brought(units, randomness.uniforms("records", turn.number))
-        return cls(turn, units, sampling, randomness.name, sampling.eligible(turn, randomness), brought)
+    def made(cls, sampling: Sampling, index: BatchIndex, randomness: Randomness) -> "LogicalBatch":
+        units = sampling.sample(index, randomness)
+        brought = sampling.population.brought(units, randomness.uniforms("records", index.number))
+        return cls(index, units, sampling, randomness.name, sampling.eligible(index, randomness), brought)
 
 
 @dataclass(frozen=True)
@@ -211,9 +206,9 @@ class Padding:
 
 @dataclass(frozen=True, eq=False)
 class Microbatch:
-    """One of a draw's `parts`, with `rows` records. The first `real` of them count. The rest are padding."""
+    """One of a logical batch's `parts`. Of its `rows` records, those after the first `real` are padding."""
 
-    draw: Draw
+    logical_batch: LogicalBatch
     part: int
     parts: int
     rows: int
@@ -226,7 +221,7 @@ class Microbatch:
     @property
     def rows_vary(self) -> bool:
         """Whether one more unit in the data set could mean one more row."""
-        sampling = self.draw.sampling
+        sampling = self.logical_batch.sampling
         return (isinstance(sampling, Poisson) or sampling.population.by_users) and not self.fixed_rows
 
     @property

@@ -1,10 +1,10 @@
-"""Cuts a draw between the ranks and into microbatches. Each unit lands whole in exactly one."""
+"""Cuts a logical batch between the ranks and into microbatches. Each unit lands whole in exactly one."""
 
 import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from dpgrad.mechanism.sampling import Draw
+from dpgrad.mechanism.sampling import LogicalBatch
 
 
 class Share(NamedTuple):
@@ -14,21 +14,21 @@ class Share(NamedTuple):
     units: tuple[int, ...] | None = None
 
 
-def shares(draw: Draw, rank: int, ranks: int, limit: int | None) -> list[Share]:
+def shares(logical_batch: LogicalBatch, rank: int, ranks: int, limit: int | None) -> list[Share]:
     """This rank's records, in as many microbatches of at most `limit` as every other rank has."""
-    if draw.brought is not None:
-        return _of_users(draw.brought, rank, ranks, limit)
-    parts = 1 if limit is None else max(math.ceil(len(draw.units) / (ranks * limit)), 1)
-    own = draw.units[rank::ranks].tolist()
+    if logical_batch.brought is not None:
+        return _of_users(logical_batch.brought, rank, ranks, limit)
+    parts = 1 if limit is None else max(math.ceil(len(logical_batch.units) / (ranks * limit)), 1)
+    own = logical_batch.units[rank::ranks].tolist()
     return [Share(own[len(own) * part // parts : len(own) * (part + 1) // parts]) for part in range(parts)]
 
 
-def single_units(draw: Draw, rank: int, ranks: int) -> list[Share]:
+def single_units(logical_batch: LogicalBatch, rank: int, ranks: int) -> list[Share]:
     """The same with one unit in each microbatch."""
-    if draw.brought is None:
-        return shares(draw, rank, ranks, 1)
-    own = [Share(records, (0,) * len(records)) for records in draw.brought[rank::ranks]]
-    return own + [Share([], ())] * (max(math.ceil(len(draw.brought) / ranks), 1) - len(own))
+    if logical_batch.brought is None:
+        return shares(logical_batch, rank, ranks, 1)
+    own = [Share(records, (0,) * len(records)) for records in logical_batch.brought[rank::ranks]]
+    return own + [Share([], ())] * (max(math.ceil(len(logical_batch.brought) / ranks), 1) - len(own))
 
 
 def _of_users(brought: list[list[int]], rank: int, ranks: int, limit: int | None) -> list[Share]:

@@ -26,7 +26,7 @@ from dpgrad.training.loader import (
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
 from dpgrad.training.run import Run
-from dpgrad.training.supply import Supply
+from dpgrad.training.source import BatchSource
 
 
 class DPDataLoader(PrivateLoader):
@@ -100,8 +100,8 @@ class DPDataLoader(PrivateLoader):
         sampling = sampling_for(template, poisson=True)
         if rate is not None:
             sampling = Poisson(sampling.population, rate * sampling.population.size)
-        supply = Supply(sampling, Randomness(*secrets[0], secure=False), itertools.count().__next__)
-        super().__init__(template, Microbatches(supply, cut))
+        source = BatchSource(sampling, Randomness(*secrets[0], secure=False), itertools.count().__next__)
+        super().__init__(template, Microbatches(source, cut))
         self.distributed, self._record_dim = distributed, 0 if batch_first else 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -109,7 +109,7 @@ class DPDataLoader(PrivateLoader):
 
 
 def _without_padding(loader: PrivateLoader, dim: int) -> Iterator[tuple[Any, bool]]:
-    """Each batch, and whether it ends its draw. No engine would give a padding row its weight of 0."""
+    """Each batch, and whether it ends its logical batch. No engine would give padding a weight of 0."""
     for made, microbatch in collated(loader):
         yield made.batch if microbatch.real else _emptied(made.batch, dim), microbatch.last
 
@@ -126,8 +126,8 @@ def _emptied(batch: Any, dim: int) -> Any:
         fields = [_emptied(field, dim) for field in batch]
         return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
     raise PrivacyError(
-        f"A draw was empty, and a batch that holds a {type(batch).__name__} cannot be made empty. Collate "
-        "into tensors, or pass the loader to make_private."
+        f"A logical batch was empty, and a batch that holds a {type(batch).__name__} cannot be made "
+        "empty. Collate into tensors, or pass the loader to make_private."
     )
 
 
@@ -196,7 +196,7 @@ def wrap_data_loader(*, data_loader: DataLoader[Any], max_batch_size: int, optim
         if isinstance(data_loader, PrivateLoader) and not isinstance(data_loader, DPDataLoader)
         else None
     )
-    if run.supply is not (None if own is None else microbatches_of(own).supply):
+    if run.source is not (None if own is None else microbatches_of(own).source):
         raise PrivacyError(
             "The loader and the optimizer are not from the same make_private, so the sampling is not what "
             "is accounted. Pass the two that it returned."

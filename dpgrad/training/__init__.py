@@ -1,1 +1,1 @@
-"""The run, which owns each step from draw to update, and the loader and optimizer that are its faces."""
+"""The step, in `step.py`, and what `make_private` returns: the module, the optimizer and the loader."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpgrad.checks.tracker import Tracker
 from dpgrad.errors import PrivacyError, require_choice
-from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.training.run import run_of
 
 
@@ -61,7 +61,7 @@ class GhostCriterion:
 
     def _require_rows(self, losses: Tensor, *, stated: bool) -> None:
         run = run_of(self._tracker)
-        batch = None if run is None else run.open_batch
+        batch = None if run is None else run.forward_passes.open_batch
         if batch is None or not losses.requires_grad:
             return
         may_be_time_first = self._tracker.inputs.dim == 1 and math.prod(losses.shape[1:]) == batch.rows > 1

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from dpgrad.grad_sample.probe.repeatable import generators_in, seeded, undisturbed
-from dpgrad.training.collation import Collated, Collation
+from dpgrad.checks.collation import Collated, Collation
+from dpgrad.generators import generators_in, seeded, undisturbed
 
 Collate = Callable[[list[Any]], Any]
 _CPU = torch.device("cpu")

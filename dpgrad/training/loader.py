@@ -1,6 +1,7 @@
 """The loader that `make_private` returns."""
 
 import itertools
+import math
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -12,17 +13,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data
 
-from dpgrad import trees
+from dpgrad import accelerated, trees
+from dpgrad.checks import collation
+from dpgrad.checks.collation import Collated
+from dpgrad.checks.dry_runs import SingleRecords
+from dpgrad.checks.flow import Scope, watch
+from dpgrad.checks.flow.places import lines_of_callers
 from dpgrad.distributed import Topology
 from dpgrad.errors import PrivacyError, require_count
-from dpgrad.flow import Scope, watch
-from dpgrad.flow.places import lines_of_callers
-from dpgrad.mechanism.sampling import Draw, Microbatch, Population
+from dpgrad.mechanism.sampling import LogicalBatch, Microbatch, Population
 from dpgrad.mechanism.shares import Share, shares, single_units
-from dpgrad.training import accelerated, tracing
-from dpgrad.training.collation import Collated
 from dpgrad.training.fetching import Fetcher, Request, as_it_is
-from dpgrad.training.supply import Supply
+from dpgrad.training.source import BatchSource
 
 KEPT_OPTIONS = (
     "num_workers",
@@ -39,7 +41,7 @@ KEPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class Cut:
-    """A draw is split between the ranks, and into microbatches: of `limit` rows, or of one unit `alone`."""
+    """How a logical batch is cut: between the ranks, then into `limit` rows, or into units `alone`."""
 
     rank: int = 0
     ranks: int = 1
@@ -65,34 +67,34 @@ class Cut:
 class Microbatches:
     """A batch sampler. An empty share gets the first record, to be run as padding."""
 
-    def __init__(self, supply: Supply, cut: Cut) -> None:
-        cut.require_room(supply.sampling.population)
-        self.supply, self.cut = supply, cut
+    def __init__(self, source: BatchSource, cut: Cut) -> None:
+        cut.require_room(source.sampling.population)
+        self.source, self.cut = source, cut
 
     def __len__(self) -> int:
-        return self.supply.sampling.steps_per_epoch
+        return self.source.sampling.steps_per_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
         return (request.indices for request in self.epoch(deque(maxlen=0)))
 
     def epoch(
-        self, notes: deque[tuple[Draw, int, int, Share]], again: Draw | None = None
+        self, notes: deque[tuple[LogicalBatch, int, int, Share]], again: LogicalBatch | None = None
     ) -> Iterator[Request]:
-        """Each microbatch's records. Its draw, part, parts and share are added to `notes`."""
+        """Each microbatch's records. Its logical batch, part, parts and share are added to `notes`."""
         cut = self.cut
-        for draw in self.supply.epoch(again):
+        for logical_batch in self.source.epoch(again):
             own = (
-                single_units(draw, cut.rank, cut.ranks)
+                single_units(logical_batch, cut.rank, cut.ranks)
                 if cut.alone
-                else shares(draw, cut.rank, cut.ranks, cut.limit)
+                else shares(logical_batch, cut.rank, cut.ranks, cut.limit)
             )
             for part, share in enumerate(own):
-                notes.append((draw, part, len(own), share))
-                yield self.request(draw, share.records, part)
+                notes.append((logical_batch, part, len(own), share))
+                yield self.request(logical_batch, share.records, part)
 
-    def request(self, draw: Draw, records: list[int], name: object) -> Request:
-        seed = self.supply.randomness.seed("fetching", draw.turn.number, name, self.cut.rank)
-        return Request(list(records) or [self.supply.sampling.population.first], seed)
+    def request(self, logical_batch: LogicalBatch, records: list[int], name: object) -> Request:
+        seed = self.source.randomness.seed("fetching", logical_batch.index.number, name, self.cut.rank)
+        return Request(list(records) or [self.source.sampling.population.first], seed)
 
 
 class _Workers:
@@ -105,13 +107,15 @@ class _Workers:
         self._microbatches, self.source, self._requests = microbatches, loader.collate_fn, _Requests()
         self._loader = data.DataLoader(fetcher, None, sampler=self._requests, **options)
 
-    def epoch(self, again: Draw | None) -> Iterator[tuple[Collated, Microbatch]]:
-        notes: deque[tuple[Draw, int, int, Share]] = deque()
+    def epoch(self, again: LogicalBatch | None) -> Iterator[tuple[Collated, Microbatch]]:
+        notes: deque[tuple[LogicalBatch, int, int, Share]] = deque()
         self._requests.current = self._microbatches.epoch(notes, again)
         for made in self._loader:
-            draw, part, parts, share = notes.popleft()
-            paddings, declared = (made.layout.paddings, made.layout.declared) if made.layout else ((), False)
-            sizes = draw, part, parts, made.records, len(share.records)
+            logical_batch, part, parts, share = notes.popleft()
+            paddings, declared = (
+                (made.contents.paddings, made.contents.declared) if made.contents else ((), False)
+            )
+            sizes = logical_batch, part, parts, made.records, len(share.records)
             yield made, Microbatch(*sizes, paddings, self._microbatches.cut.pad, share.units, declared)
 
 
@@ -123,7 +127,7 @@ class _Requests:
 
 
 class PrivateLoader(data.DataLoader[Any]):
-    """Yields microbatches. Its length counts draws, and its `batch_size` is a draw's expected size."""
+    """Yields microbatches. Its length counts logical batches, and `batch_size` is their expected size."""
 
     def __init__(
         self,
@@ -133,17 +137,17 @@ class PrivateLoader(data.DataLoader[Any]):
     ) -> None:
         options = {name: getattr(original, name) for name in KEPT_OPTIONS}
         super().__init__(original.dataset, batch_sampler=microbatches, **options)
-        size = round(microbatches.supply.sampling.batch_size, 9)
+        size = round(microbatches.source.sampling.batch_size, 9)
         vars(self)["batch_size"] = int(size) if size == int(size) else size
         self._microbatches, self._topology = microbatches, topology
         self._idle: _Workers | None = None
         self._places_batches, self._was_measured = is_prepared(original), False
-        microbatches.supply.passes.prepared |= self._places_batches
+        microbatches.source.passes.prepared |= self._places_batches
 
     @property
     def sample_rate(self) -> float:
         """The chance of each record, or user, to be in a logical batch."""
-        return self._microbatches.supply.sampling.rate
+        return self._microbatches.source.sampling.rate
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -155,14 +159,14 @@ class PrivateLoader(data.DataLoader[Any]):
         """`prepare` ends with this, and its caller expects batches on the model's device."""
         if topology := self._topology and self._topology():
             accelerated.require_parallel(topology, prepared=True)
-        self._places_batches = self._microbatches.supply.passes.prepared = True
+        self._places_batches = self._microbatches.source.passes.prepared = True
 
     def __len__(self) -> int:
         self._was_measured = True
         return len(self._microbatches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return (batch for batch, _ in handed_out(self))
+        return (batch for batch, _ in _handed_out(self))
 
 
 def is_prepared(loader: data.DataLoader[Any]) -> bool:
@@ -174,17 +178,17 @@ def microbatches_of(loader: PrivateLoader) -> Microbatches:
     return loader._microbatches
 
 
-def with_cut(loader: PrivateLoader, cut: Cut) -> PrivateLoader:
-    """A loader over the same draws, in other microbatches."""
-    return PrivateLoader(loader, Microbatches(loader._microbatches.supply, cut), loader._topology)
+def _with_cut(loader: PrivateLoader, cut: Cut) -> PrivateLoader:
+    """A loader over the same logical batches, in other microbatches."""
+    return PrivateLoader(loader, Microbatches(loader._microbatches.source, cut), loader._topology)
 
 
 def with_limit(loader: PrivateLoader, limit: int) -> PrivateLoader:
-    return with_cut(loader, replace(loader._microbatches.cut, limit=limit))
+    return _with_cut(loader, replace(loader._microbatches.cut, limit=limit))
 
 
 def collated(
-    loader: PrivateLoader, again: Draw | None = None
+    loader: PrivateLoader, again: LogicalBatch | None = None
 ) -> Generator[tuple[Collated, Microbatch], None, None]:
     """One pass, without traces. A pass that begins during another has workers of its own."""
     workers, loader._idle = loader._idle, None
@@ -196,20 +200,7 @@ def collated(
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 
 
-def single_records(loader: PrivateLoader, draw: Draw, copies: int | None = None) -> Iterator[Collated]:
-    """Some of this rank's records in the draw, each alone and without end. They lie far apart in it."""
-    microbatches, fetcher = loader._microbatches, Fetcher(loader.dataset, loader.collate_fn, copies)
-    own = [
-        r
-        for share in shares(draw, microbatches.cut.rank, microbatches.cut.ranks, None)
-        for r in share.records
-    ]
-    for turn in itertools.count():
-        place = -1 if turn == 1 else int(turn * 0.618 % 1 * len(own))
-        yield fetcher[microbatches.request(draw, own and [own[place]], ("alone", turn))]
-
-
-def on_device(batch: Any, device: torch.device) -> Any:
+def _on_device(batch: Any, device: torch.device) -> Any:
     def moved(leaf: Any) -> Any:
         movable = isinstance(leaf, (Tensor, PackedSequence))
         return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
@@ -217,43 +208,122 @@ def on_device(batch: Any, device: torch.device) -> Any:
     return trees.mapped(moved, batch)
 
 
-def handed_out(
+def _handed_out(
     loader: PrivateLoader, *, owned: bool = False, places: bool = False
 ) -> Generator[tuple[Any, Scope], None, None]:
     """One pass: each batch with its scope, which is watched from then on.
 
     `owned` says that the library runs the loss, and `places` that it wants the batch on the model's device.
     """
-    supply, count = loader._microbatches.supply, 0
-    own, again = supply.passes.begin()
+    source, count = loader._microbatches.source, 0
+    own, again = source.passes.begin()
     batches = collated(loader, again)
     origin = lines_of_callers()
     try:
         while True:
             watch.resume(wholly=True)
             with watch.paused():
-                supply.require_same_records()
+                source.require_same_records()
                 if (found := next(batches, None)) is None:
                     break
                 made, microbatch = found
                 if (places or loader._places_batches) and (
                     topology := loader._topology and loader._topology()
                 ):
-                    made.batch = on_device(made.batch, topology.device)
+                    made.batch = _on_device(made.batch, topology.device)
                 scope = Scope(
-                    microbatch.rows, loader._microbatches.cut.ranks, supply.program, microbatch, owned=owned
+                    microbatch.rows, loader._microbatches.cut.ranks, source.program, microbatch, owned=owned
                 )
                 scope.origin = origin
-                tracing.trace(made, scope)
-                supply.passes.hand_out(own, scope)
+                collation.trace(made, scope)
+                source.passes.hand_out(own, scope)
                 watch.begin(scope, None if owned else own)
             count += 1
             yield made.batch, scope
-        supply.passes.finish(own)
+        source.passes.finish(own)
     finally:
         watch.leave(own)
         with watch.paused():
             batches.close()
-        supply.passes.leave(
+        source.passes.leave(
             own, after_its_length=not owned and loader._was_measured and count == len(loader._microbatches)
         )
+
+
+class BatchStream:
+    """A loader's logical batches one by one, for a caller whose epochs need not line up with the loader's.
+
+    With a `device`, the batches are moved there.
+    """
+
+    def __init__(self, loader: PrivateLoader, device: torch.device | None) -> None:
+        self._given = self._loader = loader  # The second has the microbatches that are wanted now.
+        self._device, self._source = device, loader._microbatches.source
+        self._limit = loader._microbatches.cut.limit
+        self._pass: Generator[tuple[Any, Scope], None, None] | None = None
+        self._next: tuple[Any, Scope] | None = None
+        self._scope: Scope | None = None  # Of the last microbatch that was fetched.
+        self._begun: LogicalBatch | None = None
+
+    def peek(self) -> tuple[Any, Scope]:
+        """The next microbatch, which stays the next."""
+        while self._next is None:
+            self._pass = self._pass or _handed_out(self._loader, owned=True, places=self._device is not None)
+            self._next = next(self._pass, None)
+            if self._next is None:
+                self._pass = None
+        self._scope = self._next[1]
+        return self._next
+
+    def begin(self, *, alone: bool) -> LogicalBatch:
+        """The next logical batch. If `alone`, each of its microbatches has one unit."""
+        self._begun, cut = None, self._given._microbatches.cut
+        cut = replace(cut, limit=self._limit, pad=cut.pad and not alone, alone=alone)
+        if cut != self._loader._microbatches.cut:
+            self.close()
+            self._loader = _with_cut(self._given, cut)
+        begun = self._begun = self.peek()[1].microbatch.logical_batch
+        return begun
+
+    def microbatches(self) -> Iterator[tuple[Any, Scope]]:
+        """Those of the logical batch that was begun."""
+        while True:
+            (batch, scope), self._next = self.peek(), None
+            yield batch, scope
+            if scope.microbatch.last:
+                return
+
+    def single_records(self) -> SingleRecords:
+        logical_batch, loader, microbatches = self._begun, self._loader, self._loader._microbatches
+        assert logical_batch is not None
+
+        def fetch(copies: int | None) -> Iterator[Collated]:
+            """Without end, and far apart in the logical batch."""
+            fetcher, cut = Fetcher(loader.dataset, loader.collate_fn, copies), microbatches.cut
+            own = shares(logical_batch, cut.rank, cut.ranks, None)[0].records
+            for turn in itertools.count():
+                place = -1 if turn == 1 else int(turn * 0.618 % 1 * len(own))
+                made = fetcher[microbatches.request(logical_batch, own and [own[place]], ("alone", turn))]
+                yield (
+                    made
+                    if self._device is None
+                    else replace(made, batch=_on_device(made.batch, self._device))
+                )
+
+        return SingleRecords(logical_batch, self._source.program, fetch)
+
+    def halve(self, rows: float) -> int:
+        """From now on, microbatches have at most half so many rows, or one user's. Gives that limit."""
+        self._limit = max(math.ceil(rows / 2), self._source.sampling.population.most_records)
+        return self._limit
+
+    def close(self, *, again: bool = False) -> None:
+        """End the pass over the loader. With `again`, the next begins with the same logical batch."""
+        running, scope, begun = self._pass, self._scope, self._begun
+        self._pass = self._next = self._scope = self._begun = None
+        if running is not None:
+            running.close()
+        if scope is not None:
+            watch.end(scope)
+        if again and begun is not None:
+            self._source.again(begun)

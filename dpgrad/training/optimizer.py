@@ -9,23 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpgrad import torch_private
+from dpgrad import accelerated, torch_private
+from dpgrad.checks.flow import watch
+from dpgrad.checks.tracker import Tracker, first_tracker, tracker_of
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice
-from dpgrad.flow import watch
-from dpgrad.grad_sample.tracker import Tracker, first_tracker, tracker_of
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.mechanism.randomness import Randomness, is_seeded, new_secret
 from dpgrad.mechanism.sampling import Poisson, Sampling
-from dpgrad.training import accelerated, privacy_state, saved_state, spending
+from dpgrad.training import privacy_state, saved_state, spending
 from dpgrad.training.loader import PrivateLoader
-from dpgrad.training.run import Run, Stage, run_of
+from dpgrad.training.run import Run, run_of
 from dpgrad.training.settings import Settings
-from dpgrad.training.supply import Supply
-from dpgrad.training.updates import Loss, Update, Updates
+from dpgrad.training.source import BatchSource
+from dpgrad.training.step import Loss, Stage, Updates
 
-_optimizers: "weakref.WeakKeyDictionary[Run, weakref.ref[DPOptimizer]]" = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What `optimizer.updates` yields.
+
+    Attributes:
+        step: The updates made so far, from 1.
+    """
+
+    step: int
 
 
 class FromEngine(NamedTuple):
@@ -94,28 +103,28 @@ class DPOptimizer(Optimizer):
         secret, seeded = tracker.topology.from_first((new_secret(generator), is_seeded(generator)))
         randomness = Randomness(*secret, secure=secure_mode, seeded=seeded)
         earlier = optimizer_of(tracker.root) if _engine is None else None
-        ledger, supply, largest_batch = _books_for(tracker, _engine, randomness)
+        ledger, source, largest_batch = _books_for(tracker, _engine, randomness)
         self._run = Run(
             tracker,
             settings,
             randomness,
             ledger,
-            supply,
+            source,
             strategy=strategy,
             max_held_bytes=max_held_bytes,
             defer_reduction=defer_reduction,
             largest_batch=largest_batch,
             trust_loss=trust_loss,
         )
-        self._run.resume(*loaded)
-        if supply is not None:
-            kind = "poisson" if isinstance(supply.sampling, Poisson) else "fixed"
-            units = supply.sampling.population
+        saved_state.resume(self._run, *loaded)
+        if source is not None:
+            kind = "poisson" if isinstance(source.sampling, Poisson) else "fixed"
+            units = source.sampling.population
             most = units.most_records if units.by_users else None
             ledger.begin(Setup(kind, units.size, bounded.bound, clipping, bool(secure_mode), True, most))
         group[privacy_state.KEY] = ""  # A flattened state is read back only under the keys that groups have.
         self._hooks: list[Callable[[DPOptimizer], None]] = []
-        _optimizers[self._run] = weakref.ref(self)
+        self._run.optimizer = weakref.ref(self)
         self._private_model: nn.Module = (
             _engine.model if _engine else tracker.topology.wrapper or tracker.root
         )
@@ -247,13 +256,13 @@ class DPOptimizer(Optimizer):
         try:
             while True:
                 self.zero_grad()
-                draw = updates.sum(loss)
+                logical_batch = updates.sum(loss)
                 self.step()
                 yield Update(self.steps)
-                if draw.turn.position + 1 >= draw.sampling.steps_per_epoch:
+                if logical_batch.index.position + 1 >= logical_batch.sampling.steps_per_epoch:
                     return
         finally:
-            updates.close()
+            updates.batches.close()
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Without a private loader: say whether the next `step()` ends a logical batch.
@@ -325,7 +334,8 @@ class DPOptimizer(Optimizer):
     def _only_creates_state(self) -> bool:
         """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients: on no data."""
         if (
-            self._run.has_gradients
+            self._run.pending
+            or self._run.stage is Stage.SPOILED
             or self.state
             or any(group.get("lr", 1) != 0 for group in self.param_groups)
         ):
@@ -339,8 +349,8 @@ class DPOptimizer(Optimizer):
                 "GradScaler (float16 loss scaling) skips steps and changes its scale by what the records "
                 "hold, without noise. Train in bfloat16, which needs no scaler."
             )
-        supply = self._run.supply
-        if prepared or accelerated.is_prepared(self._private_model) or (supply and supply.passes.prepared):
+        source = self._run.source
+        if prepared or accelerated.is_prepared(self._private_model) or (source and source.passes.prepared):
             accelerated.refuse_settings(self._run.tracker.topology, prepared)
         if self._run.stage is not Stage.CLOSED:
             _tracker_for(self.original_optimizer, self.loss_reduction)
@@ -416,22 +426,22 @@ def run_behind(optimizer: DPOptimizer) -> Run:
 def optimizer_of(module: nn.Module) -> DPOptimizer | None:
     """The private optimizer that trains `module`, if there is one."""
     run = run_of(first_tracker(module.parameters()))
-    return _optimizers[run]() if run is not None and run in _optimizers else None
+    return None if run is None else run.optimizer()
 
 
 def _books_for(
     tracker: Tracker, engine: FromEngine | None, randomness: Randomness
-) -> tuple[Ledger, Supply | None, int | None]:
-    """The ledger, the supply and the largest batch: the engine's, or else those that the model has."""
+) -> tuple[Ledger, BatchSource | None, int | None]:
+    """The ledger, the source and the largest batch: the engine's, or else those that the model has."""
     if engine is not None:
         return (
             engine.ledger,
-            Supply(engine.sampling, randomness, engine.ledger.next_draw),
+            BatchSource(engine.sampling, randomness, engine.ledger.next_batch_number),
             engine.largest_batch,
         )
     earlier = run_of(tracker)
-    if earlier is not None and earlier.supply is not None:
-        return earlier.ledger, earlier.supply, earlier.largest_batch
+    if earlier is not None and earlier.source is not None:
+        return earlier.ledger, earlier.source, earlier.largest_batch
     return spending.ledger_for(tracker.root), None, None
 
 

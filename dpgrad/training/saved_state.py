@@ -9,15 +9,36 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from dpgrad import accelerated
 from dpgrad.files import replacing
-from dpgrad.training import accelerated, privacy_state
+from dpgrad.mechanism.ledger import Spent
+from dpgrad.training import privacy_state
+from dpgrad.training.privacy_state import Progress
 from dpgrad.training.run import Run
 
+# Global, because torch lists no hooks of an optimizer, and a later run must remove those of an earlier one.
 _hooks: "weakref.WeakKeyDictionary[Optimizer, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
 
 
+def progress_of(run: Run) -> Progress:
+    settings, clipping = run.settings, run.settings.clipping
+    return Progress(run.steps, run.position, settings.noise_multiplier, clipping.bound, clipping.shares)
+
+
+def resume(run: Run, spent: Spent | None, progress: Progress | None) -> None:
+    if progress is not None:
+        run.steps, run.position = progress.steps, progress.position
+        run.passes.excuse()
+        if run.source is not None:
+            run.source.resume_at(progress.position)
+    if spent is not None:
+        run.ledger.join(spent)
+    if (banding := run.banding) is not None and run.ledger.brought_steps > run.planned_after:
+        run.band(banding.resumed(run.ledger.history, run.steps))
+
+
 def with_privacy(state: dict[str, Any], run: Run) -> dict[str, Any]:
-    return privacy_state.with_text(state, privacy_state.encoded(run.ledger, run.progress))
+    return privacy_state.with_text(state, privacy_state.encoded(run.ledger, progress_of(run)))
 
 
 def taken_apart(state: dict[str, Any], run: Run) -> tuple[dict[str, Any], Callable[[], None]]:
@@ -30,11 +51,11 @@ def taken_apart(state: dict[str, Any], run: Run) -> tuple[dict[str, Any], Callab
     if run.banding is not None:  # Its plan says what the remaining steps need.
         settings = dataclasses.replace(settings, noise_multiplier=run.settings.noise_multiplier)
 
-    def resume() -> None:
+    def finish() -> None:
         run.settings = settings
-        run.resume(spent, progress)
+        resume(run, spent, progress)
 
-    return privacy_state.with_text(state, ""), resume
+    return privacy_state.with_text(state, ""), finish
 
 
 def carry_in(plain: Optimizer, run: Run) -> None:
@@ -42,8 +63,8 @@ def carry_in(plain: Optimizer, run: Run) -> None:
     loading: list[Callable[[], None]] = []
 
     def before_loading(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-        state, resume = taken_apart(state, run)
-        loading[:] = [resume]
+        state, finish = taken_apart(state, run)
+        loading[:] = [finish]
         return state
 
     for hook in _hooks.get(plain, ()):
@@ -64,8 +85,8 @@ def carry_beside_weights(run: Run) -> None:
         path, saves = found[0] / privacy_state.FILE_NAME, found[1]
         if saves and run.tracker.topology.rank == 0:
             with replacing(path, os.getpid()) as file:
-                file.write(privacy_state.encoded(run.ledger, run.progress).encode())
+                file.write(privacy_state.encoded(run.ledger, progress_of(run)).encode())
         elif not saves and path.exists():
-            run.resume(*privacy_state.decoded(path.read_text(encoding="utf-8")))
+            resume(run, *privacy_state.decoded(path.read_text(encoding="utf-8")))
 
     run.tracker.watch_weights(carry)

@@ -66,7 +66,7 @@ def _links(model: nn.Module) -> list[_Link | str]:
 
 def _spent_on(model: nn.Module, apart_from: Ledger | None = None) -> list[Spent]:
     return [
-        privacy_state.decoded(link)[0] if isinstance(link, str) else Spent.parsed(link.ledger.saved())
+        privacy_state.decoded(link if isinstance(link, str) else privacy_state.encoded(link.ledger, None))[0]
         for link in _links(model)
         if isinstance(link, str) or link.ledger is not apart_from
     ]

@@ -1,16 +1,20 @@
-"""Decides for each forward pass whether its forms are all held until the step, or how many bytes of them."""
+"""Whether backward holds all of a microbatch's forms until the step, some bytes of them, or one layer's."""
 
 import math
+from collections import defaultdict, deque
 from typing import Any
 
 from dpgrad import torch_private, trees
+from dpgrad.checks.tracker import Tracker
 from dpgrad.distributed import Hosts
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import require_choice, require_number
+from dpgrad.forms import Form
+from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.inputs import sizes_per_row
 from dpgrad.grad_sample.plan import Plan
-from dpgrad.grad_sample.tracker import Tracker
+from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.training.free_memory import free_bytes
 
 STRATEGIES = ("auto", "one_pass", "two_pass")
@@ -98,3 +102,46 @@ class Strategy:
         gradients = sum(local_part(self._topology.parameters[i].detach()).nbytes for i in plan.indices)
         plain = _OVER_ACTIVATIONS * rows * plan.saved_bytes + gradients
         return rows * plan.held_bytes > max(plain, _NEGLIGIBLE_BYTES)
+
+
+class ByLayer:
+    """Receives a batch's forms. Those of a parameter with several wait for the last.
+
+    An FSDP2 unit's sum is reduced between the model's own collectives, so all ranks must start that at the
+    same point, whichever of its parameters their records used. That is the first form that the plan's trial
+    run met after all of the unit's.
+    """
+
+    def __init__(self, batch: Batch, plan: Plan, total: ClippedSum) -> None:
+        self._batch, self._plan, self._total = batch, plan, total
+        topology = batch.topology
+        arrivals = plan.arrivals if topology.units and topology.size > 1 else []
+        self._turns = {index: turn for turn, index in reversed(list(enumerate(arrivals)))}
+        ends = {topology.places[index].unit: turn for turn, index in enumerate(arrivals)}
+        members = defaultdict(list)
+        for index in batch.indices if ends else ():
+            members[topology.places[index].unit].append(index)
+        self._units = deque(sorted((end, members[unit]) for unit, end in ends.items()))
+
+    def __call__(self, index: int, form: Form) -> None:
+        while self._units and self._units[0][0] < self._turns.get(index, -1):
+            members = self._units.popleft()[1]
+            self._add(members)
+            self._total.done(members)
+        if index in self._batch.settled:
+            self._batch.refuse_late(index)
+            return
+        self._batch.hold(index, form)
+        if self._plan.uses[index] == 1:
+            self._add([index])
+
+    def finish(self) -> None:
+        self._add(self._batch.indices)
+        self._total.end()
+
+    def _add(self, indices: list[int]) -> None:
+        batch = self._batch
+        if indices := [index for index in indices if index not in batch.settled]:
+            batch.refuse_changed_factors()
+            self._total.weigh(batch.settle(indices), batch.scale, batch.real, indices)
+            self._total.add({index: batch.let_go(index) for index in indices})

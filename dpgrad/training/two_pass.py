@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dpgrad import torch_private, trees
+from dpgrad.checks.followed import FollowedBatch, FollowedCall
+from dpgrad.checks.tracker import Tracker
 from dpgrad.distributed.tensor_parallel import Summand
 from dpgrad.forms import Form, full_precision, sketch_of, tensors_of
-from dpgrad.grad_sample.batch import Batch, Phase
-from dpgrad.grad_sample.call import Call
+from dpgrad.grad_sample.batch import Phase
 from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
-from dpgrad.grad_sample.tracker import Tracker
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.training.strategy import Strategy
 
@@ -33,12 +33,12 @@ class Summer(Protocol):
     tracker: Tracker
     strategy: Strategy
 
-    def can_sum_now(self, batch: Batch) -> bool: ...
+    def can_sum_now(self, batch: FollowedBatch) -> bool: ...
 
-    def summing_now(self, batch: Batch) -> contextlib.AbstractContextManager[ClippedSum]: ...
+    def summing_now(self, batch: FollowedBatch) -> contextlib.AbstractContextManager[ClippedSum]: ...
 
 
-def gated(summer: Summer, call: Call, output: Any, allowance: float) -> Any:
+def gated(summer: Summer, call: FollowedCall, output: Any, allowance: float) -> Any:
     """The output, cut from the model's graph by a node that runs the passes itself."""
     found = {id(t): live for t in trees.tensors(output) if (live := carrier(t)).grad_fn is not None}
     if not found:
@@ -85,7 +85,7 @@ class _Gate(torch.autograd.Function):
 class _FirstPass:
     """Receives the forms, and drops the oldest while they take more than `allowance` bytes."""
 
-    def __init__(self, call: Call, allowance: float) -> None:
+    def __init__(self, call: FollowedCall, allowance: float) -> None:
         self._batch, self._uses, self._allowance = call.batch, call.plan.uses, allowance
         self.sketches: dict[int, Tensor] = {}  # Of the forms that were measured and dropped.
         self.nodes: dict[int, Any] = {}  # The autograd node that gave each parameter its first form.
@@ -135,7 +135,7 @@ class _FarEnough(Exception):
 
 
 def _run_twice(
-    summer: Summer, call: Call, edges: list[GradientEdge], seeds: list[Tensor], allowance: float
+    summer: Summer, call: FollowedCall, edges: list[GradientEdge], seeds: list[Tensor], allowance: float
 ) -> None:
     batch, topology, first = call.batch, call.structure.topology, _FirstPass(call, allowance)
     second: dict[int, Tensor] = {}
@@ -186,7 +186,7 @@ def _run_twice(
             )
 
 
-def _to_repeat(strategy: Strategy, call: Call, first: _FirstPass) -> list[int] | None:
+def _to_repeat(strategy: Strategy, call: FollowedCall, first: _FirstPass) -> list[int] | None:
     """The parameters that a second pass must reach, if there is one.
 
     Ranks in lockstep run the same FSDP2 units, so all go to the end of the last that any of them needs.
@@ -214,7 +214,11 @@ def _nodes_behind(edges: list[GradientEdge]) -> set[Any]:
 
 
 def _differ(
-    call: Call, first: dict[int, Tensor], second: dict[int, Tensor], weights_LB: Tensor, total: ClippedSum
+    call: FollowedCall,
+    first: dict[int, Tensor],
+    second: dict[int, Tensor],
+    weights_LB: Tensor,
+    total: ClippedSum,
 ) -> bool:
     """Whether the second pass gave any record another gradient. This waits for the device."""
     if not second or type(weights_LB) is not Tensor or weights_LB.is_meta:  # A simulation has no values.

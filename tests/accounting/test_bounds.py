@@ -86,7 +86,7 @@ def test_any_grid_cut_and_tilt_bound_both_directions(adding, tail, spacing):
             assert curve.delta(epsilon) >= exact
             # No loss is raised by more than the gap between two knots.
             later = epsilon + max(spacing, epsilon / 128)
-            assert curve.delta(later) <= exact * (1 + 1e-8) + 2 * (tail + curve.doubt(later - spacing))
+            assert curve.delta(later) <= exact * (1 + 1e-8) + 2 * (tail + curve.slack(later - spacing))
 
 
 @pytest.mark.parametrize("tilt", [0.0, 0.3])
@@ -98,7 +98,7 @@ def test_round_off_is_covered_where_it_is_all_that_an_fft_returns(tilt):
     masses, loss = stats.binom.pmf(heads, steps, 0.5), (2 * heads - steps) * spacing
     for epsilon in range(0, 400, 20):
         exact = masses @ -np.expm1((epsilon - loss).clip(max=0))
-        assert exact <= curve.delta(epsilon) <= exact * (1 + 1e-6) + 2 * curve.doubt(epsilon)
+        assert exact <= curve.delta(epsilon) <= exact * (1 + 1e-6) + 2 * curve.slack(epsilon)
 
 
 @pytest.mark.parametrize(

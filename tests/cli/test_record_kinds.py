@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpgrad.cli.formats.limits import MAX_CHARACTERS
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Columns, Message, Pair, read
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpgrad.cli import records as reader
-from dpgrad.cli.formats.limits import MAX_CHARACTERS
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Columns
 

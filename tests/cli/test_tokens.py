@@ -9,7 +9,7 @@ from tokenizers import normalizers, processors
 from dpgrad.cli.pretrained import loading
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Message, Pair
-from dpgrad.cli.tokens.encoder import Encoder
+from dpgrad.cli.tokens import Encoder
 from tests.cli.chat_models import SPECIAL, TEMPLATES, UNFLAGGED, conversation, tokenizer_of
 
 every_style = pytest.mark.parametrize("style", TEMPLATES)

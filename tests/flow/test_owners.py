@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpgrad import flow
-from dpgrad.flow import owners
+from dpgrad.checks import flow
+from dpgrad.checks.flow import owners
 
 ROWS = 3
 

@@ -21,7 +21,6 @@ VALUES = torch.ones(3, device=DEVICE)
 def _untried(monkeypatch):
     """As on a GPU that has not been used yet."""
     monkeypatch.setattr(kernels, "KERNELS", [])
-    monkeypatch.setattr(kernels, "_warned", set())
     monkeypatch.delenv(kernels.SWITCH, raising=False)
     if DEVICE.type == "cpu":
         monkeypatch.setattr(kernels, "on_gpu", lambda tensor: True)

@@ -11,9 +11,10 @@ import transformers
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import TrainerCallback, TrainingArguments
 
-from dpgrad import PrivacyError, flow
-from dpgrad.flow import watch
-from dpgrad.grad_sample.tracker import first_tracker
+from dpgrad import PrivacyError
+from dpgrad.checks import flow
+from dpgrad.checks.flow import watch
+from dpgrad.checks.tracker import first_tracker
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
 from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks

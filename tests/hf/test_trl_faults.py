@@ -3,7 +3,7 @@
 import pytest
 
 from dpgrad.hf import trl_refusals
-from dpgrad.hf.figures import Figures
+from dpgrad.hf.metrics import RawMetrics
 from dpgrad.hf.scoring import Scores
 from tests.hf import test_trl
 from tests.test_planted_faults import assert_caught
@@ -21,7 +21,7 @@ FAULTS = {
         lambda folder: long_record(folder, "sft"),
     ),
     "metrics are stored": (
-        *(Figures.note, "set(names) - _STORABLE", "set()"),
+        *(RawMetrics.note, "set(names) - _STORABLE", "set()"),
         lambda folder: metrics(folder, "dpo", True),
     ),
     "packing is let through": (

@@ -15,7 +15,7 @@ import dpgrad
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Poisson, Population, poisson_sample
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, collated
-from dpgrad.training.supply import Supply
+from dpgrad.training.source import BatchSource
 from tests.support.runs import Run, dataset
 
 KEY = bytes(range(32))
@@ -24,7 +24,7 @@ KEY = bytes(range(32))
 @pytest.mark.parametrize("rate", [0.25, 0.75])
 def test_records_are_drawn_independently_at_the_rate(rate):
     sampling, counts = Poisson(Population(range(4)), 4 * rate), np.zeros(16)
-    supply = Supply(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
+    supply = BatchSource(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
     while counts.sum() < 4000:
         for draw in supply.epoch():
             counts[sum(1 << draw.units)] += 1
@@ -44,7 +44,7 @@ def test_pitfall_the_rate_is_not_batch_size_over_n(batch_size, records):
     run = Run(seed=0, loader=data.DataLoader(dataset(records), batch_size)).train(2)
     assert run.history == [(1.0, batch_size / records, 2)]
     assert len(run.loader) == math.ceil(records / batch_size)
-    supply = run.loader._microbatches.supply
+    supply = run.loader._microbatches.source
     sizes = [len(draw.units) for _ in range(1 + 400 // len(run.loader)) for draw in supply.epoch()]
     assert abs(np.mean(sizes) - batch_size) <= 4 * math.sqrt(batch_size * (1 - batch_size / records) / 400)
 
@@ -97,7 +97,7 @@ def test_pitfall_the_global_seed_repeats_the_draws():
 def test_ranks_and_microbatches_split_each_draw_exactly(batch_size, ranks, limit, pad):
     def supply():
         sampling = Poisson(Population(range(30)), batch_size)
-        return Supply(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
+        return BatchSource(sampling, Randomness(KEY, secure=False), itertools.count().__next__)
 
     pad, found, schedules = pad and limit is not None, {}, set()
     for rank in range(ranks):
@@ -106,10 +106,12 @@ def test_ranks_and_microbatches_split_each_draw_exactly(batch_size, ranks, limit
         for made, microbatch in batches:
             rows = made.batch
             assert len(rows) == (limit if pad else max(microbatch.real, 1)) <= (limit or 30)
-            found.setdefault(microbatch.draw.turn.number, []).extend(rows[: microbatch.real].tolist())
+            found.setdefault(microbatch.logical_batch.index.number, []).extend(
+                rows[: microbatch.real].tolist()
+            )
         schedules.add(tuple(microbatch.last for _, microbatch in batches))
     assert len(schedules) == 1
-    drawn = {draw.turn.number: draw.units.tolist() for draw in supply().epoch()}
+    drawn = {draw.index.number: draw.units.tolist() for draw in supply().epoch()}
     assert {n: sorted(rows) for n, rows in found.items()} == drawn
 
 

@@ -17,7 +17,7 @@ from dpgrad.accounting.bands import strategy
 from dpgrad.distributed import Topology
 from dpgrad.mechanism.noise import banded
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Cyclic, Population, Turn
+from dpgrad.mechanism.sampling import BatchIndex, Cyclic, Population
 from dpgrad.training import banding
 from tests.support import reference
 from tests.support.ranks import run_on_ranks
@@ -107,7 +107,7 @@ def covariance_on_ranks():
             [ours | theirs for ours, theirs in zip(everyones[0][1], everyones[1][1], strict=True)], 4
         )
     run = Run(prepare=dpgrad.shard, width=10).until(1)
-    buffers = run.optimizer._run._mechanism.noise._correlation.earlier.values()
+    buffers = run.optimizer._run.mechanism.noise._correlation.earlier.values()
     assert [buffer.shape for buffer in buffers] == [(3, 5), (3, 5)]
     with mock.patch.object(banding, "free_bytes", lambda *_: (500, 10**9)[torch.distributed.get_rank()]):
         assert Run("auto", prepare=dpgrad.shard, width=10).optimizer.noise_bands == 4
@@ -164,12 +164,12 @@ def test_no_user_comes_twice_within_the_bands():
 def test_groups_are_independent_and_sampled_at_the_accounted_rate(bands, seed):
     key = Randomness(seed.to_bytes(32), secure=False)
     whole, half = (Cyclic(Population(range(8000)), share * 8000 / bands, bands) for share in (1, 0.5))
-    groups = [whole.draw(Turn(tick, 0, 0, tick), key) for tick in range(bands)]
+    groups = [whole.sample(BatchIndex(tick, 0, 0, tick), key) for tick in range(bands)]
     assert sorted(np.concatenate(groups)) == list(range(8000))
     # One more unit changes no other's group.
-    more = Cyclic(Population(range(8001)), 8001 / bands, bands).draw(Turn(0, 0, 0, 0), key)
+    more = Cyclic(Population(range(8001)), 8001 / bands, bands).sample(BatchIndex(0, 0, 0, 0), key)
     assert set(more) - {8000} == set(groups[0])
-    first, second = (set(half.draw(Turn(number, 0, 0, 1), key)) for number in (1, 2))
+    first, second = (set(half.sample(BatchIndex(number, 0, 0, 1), key)) for number in (1, 2))
     size = len(groups[1])
     assert half.rate == pytest.approx(0.5) and first | second <= set(groups[1])
     assert (
@@ -181,7 +181,7 @@ def test_a_groups_size_is_binomial():
     """Groups that are dealt out evenly have one size, and removing a unit would then move the others."""
     sampling = Cyclic(Population(range(400)), 100, 4)
     keys = (Randomness(seed.to_bytes(32), secure=False) for seed in range(500))
-    sizes = [len(sampling.draw(Turn(0, 0, 0, 0), key)) for key in keys]
+    sizes = [len(sampling.sample(BatchIndex(0, 0, 0, 0), key)) for key in keys]
     assert np.mean(sizes) == pytest.approx(100, abs=2) and np.var(sizes) == pytest.approx(75, rel=0.3)
 
 

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 from torch.utils.data import DataLoader
 
 import dpgrad
-from dpgrad import flow
+from dpgrad.checks import flow
 from dpgrad.mechanism.noise import IndependentNoise
 from tests.support.census import SIGMA, SPARE, Census, records
 
@@ -67,8 +67,8 @@ class CarelessUser(RuleBasedStateMachine):
             return
         assert self.counts[-1].min() >= 0 and self.counts[-1].max() <= 1
         assert self.counts[-1].nonzero().flatten().tolist() == draw.units.tolist()
-        assert draw.turn.number not in self.draws
-        self.draws.append(draw.turn.number)
+        assert draw.index.number not in self.draws
+        self.draws.append(draw.index.number)
 
     def next_batch(self):
         batch = None
@@ -77,7 +77,7 @@ class CarelessUser(RuleBasedStateMachine):
         if batch is None:
             self.batches = iter(self.run.loader)
             return self.next_batch()
-        return batch, flow.trace_of(batch).scope.microbatch.draw
+        return batch, flow.trace_of(batch).scope.microbatch.logical_batch
 
     @rule(copy=COPIES)
     def step(self, copy):

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim.swa_utils import AveragedModel
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
-from dpgrad.flow.follower import Follower
+from dpgrad.checks.flow.follower import Follower
 from tests.support import models
 from tests.support.loops import (
     PLAIN,

@@ -171,7 +171,7 @@ def test_no_pickle_holds_a_records_gradient_or_the_key(stepped):
     if stepped:
         run.optimizer.step()
     leak = run.model.weight.grad_sample.max().numpy().tobytes()
-    key = run.optimizer._run.supply.randomness._key
+    key = run.optimizer._run.source.randomness._key
     parts = run.model, run.model._module, list(run.model.parameters()), run.plain, run.engine
     for part in (*parts, copy.deepcopy(run.model), run.model.state_dict(keep_vars=True)):
         stream = io.BytesIO()

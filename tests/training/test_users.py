@@ -18,14 +18,15 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 import dpgrad
-from dpgrad import PrivacyError, flow
+from dpgrad import PrivacyError
+from dpgrad.checks import flow
+from dpgrad.checks.collation import Collation
 from dpgrad.forms import OuterForm
 from dpgrad.forms.pieces import Pieces
-from dpgrad.grad_sample.module import tracker_in
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Draw, Turn
+from dpgrad.mechanism.sampling import BatchIndex, LogicalBatch
 from dpgrad.mechanism.shares import shares
-from dpgrad.training.collation import Collation
+from dpgrad.training.module import tracker_in
 from dpgrad.training.records import sampling_for
 from tests.grad_sample.test_guards import linears
 from tests.support import models, reference, units
@@ -118,7 +119,7 @@ def draws(ids, batch_size, most, count):
     loader = DataLoader(range(len(ids)), batch_size)
     sampling = sampling_for(loader, poisson=True, user_ids=ids, most_records=most)
     key = Randomness(bytes(32), secure=False)
-    return [Draw.made(sampling, Turn(number, 0, 0), key) for number in range(count)]
+    return [LogicalBatch.made(sampling, BatchIndex(number, 0, 0), key) for number in range(count)]
 
 
 def test_a_user_with_half_of_the_data_is_drawn_at_the_stated_rate_with_fresh_records():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dpgrad
-from dpgrad.cli.tokens.encoder import Tokens
+from dpgrad.cli.tokens import Tokens
 
 _IGNORED = -100
 

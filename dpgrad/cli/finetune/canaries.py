@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import dpgrad
-from dpgrad.cli.tokens.encoder import Tokens
+from dpgrad.cli.tokens import Tokens
 
 _TOKENS = 16
 _CAVEAT = "A low bound proves nothing: it shows only that this one attack learned little."

@@ -4,9 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from dpgrad.cli.finetune.job import RunPlan
+from dpgrad.cli.finetune.job import RunPlan, StartingHistory, past_of
 from dpgrad.cli.finetune.output import EARLIER, KIND, OutputFolder, digest_of
-from dpgrad.cli.finetune.past import StartingHistory, past_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.cli.records import Columns, Pair, Record, read

@@ -13,7 +13,7 @@ from dpgrad.cli.folders import REPORT
 from dpgrad.cli.pretrained import file_of, loading, positions_of
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Record
-from dpgrad.cli.tokens.encoder import Encoder, Tokens
+from dpgrad.cli.tokens import Encoder, Tokens
 
 # Flags that a resume may change, but in which the ranks may not differ.
 _SHARED = "micro_batch_size precision compile checkpoint_activations save_every eval_every resume dry_run"
@@ -151,8 +151,8 @@ def _describe(plan: RunPlan) -> None:
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",
     }
     _say("\n".join(f"{name + ':':<18}{line}" for name, line in lines.items() if line))
-    if plan.past.doubt:
-        _say(f"Warning: {plan.past.doubt}")
+    if plan.past.caveat:
+        _say(f"Warning: {plan.past.caveat}")
 
 
 def _say(message: str) -> None:

@@ -21,7 +21,7 @@ from dpgrad.cli.finetune.models import Model
 from dpgrad.cli.finetune.output import OutputFolder, saved_run
 from dpgrad.cli.finetune.schedule import learning_rate
 from dpgrad.cli.problems import Problem
-from dpgrad.cli.tokens.encoder import Tokens
+from dpgrad.cli.tokens import Tokens
 
 _UNIT = "record of the data file"
 
@@ -149,7 +149,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         )
     model.to_standard_module()
     report = engine.report(unit=unit)
-    report["warnings"] += filter(None, [plan.past.doubt])
+    report["warnings"] += filter(None, [plan.past.caveat])
     return report if untuned is None else canaries.audited(report, untuned - tuned[1:])
 
 

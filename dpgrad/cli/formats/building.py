@@ -7,8 +7,7 @@ from typing import Any
 
 from dpgrad.cli.formats.columns import CONVERSATIONS, ColumnNames, Row, matches
 from dpgrad.cli.formats.conversations import looks_like_messages, parse_cell, to_messages
-from dpgrad.cli.formats.kinds import Message, Pair, Record
-from dpgrad.cli.formats.limits import MAX_CHARACTERS, SHORTEN, TOO_LONG
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS, SHORTEN, TOO_LONG, Message, Pair, Record
 from dpgrad.cli.formats.notes import Tally
 from dpgrad.cli.problems import Problem
 

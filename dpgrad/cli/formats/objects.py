@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dpgrad.cli.formats.columns import Choice, Row, Wanted
-from dpgrad.cli.formats.limits import MAX_CHARACTERS, MAX_SPAN, TOO_LONG
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS, MAX_SPAN, TOO_LONG
 from dpgrad.cli.formats.source import Source
 from dpgrad.cli.problems import Problem
 

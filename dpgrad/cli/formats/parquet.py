@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dpgrad.cli.formats.columns import Row, Wanted
-from dpgrad.cli.formats.limits import MAX_CHARACTERS, SHORTEN, TOO_LONG
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS, SHORTEN, TOO_LONG
 from dpgrad.cli.formats.source import unreadable
 from dpgrad.cli.problems import Problem
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dpgrad.cli.formats import decoding
-from dpgrad.cli.formats.limits import MAX_SPAN, TOO_LONG
+from dpgrad.cli.formats.kinds import MAX_SPAN, TOO_LONG
 from dpgrad.cli.formats.notes import note
 from dpgrad.cli.problems import Problem
 

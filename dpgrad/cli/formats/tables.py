@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dpgrad.cli.formats.columns import Row, Wanted, matches
-from dpgrad.cli.formats.limits import MAX_CHARACTERS, TOO_LONG
+from dpgrad.cli.formats.kinds import MAX_CHARACTERS, TOO_LONG
 from dpgrad.cli.formats.notes import note
 from dpgrad.cli.formats.source import Source
 

@@ -15,7 +15,7 @@ from dpgrad.cli.generate.tuned import Tuned
 from dpgrad.cli.pretrained import float32_model, loading, positions_of
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Message, Pair, Record
-from dpgrad.cli.tokens.encoder import Encoder
+from dpgrad.cli.tokens import Encoder
 
 
 class Sampler:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dpgrad import torch_private
 from dpgrad.distributed.tensor_parallel import localised
 
+# Global, because an operator in a graph takes only tensors and numbers. No number serves twice.
 _numbers = itertools.count()
 _taps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpgrad import torch_private, trees
-from dpgrad.flow.calls import VIEWS
 from dpgrad.forms import RowsForm
-from dpgrad.grad_sample.axes import CallAxes, Kind, Role, call_site, ranks_of
+from dpgrad.grad_sample.axes import VALUE_GETTERS, CallAxes, Kind, Role, call_site, name_of, ranks_of
 from dpgrad.grad_sample.call import Call
-from dpgrad.grad_sample.taps import products, returned
+from dpgrad.grad_sample.taps import products
 from dpgrad.grad_sample.taps.products import ParameterView
 
 # Functions that are too large to be one operation: each of their steps is.
@@ -37,11 +36,6 @@ _CONSTANT = {
     "rand_like",
     "randn_like",
 }
-
-
-def name_of(function: Any) -> str:
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
 
 
 def is_constant(name: str) -> bool:
@@ -103,7 +97,7 @@ class RecordCopies(Tensor):
 
 
 def _computes(func: Any, name: str) -> bool:
-    return not is_constant(name) and (func.__name__ not in ("__get__", "__set__") or name in VIEWS)
+    return not is_constant(name) and (func.__name__ not in ("__get__", "__set__") or name in VALUE_GETTERS)
 
 
 def _outside(func: Any, arguments: Any, leaves: list[Any]) -> list[Any] | None:
@@ -115,7 +109,7 @@ def _outside(func: Any, arguments: Any, leaves: list[Any]) -> list[Any] | None:
     def run(layout: CallAxes, given: list[Any]) -> Any:
         return _apply(call, sources, layout, func, arguments, given)
 
-    return returned.per_record(call, name_of(func), func, arguments, copies, run)
+    return call.outside_model(name_of(func), func, arguments, copies, run)
 
 
 class _Tripwire(torch.autograd.Function):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private
+from dpgrad.grad_sample.axes import name_of
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Site
-from dpgrad.grad_sample.taps.copies import name_of
 from dpgrad.layers.experts import projection_forms
 
 

@@ -15,15 +15,16 @@ from dpgrad import torch_private, trees
 from dpgrad.distributed import tensor_parallel
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import full_precision, grouped
+from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.axes import CallAxes, Kind, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
-from dpgrad.grad_sample.plan import Site
-from dpgrad.grad_sample.taps import compiled, per_record, record_loss
+from dpgrad.grad_sample.plan import Plan, Site
+from dpgrad.grad_sample.taps import compiled, per_record
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
 from dpgrad.grad_sample.taps.products import ParameterView
 from dpgrad.grad_sample.taps.routed import GroupedProducts
 from dpgrad.grad_sample.taps.usual import Usual, autocast
-from dpgrad.layers.registry import patched_forward
+from dpgrad.layers.registry import is_tap, patched_forward
 
 
 class Switch:
@@ -81,7 +82,7 @@ class Tap:
                 (*args, *kwargs.values())[0], Tensor
             ):  # The graph stays whole.
                 rows = (*args, *kwargs.values())[0].shape[self.rows_dim]
-                with record_loss.PerRecord(self.mean_losses, record_loss.Averaging(rows, "mean")):
+                with mean_losses.PerRecord(self.mean_losses, mean_losses.Averaging(rows, "mean")):
                     return self.plain(*args, **kwargs)
             return self._outside_graph(args, kwargs)
         usual, call = self.usual, self.taps.call
@@ -112,12 +113,12 @@ class Tap:
     _outside_graph = torch.compiler.disable(_eager)
 
     def _with_own_loss(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
-        by = record_loss.Averaging(max(call.rows_in_view, 1), call.loss_reduction, call.memory is None)
+        by = mean_losses.Averaging(max(call.rows_in_view, 1), call.loss_reduction, not call.is_judged)
         if call.rows_in_view == call.rows > len(set(call.order)):
             by = by._replace(records=call.order, made=None if call.is_even else call.record_means)
-        with record_loss.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():
+        with mean_losses.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():
             if site.has_loss:
-                return record_loss.with_labels(self.plain, args, kwargs, by)
+                return mean_losses.with_labels(self.plain, args, kwargs, by)
             return self._by_rule(call, site, args, kwargs)
 
     def _copied_in_backward(self, call: Call, site: Site, output: Any) -> Any:
@@ -319,3 +320,79 @@ def _repeated(value: Any, rows: int) -> Any:
     if isinstance(value, RecordCopies):
         return value.copies.flatten(0, 1)
     return value.expand(rows, *value.shape).flatten(0, 1) if isinstance(value, Tensor) else value
+
+
+class Taps(Switch):
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.installed: dict[nn.Module, Tap] = {}
+        self._modules, self._plan = modules, Plan([])
+        self._seen: list[Any] = []  # `_forwards` when every tap was last known to be in place.
+        self._functions = {module: _functions(module) for module in modules}
+
+    def install(self, module: nn.Module) -> None:
+        if module not in self.installed:
+            self.installed[module] = Tap(self, module)
+            module.forward, self._seen = self.installed[module].entry, []
+
+    def remove(self, module: nn.Module) -> None:
+        tap = self.installed.pop(module)
+        tap.retire()
+        if is_tap(vars(module).get("forward")):
+            replaced = patched_forward(module)
+            del module.forward
+            if replaced is not None:
+                module.forward = replaced
+
+    def clear(self) -> None:
+        for module in list(self.installed):
+            self.remove(module)
+        self.call, self.live, self._plan = None, False, Plan([])
+
+    def is_in_place(self, module: nn.Module) -> bool:
+        return vars(module).get("forward") is self.installed[module].entry
+
+    def restore(self) -> bool:
+        """Put back the taps that were deleted, replaced or wrapped.
+
+        The result says whether any module, tapped or not, has got another `forward` since the last call.
+        """
+        if self._forwards() == self._seen:
+            return False
+        changed = False
+        for module in self._modules:
+            functions = _functions(module)
+            if any(now is not before for now, before in zip(functions, self._functions[module], strict=True)):
+                self._functions[module], changed = functions, True
+                if module in self.installed:
+                    self.remove(module)
+                    self.install(module)
+                    self._plan = Plan([])
+            elif module in self.installed:
+                module.forward = self.installed[module].entry
+        self._seen = self._forwards()
+        return changed
+
+    def _forwards(self) -> list[Any]:
+        """Quick, because each step begins with it."""
+        modules = self._modules
+        return [vars(module).get("forward") for module in modules] + [
+            type(module).forward for module in modules
+        ]
+
+    def activate(self, call: Call | None) -> None:
+        if call is not self.call:
+            self.until_idle.close()
+        self.call, self.live = call, call is not None
+        if call is not None and call.plan is not self._plan:
+            self._plan = call.plan
+            for module in call.plan.sites:
+                self.install(module)
+            for module, tap in self.installed.items():
+                tap.follow(call.plan.sites.get(module))
+
+
+def _functions(module: nn.Module) -> tuple[Any, Any, Any]:
+    """What the module computes without its tap. A method is a new object each time that it is bound."""
+    patched = patched_forward(module)
+    return type(module).forward, getattr(patched, "__func__", patched), getattr(patched, "__self__", None)

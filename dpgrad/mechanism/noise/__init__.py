@@ -13,7 +13,7 @@ from torch import Tensor
 from dpgrad.forms import Total
 from dpgrad.mechanism.noise import host, philox
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Draw
+from dpgrad.mechanism.sampling import LogicalBatch
 
 
 class Shard(NamedTuple):
@@ -25,7 +25,7 @@ class Shard(NamedTuple):
 
 
 class Noise(Protocol):
-    def admit(self, draw: Draw | None, noise_multiplier: float, bound: float) -> bool:
+    def admit(self, logical_batch: LogicalBatch | None, noise_multiplier: float, bound: float) -> bool:
         """Refuse a step for which this noise gives no guarantee. False if an earlier one has paid for it."""
 
     def add(
@@ -37,7 +37,7 @@ class Noise(Protocol):
 class IndependentNoise:
     """N(0, std²) in every coordinate, afresh at each step."""
 
-    def admit(self, draw: Draw | None, noise_multiplier: float, bound: float) -> bool:
+    def admit(self, logical_batch: LogicalBatch | None, noise_multiplier: float, bound: float) -> bool:
         return True
 
     def add(

@@ -11,7 +11,7 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import Total, full_precision
 from dpgrad.mechanism.noise import Shard, noised
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Cyclic, Draw
+from dpgrad.mechanism.sampling import Cyclic, LogicalBatch
 
 
 @dataclass
@@ -19,7 +19,7 @@ class _Correlation:
     """The steps whose noise hangs together. It is as secret as the key, and is never saved."""
 
     scale: tuple[float, float]  # Their noise multiplier and bound.
-    first_tick: int
+    first_step: int
     steps: int = 0
     # Each shard's last b-1 values of y, `[b-1, elements]`. That of step t lies in row t mod b-1.
     earlier: dict[Any, Tensor] = field(default_factory=dict)
@@ -32,15 +32,19 @@ class BandedNoise:
         self._strategy = tuple(strategy)
         self._correlation: _Correlation | None = None
 
-    def admit(self, draw: Draw | None, noise_multiplier: float, bound: float) -> bool:
+    def admit(self, logical_batch: LogicalBatch | None, noise_multiplier: float, bound: float) -> bool:
         bands, so_far = len(self._strategy), self._correlation
-        if draw is None or not isinstance(draw.sampling, Cyclic) or draw.sampling.bands != bands:
+        if (
+            logical_batch is None
+            or not isinstance(logical_batch.sampling, Cyclic)
+            or logical_batch.sampling.bands != bands
+        ):
             raise PrivacyError(
                 "This batch was drawn before the checkpoint was loaded, for another number of noise_bands. "
                 "Start the loop over the loader again."
             )
         if so_far is None or not so_far.steps:
-            self._correlation = _Correlation((noise_multiplier, bound), draw.turn.tick)
+            self._correlation = _Correlation((noise_multiplier, bound), logical_batch.index.step)
             return True
         if (noise_multiplier, bound) != so_far.scale:
             raise PrivacyError(
@@ -48,7 +52,7 @@ class BandedNoise:
                 f"max_grad_norm must stay at {so_far.scale[0]!r} and {so_far.scale[1]!r}. Set them back, or "
                 "use noise_bands=1."
             )
-        if draw.turn.tick != so_far.first_tick + so_far.steps:
+        if logical_batch.index.step != so_far.first_step + so_far.steps:
             raise PrivacyError(
                 "A batch was skipped, or taken from the loader before the last pass over it had been stepped "
                 "on. With noise_bands, a record could then come again too soon. Step on every batch in its "

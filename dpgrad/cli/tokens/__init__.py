@@ -1,1 +1,0 @@
-"""Turns a record into tokens, and says which of them are learned. Each record is treated by itself."""

@@ -1,0 +1,100 @@
+"""The states of torch's, NumPy's and Python's generators, and of those that a model or a data set keeps."""
+
+import contextlib
+import hashlib
+import pickle
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpgrad import torch_private
+
+_GENERATORS = {random.Random, np.random.RandomState, np.random.Generator, torch.Generator}
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.set_state if hasattr(generator, "set_state") else generator.setstate)(state)
+
+
+def seed_with(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        _set_state(generator, type(generator.bit_generator)(seed).state)
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+
+
+def _seed_wholly(generator: Any, seed: bytes) -> None:
+    """With more bits than anyone could try."""
+    stream = hashlib.shake_256(seed)
+    number = int.from_bytes(stream.digest(32), "little")
+    if isinstance(generator, torch.Generator) and generator.device.type == "cpu":
+        with torch_private.real_tensors():
+            generator.set_state(
+                torch_private.mersenne_state(np.frombuffer(stream.digest(4 * 624), np.uint32))
+            )
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(number % 2**64)
+        if generator.device.type == "cuda":
+            generator.set_offset((number >> 64) % 2**60 * 4)
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.seed(np.frombuffer(stream.digest(32), np.uint32))
+    else:
+        seed_with(generator, number)
+
+
+def generators_in(holders: Iterable[Any]) -> list[Any]:
+    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
+    return list({id(value): value for value in values if type(value) in _GENERATORS}.values())
+
+
+def generators_of(model: nn.Module) -> list[Any]:
+    """Python's and NumPy's global generators, and those that the model's modules keep."""
+    return [random, np.random, *generators_in(model.modules())]
+
+
+def states_of(generators: list[Any]) -> bytes:
+    return pickle.dumps([_state(g) for g in generators if not isinstance(g, torch.Generator)])
+
+
+@contextlib.contextmanager
+def undisturbed(device: torch.device, generators: Sequence[Any] = (random, np.random)) -> Iterator[None]:
+    """Put the states of these generators and of torch's back afterwards."""
+    states = [_state(generator) for generator in generators]
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+            yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            _set_state(generator, state)
+
+
+@contextlib.contextmanager
+def seeded(
+    device: torch.device, generators: Sequence[Any], seed: bytes, others: bytes = b""
+) -> Iterator[None]:
+    """Meanwhile the device draws by `seed`, and so do the host and these generators, unless by `others`."""
+    with contextlib.ExitStack() as stack:
+        with torch_private.real_tensors():
+            stack.enter_context(undisturbed(device, generators))
+            on_host = device.type in ("cpu", "meta")
+            _seed_wholly(torch.default_generator, b"host" + (seed if on_host else others or seed))
+            for place, generator in enumerate(generators):
+                _seed_wholly(generator, str(place).encode() + (others or seed))
+            if not on_host:
+                _seed_wholly(own := torch.Generator(device), seed)
+                torch.get_device_module(device).set_rng_state(own.get_state(), device)
+        yield
