@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 from unittest import mock
@@ -23,6 +24,13 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer th
 torch.set_num_threads(1)
 if not torch.cuda.is_available():  # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_frozen():
+    """The garbage collector would otherwise walk all of torch and transformers, again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

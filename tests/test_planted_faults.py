@@ -45,28 +45,32 @@ from dpgrad.training import spending, two_pass
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
 from dpgrad.training.strategy import ByLayer
-from tests import test_engine, test_optimizer, test_provenance
+from tests import test_engine
 from tests.accounting import test_auditing, test_groups
-from tests.distributed import test_agreement, test_layouts, test_traffic
-from tests.flow import test_losses
-from tests.grad_sample import test_checks, test_replaced_forwards
-from tests.layers import test_experts, test_look_alikes
-from tests.sampling import test_sampling
-from tests.support import layouts
-from tests.support.ranks import run_on_ranks
-from tests.training import (
-    test_banded_noise,
-    test_careless_user,
+from tests.checkpoint import test_provenance
+from tests.checks import (
     test_generated_programs,
-    test_habits,
-    test_held_bytes,
     test_lengths,
+    test_plain_loops,
+    test_probe,
+    test_replaced_forwards,
     test_rows,
     test_several_rows,
     test_soundness,
+)
+from tests.checks.flow import test_losses
+from tests.distributed import test_agreement, test_layouts, test_traffic
+from tests.layers import test_experts, test_look_alikes
+from tests.mechanism import test_banded_noise, test_sampling
+from tests.support import layouts
+from tests.support.ranks import run_on_ranks
+from tests.training import (
+    test_careless_user,
+    test_held_bytes,
+    test_optimizer,
     test_spending,
+    test_step,
     test_two_passes,
-    test_updates,
     test_users,
 )
 
@@ -266,7 +270,7 @@ FAULTS = {
     "microbatch skipped": (ClippedSum.admit, "!= (self.added, self.parts)", "is ...", skipping_is_refused),
     "a loop that never ends a draw goes on": (
         *(Passes.begin, "self._restarts > 1", "False"),
-        case(test_habits.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
+        case(test_plain_loops.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
     ),
     "spending forgotten": (
         *(spending.inherit, "spent.streams or spent.history", "False"),
@@ -345,7 +349,7 @@ FAULTS = {
     ),
     "a doubtful loss runs in whole microbatches": (
         *(OwnedLoss.verdict, "if not self.alone and (unproven := traced", "if False and (unproven := traced"),
-        case(test_updates.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
+        case(test_step.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
     ),
     "a constant may go by the rows' places": (
         *(by_place.differs_by_record, "return not bool(", "return False and bool("),
@@ -418,7 +422,7 @@ FAULTS = {
     ),
     "a loss may keep state": (
         *(OwnedLoss._by_dry_runs, "first.differs_from(second)", "False"),
-        case(test_updates.test_a_loss_that_keeps_state_is_refused, test_updates.counting, 1),
+        case(test_step.test_a_loss_that_keeps_state_is_refused, test_step.counting, 1),
     ),
     "a mixing collate function passes": (
         *(Placing._misplace, "self._fault(path, COUPLED,", "self._fault(path, own.NOBODY,"),
@@ -476,15 +480,15 @@ FAULTS = {
     ),
     "no record is tainted": (
         *(Contagion.refuse_mixing, "if culprit:", "if False:"),
-        case(test_checks.test_mixing_is_refused_behind_zeros_and_among_equal_records, "a zero number", True),
+        case(test_probe.test_mixing_is_refused_behind_zeros_and_among_equal_records, "a zero number", True),
     ),
     "checks are never repeated": (
         *(PlanCache.get, "now.step >= 2 * proved.checked_at", "False"),
-        test_checks.test_mixing_that_begins_later_is_found_and_checks_grow_rare,
+        test_probe.test_mixing_that_begins_later_is_found_and_checks_grow_rare,
     ),
     "a written weight stays": (
         *(Trials._weights_watched, "changed.copy_(original)", "pass"),
-        case(test_checks.test_a_weight_that_is_set_from_the_first_batch_is_refused_and_restored, "NumPy", {}),
+        case(test_probe.test_a_weight_that_is_set_from_the_first_batch_is_refused_and_restored, "NumPy", {}),
     ),
     "a user's records are clipped apart": (
         *(Match.grouping, "None if alone", "None if True"),

@@ -45,7 +45,7 @@ def check_placements():
     def by_columns(model):
         return dpgrad.shard(model, shard_placement_fn=lambda p: Shard(p.ndim - 1))
 
-    reference.assert_exact(models.llama(), models.own_loss, models.tokens(), parallelise=by_columns)
+    reference.assert_exact(models.one_block(), models.own_loss, models.tokens(), parallelise=by_columns)
 
     def all_but_the_root(model):
         fully_shard(model[0])
@@ -80,7 +80,7 @@ def check_mixed_precision():
         return dpgrad.shard(model.float(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
 
     for strategy in ("one_pass", "two_pass"):
-        model = models.llama()
+        model = models.one_block()
         reference.assert_exact(
             model, models.own_loss, models.tokens(), 0.1, parallelise=in_bfloat16, strategy=strategy
         )
@@ -90,21 +90,21 @@ def check_mixed_precision():
 
 
 def check_clip_grad_norm():
-    for order in (2, 1.5, torch.inf):
-        plain = models.llama()
-        reference.private_sum(plain, models.own_loss, models.tokens(), 1.0)
-        expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.01, order)
-        for parallelise in (layouts.ddp, layouts.nested, layouts.sequence, layouts.tensor):
-            model, optimizer, loader = reference.made_private(parallelise(models.llama()), models.tokens())
-            norms = []
-            optimizer.attach_step_hook(
-                lambda o, norms=norms, order=order: norms.append(
-                    dpgrad.clip_grad_norm_(o.params, 0.01, order)
-                )
-            )
-            reference.run_epoch(model, optimizer, loader, models.own_loss)
-            assert norms == [pytest.approx(expected.item(), rel=1e-6)]
-            reference.assert_close(reference.gradients_of(model), reference.gradients_of(plain))
+    """One step's gradient is clipped to ever lower bounds, in one order after another."""
+    clips = list(zip((0.1, 0.01, 1e-4), (2, 1.5, torch.inf), strict=True))
+    plain = models.one_block()
+    reference.private_sum(plain, models.own_loss, models.tokens(), 1.0)
+    expected = [nn.utils.clip_grad_norm_(plain.parameters(), *clip).item() for clip in clips]
+    assert all(norm > bound for norm, (bound, _) in zip(expected, clips, strict=True))
+    for parallelise in (layouts.ddp, layouts.nested, layouts.sequence, layouts.tensor):
+        model, optimizer, loader = reference.made_private(parallelise(models.one_block()), models.tokens())
+        norms = []
+        optimizer.attach_step_hook(
+            lambda o, norms=norms: norms.extend(dpgrad.clip_grad_norm_(o.params, *clip) for clip in clips)
+        )
+        reference.run_epoch(model, optimizer, loader, models.own_loss)
+        assert norms == pytest.approx(expected, rel=1e-6)
+        reference.assert_close(reference.gradients_of(model), reference.gradients_of(plain))
 
 
 def check_refusals():

@@ -13,7 +13,7 @@ from dpgrad.training import strategy
 from tests.support import layouts, models, reference
 from tests.support.ranks import run_on_ranks
 from tests.support.tiny import Net, squares
-from tests.test_optimizer import expected_sum
+from tests.training.test_optimizer import expected_sum
 
 
 def assert_exact(model, layout, loss, batch, clipping="flat", **options):

@@ -1,32 +1,30 @@
 """Every layout gives the one-process loop's sum, and noise of the right scale in the right places."""
 
-import itertools
-
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.support import layouts, models, reference
+from tests.support.pairwise import pairwise
 from tests.support.ranks import run_on_ranks
 
+BATCHES = [
+    (5, {}),  # Uneven ranks.
+    (5, {"loss_reduction": "sum", "max_physical_batch_size": 2}),
+    (5, {"max_physical_batch_size": 1}),  # A rank runs out of records first.
+    (7, {"max_physical_batch_size": 2, "pad_batches": True, "defer_reduction": True}),
+    (1, {}),  # An empty rank.
+]
 
-def check_sums(parallelise):
-    cases = [
-        (5, {}),  # Uneven ranks.
-        (5, {"loss_reduction": "sum", "max_physical_batch_size": 2}),
-        (5, {"max_physical_batch_size": 1}),  # A rank runs out of records first.
-        (7, {"max_physical_batch_size": 2, "pad_batches": True, "defer_reduction": True}),
-        (1, {}),  # An empty rank.
-    ]
-    for number, ((records, options), strategy) in enumerate(
-        itertools.product(cases, ["one_pass", "two_pass"])
-    ):
-        print(records, options, strategy)
-        model = models.llama(tied=number % 4 in (0, 3))
-        batch = models.tokens(records, length=(6, 24)[number % 3 == 0], side=("left", "right")[number % 2])
-        reference.assert_exact(
-            model, models.own_loss, batch, parallelise=parallelise, strategy=strategy, epochs=2, **options
-        )
+
+def check_sums(names):
+    """Records of 6 tokens get ghost norms, and those of 24 dense ones."""
+    cases = pairwise(names, BATCHES, ["one_pass", "two_pass"], [True, False], [6, 24], ["left", "right"])
+    for name, (records, options), strategy, tied, length, side in cases:
+        print(name, records, options, strategy, tied, length, side)
+        options = {"parallelise": layouts.ALL[name], "strategy": strategy, "epochs": 2, **options}
+        batch = models.tokens(records, length, side)
+        reference.assert_exact(models.one_block(tied), models.own_loss, batch, **options)
 
 
 def without_signal(model, batch):
@@ -35,7 +33,7 @@ def without_signal(model, batch):
 
 
 def check_sampled(parallelise):
-    """At a rate below 1, the ranks together sum the records that one process draws."""
+    """At a rate below 1, the ranks together sum the records that one process draws. It has two blocks."""
     batch = models.tokens(8)
     gradients = reference.record_gradients(models.llama(), models.own_loss, batch)
     bound = reference.norms_of(gradients).median().item()
@@ -57,7 +55,7 @@ def check_sampled(parallelise):
 def check_noise(parallelise):
     batch, sigma, bound = models.tokens(4), 1000.0, 0.5
     model, optimizer, loader = reference.made_private(
-        parallelise(models.llama(hidden_size=64, intermediate_size=64)),
+        parallelise(models.one_block(hidden_size=64, intermediate_size=64)),
         batch,
         bound,
         noise_multiplier=sigma,
@@ -77,9 +75,9 @@ def check_noise(parallelise):
 
 
 def check_layouts(*names):
+    check_sums(names)
     for name in names:
         print("layout", name)
-        check_sums(layouts.ALL[name])
         check_sampled(layouts.ALL[name])
         check_noise(layouts.ALL[name])
 

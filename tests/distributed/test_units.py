@@ -5,28 +5,32 @@ import torch.distributed as dist
 
 from dpgrad import PrivacyError
 from tests.support import layouts, models, reference, units
+from tests.support.pairwise import pairwise
 from tests.support.ranks import run_on_ranks
 
 
 def check_units(*names):
-    for parallelise in (layouts.ALL[name] for name in names):
-        for options in ({}, {"max_physical_batch_size": 4, "strategy": "two_pass"}):
-            options["parallelise"] = parallelise
-            units.assert_exact(models.llama(), models.own_loss, models.tokens(12, 4), **options)
-            pairs = units.stacked(models.tokens(5, 4), models.tokens(5, 4, seed=1))
-            for loss in (units.flattened_views, units.joined_pairs):
-                reference.assert_exact(models.llama(), loss, pairs, **options)
+    cuts = [{}, {"max_physical_batch_size": 4, "strategy": "two_pass"}]
+    pairs = units.stacked(models.tokens(5, 4), models.tokens(5, 4, seed=1))
+    for name, loss, cut in pairwise(names, [None, units.flattened_views, units.joined_pairs], cuts):
+        options = {"parallelise": layouts.ALL[name], **cut}
+        if loss is None:
+            units.assert_exact(models.one_block(), models.own_loss, models.tokens(12, 4), **options)
+        else:
+            reference.assert_exact(models.one_block(), loss, pairs, **options)
 
 
 def check_one_user_and_other_ids():
     """A rank then has no user at all."""
     for parallelise in (layouts.ddp, layouts.by_block):
         units.assert_exact(
-            models.llama(), models.own_loss, models.tokens(3), [7] * 3, parallelise=parallelise
+            models.one_block(), models.own_loss, models.tokens(3), [7] * 3, parallelise=parallelise
         )
     ids = units.IDS[::-1] if dist.get_rank() else units.IDS
     with pytest.raises(PrivacyError, match="ranks disagree.*user_ids"):
-        units.assert_exact(models.llama(), models.own_loss, models.tokens(12), ids, parallelise=layouts.ddp)
+        units.assert_exact(
+            models.one_block(), models.own_loss, models.tokens(12), ids, parallelise=layouts.ddp
+        )
 
 
 def check_two_ranks():

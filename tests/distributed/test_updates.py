@@ -28,14 +28,14 @@ def out_of_memory_on_rank_0(model, batch):
 
 def check_layouts(*names):
     batch = models.tokens(5)
-    gradients = reference.record_gradients(models.llama(), models.own_loss, batch)
+    gradients = reference.record_gradients(models.one_block(), models.own_loss, batch)
     bound = reference.norms_of(gradients).median().item()
     expected = reference.clipped_sum(gradients, bound)
     cases = [(models.own_loss, None), (through_numpy, ALONE), (out_of_memory_on_rank_0, "out of memory")]
     for name in names:
         for loss, warning in cases:
             print(name, loss.__name__)
-            model, optimizer, _ = reference.made_private(layouts.ALL[name](models.llama()), batch, bound)
+            model, optimizer, _ = reference.made_private(layouts.ALL[name](models.one_block()), batch, bound)
             with told() as messages:
                 assert [update.step for _ in range(2) for update in optimizer.updates(loss)] == [1, 2]
             reference.assert_close({key: 5 * g for key, g in reference.gradients_of(model).items()}, expected)

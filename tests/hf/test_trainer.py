@@ -16,9 +16,9 @@ from dpgrad.checks import flow
 from dpgrad.checks.flow import watch
 from dpgrad.checks.tracker import first_tracker
 from dpgrad.hf import PrivacyArguments, PrivateTrainer
+from tests.checks.test_lengths import padder, texts
 from tests.support import models, reference, units
 from tests.support.ranks import run_on_ranks
-from tests.training.test_lengths import padder, texts
 
 RECORDS = 12
 BATCH = models.tokens(RECORDS)

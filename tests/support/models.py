@@ -36,6 +36,11 @@ def llama(tied=True, **config):
     return built("AutoModelForCausalLM", "llama", **{**DECODER, "tie_word_embeddings": tied, **config})
 
 
+def one_block(tied=True, **config):
+    """For many cases on several ranks."""
+    return llama(tied, num_hidden_layers=1, **config)
+
+
 def tokens(records=5, length=7, side="right", seed=0):
     """Records of different lengths, with repeated tokens."""
     generator = torch.Generator().manual_seed(seed)

@@ -27,6 +27,8 @@ _processes.set_forkserver_preload(
         "transformers.models.auto.modeling_auto",
         "peft",
         "dpgrad.hf.trl_trainers",
+        "torch.distributed.tensor.parallel",
+        "tests.support.frozen",
     ]
 )
 

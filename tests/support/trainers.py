@@ -1,7 +1,6 @@
 """The three private trainers on tiny records, and what each one's step should release."""
 
 import copy
-import gc
 import os
 
 import peft
@@ -173,7 +172,6 @@ def assert_exact(kind, folder, model, tolerance=1e-6, *, loss=None, gradients=No
 
 def join_accelerate():
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-    gc.collect = lambda *_: 0  # Each train() collects garbage, which takes longer than these runs.
 
 
 def four_bit(folder, **options):

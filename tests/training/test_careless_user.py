@@ -181,6 +181,7 @@ class CarelessUser(RuleBasedStateMachine):
         assert len(self.counts) > releases
 
     @invariant()
+    @flow.watch.paused()  # It is no part of the user's loop, and following it would take a third of the time.
     def every_release_is_sound(self):
         assert all(counts.min() >= 0 and counts.max() <= 1 for counts in self.counts)
         assert self.run.engine.accountant.history in ([], [(SIGMA, 4 / COUNT, self.run.accounted)])

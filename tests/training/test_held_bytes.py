@@ -17,7 +17,7 @@ from dpgrad.grad_sample.batch import Batch
 from dpgrad.training import free_memory, strategy
 from tests.support import reference
 from tests.support.tiny import Net, squares
-from tests.test_optimizer import expected_sum
+from tests.training.test_optimizer import expected_sum
 
 BLOCKS, WIDTH = 6, 64
 BLOCK_BYTES = 4 * (5 * 4 * WIDTH * 8)  # The inputs and backprops of two layers, for `records()`.

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from dpgrad import PrivacyError
+from tests.checks.test_lengths import made_private
 from tests.support import reference
 from tests.support.tiny import Net, squares
-from tests.training.test_lengths import made_private
 
 
 def sparse(items):

@@ -28,11 +28,11 @@ from dpgrad.mechanism.sampling import BatchIndex, LogicalBatch
 from dpgrad.mechanism.shares import shares
 from dpgrad.training.module import tracker_in
 from dpgrad.training.records import sampling_for
-from tests.grad_sample.test_guards import linears
+from tests.checks.test_guards import linears
+from tests.checks.test_lengths import padder, texts
 from tests.support import models, reference, units
 from tests.support.tiny import Net, sequences, squares
 from tests.support.units import IDS
-from tests.training.test_lengths import padder, texts
 
 USERS = len(set(IDS))
 OPTIONS = [

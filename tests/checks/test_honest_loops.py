@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
 
 from dpgrad.checks.flow.follower import Follower
+from tests.checks.test_lengths import texts
 from tests.support import models
 from tests.support.loops import (
     PLAIN,
@@ -24,7 +25,6 @@ from tests.support.loops import (
     told,
 )
 from tests.support.tiny import Net
-from tests.training.test_lengths import texts
 
 at_both_rates = pytest.mark.parametrize("batch_size", [None, 8])
 

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import PrivacyError
-from tests.flow.test_losses import UNFOLLOWED
+from tests.checks.flow.test_losses import UNFOLLOWED
+from tests.checks.test_lengths import padder, texts
 from tests.support import losses, models, reference, units
 from tests.support.census import Census
 from tests.support.loops import (
@@ -28,7 +29,6 @@ from tests.support.loops import (
 )
 from tests.support.losses import COUPLING, HONEST, batch_of, model_for, of_model
 from tests.support.runs import flat
-from tests.training.test_lengths import padder, texts
 
 
 def records_of(batch):

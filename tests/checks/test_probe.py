@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 import dpgrad
 from dpgrad import PrivacyError
 from dpgrad.training.module import tracker_in
-from tests.grad_sample.test_guards import assert_refused, linears
+from tests.checks.test_guards import assert_refused, linears
 from tests.support import models, reference
 from tests.support.tiny import Net, squares
 

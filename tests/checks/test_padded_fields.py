@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tests.checks.test_lengths import assert_as_alone, assert_refused, texts
 from tests.support.tiny import Net
-from tests.training.test_lengths import assert_as_alone, assert_refused, texts
 
 
 def pairs(lengths):

@@ -15,7 +15,7 @@ import dpgrad
 from dpgrad.accounting.report import read_report
 from dpgrad.cli import main
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = FIXTURES / "release_3edbcde" / "finetune"
 
 

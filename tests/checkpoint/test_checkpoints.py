@@ -25,7 +25,7 @@ from tests.support import layouts
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import DELTA, Run, dataset, network, spending
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format_1"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format_1"
 
 
 def reloaded(state):

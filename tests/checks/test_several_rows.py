@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import PrivacyError
-from tests.grad_sample.test_guards import assert_refused, linears
+from tests.checks.test_guards import assert_refused, linears
+from tests.checks.test_lengths import made_private, padder, texts
 from tests.support import models, reference, units
 from tests.support.tiny import Net, sequences
-from tests.training.test_lengths import made_private, padder, texts
 
 OPTIONS = [
     {},
