@@ -159,7 +159,7 @@ class PrivacyEngine:
             pad_batches: Pad every microbatch to that size, by repeating its records. Padding has weight 0,
                 but shows in a loss that you print.
             defer_reduction: Under FSDP2, reduce once for each logical batch. See
-                docs/distributed.md#traffic.
+                docs/performance.md#traffic.
             user_ids: One id for each item of the data set. The guarantee is then for users, and
                 `batch_size` counts them. See docs/users.md.
             max_records_per_user: With `user_ids`: the most records that a user brings to a step.

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from dpgrad.checks.flow import watch
 from tests.support.keys import seeded_keys
@@ -19,8 +20,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+# Its examples would otherwise go by the numbers in whichever of our modules a worker has imported so far.
+providers._get_local_constants = lambda: providers._local_constants
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that is built.
+os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start. Each core has a worker already.
 torch.set_num_threads(1)
 if not torch.cuda.is_available():  # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"

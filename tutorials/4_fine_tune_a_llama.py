@@ -128,7 +128,7 @@ say(f"Held-out loss before: {held_out_loss(model):.3f}")
 
 # %% [markdown]
 # The model's own `.loss` is safe to use: under the engine it is the mean of each record's mean, so that a
-# long note cannot change the weight of the others. A large draw arrives as several microbatches, so count
+# long note cannot change the weight of the others. A large batch arrives as several microbatches, so count
 # with `optimizer.steps`, not with the loop.
 
 # %%

@@ -78,7 +78,7 @@ class RDPAccountant(IAccountant):
 class PLDAccountant(IAccountant):
     """The default `IAccountant`. It composes privacy loss distributions, and is never above `RDPAccountant`.
 
-    See docs/accounting.md#why-the-pld-figure-is-an-upper-bound.
+    See docs/numerics.md#why-the-pld-epsilon-is-an-upper-bound.
 
     Example:
         >>> import dpgrad

@@ -5,6 +5,7 @@ The other records decide how much of it a record gets, so it must not change tha
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,14 @@ def without(padding: Padding, arguments: Any, rows_dim: int, *, seen: bool = Fal
     A tensor may be as wide by chance, as a translation's labels may. So those go first that hold the padding.
     `seen` says that some argument is known to.
     """
+    yield from _ways(padding, arguments, rows_dim, seen)
+    # A mask that the loop made from another field's lengths may be padded just as far in this record.
+    for path, leaf in zip(trees.paths(arguments), trees.leaves(arguments), strict=True):
+        if padding.spared and path not in padding.spared and getattr(leaf, "dtype", None) is torch.bool:
+            yield from _ways(replace(padding, spared=padding.spared | {path}), arguments, rows_dim, seen)
+
+
+def _ways(padding: Padding, arguments: Any, rows_dim: int, seen: bool) -> Iterator[Any]:
     tests: list[Callable[[Tensor], bool]] = [
         lambda values: len(values) == 1 and (values.dtype == torch.bool or values.item() in padding.values),
         lambda values: len(values) == 1,  # The loop may have transformed it.

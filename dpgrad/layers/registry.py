@@ -70,7 +70,11 @@ def built_in(
     autocasts: bool = False,
     also: Callable[[Any], bool] | None = None,
 ) -> Callable[[_F], _F]:
-    """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions."""
+    """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions.
+
+    Those include the records'. Any other call takes a fallback, as does a layer for which `also` is false.
+    `any_axis` and `autocasts` are the `Rule`'s.
+    """
 
     def accepts(layer: Any, activations: Sequence[Any]) -> bool:
         return _one_tensor(activations, input_dims(layer)) and (also is None or also(layer))

@@ -60,6 +60,7 @@ def loss_for(how, joined):
 @given(lengths=st.lists(st.tuples(st.integers(4, 7), st.integers(4, 7)), min_size=2, max_size=3))
 @example(lengths=[(6, 5), (4, 6)])
 @example(lengths=[(3, 5), (6, 4)])
+@example(lengths=[(4, 5), (4, 4), (5, 4)])  # One record is padded alike in both.
 @example(lengths=[(6, 3), (5, 6), (2, 4), (4, 6)])
 def test_each_field_has_its_own_padding(lengths, how, joined):
     # A single pad is shifted away, and a mask that is one narrower could be shifted. Neither can be tried.

@@ -474,7 +474,7 @@ def test_a_number_in_a_step_that_calls_its_layers_runs_one_unit_at_a_time(count)
     module = variant(training_step=training_step)("layers")
     gradients = reference.record_gradients(module, training_step, next(iter(even)))
     with pytest.warns(
-        UserWarning, match="at a time.*test_lightning.py.* takes a figure of the batch out of torch"
+        UserWarning, match="at a time.*test_callback.py.* takes a value of the batch out of torch"
     ):
         trainer_with(private(max_grad_norm=5.0)).fit(module, even)
     reference.assert_close(
@@ -713,9 +713,9 @@ def test_a_step_may_use_what_on_train_batch_start_sets():
     reference.assert_close(moved(module.model, 8), wanted)
 
 
-def test_a_figure_of_the_batch_from_on_train_batch_start_is_refused():
+def test_a_value_of_the_batch_from_on_train_batch_start_is_refused():
     module = scaled(lambda batch: batch["ids"].max().item() // WORDS + 1)
-    with pytest.raises(PrivacyError, match="takes a figure of the batch out of torch before training_step"):
+    with pytest.raises(PrivacyError, match="takes a value of the batch out of torch before training_step"):
         trainer_with(privacy := private(max_physical_batch_size=None)).fit(module, loader())
     assert not len(privacy.engine.accountant)
 

@@ -86,7 +86,7 @@ def test_one_unit_at_a_time_makes_the_same_updates_and_says_so_once(options):
         alone = seeded(UPDATES, through_numpy, **options)
     assert_same_run(alone, seeded(PLAIN, followed, **options))
     (message,) = [message for message in messages if ALONE in message]
-    assert "slower" in message and "test_updates.py" in message and "torch's own operations" in message
+    assert "slower" in message and "test_step.py" in message and "torch's own operations" in message
 
 
 def test_it_makes_the_plain_loops_updates_under_banded_noise():

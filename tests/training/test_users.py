@@ -233,7 +233,7 @@ def test_a_record_that_a_batch_rounds_in_another_way_gets_the_values_that_it_has
 
     items = list(1 + spread * torch.randn(6, 40).double())
     made = Collation(collate, None)(items)
-    records = (made.layout.owners[()].flatten() >> 1).tolist()
+    records = (made.contents.owners[()].flatten() >> 1).tolist()
     assert sorted(records) == [*range(6)] and made.batch.equal(
         torch.cat([collate([items[r]]) for r in records])
     )
