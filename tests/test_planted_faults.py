@@ -41,7 +41,7 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.training import spending, two_pass
+from dpgrad.training import spending, step, two_pass
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
 from dpgrad.training.strategy import ByLayer
@@ -348,7 +348,11 @@ FAULTS = {
         ),
     ),
     "a doubtful loss runs in whole microbatches": (
-        *(OwnedLoss.verdict, "if not self.alone and (unproven := traced", "if False and (unproven := traced"),
+        *(
+            OwnedLoss.verdict,
+            "if not self.one_unit and (unproven := traced",
+            "if False and (unproven := traced",
+        ),
         case(test_step.test_a_loss_that_cannot_be_followed_equals_the_reference, "a backward of its own"),
     ),
     "a constant may go by the rows' places": (
@@ -421,7 +425,7 @@ FAULTS = {
         case(test_soundness.test_a_helpers_batch_norm_is_refused_in_training_mode, "teacher", False, "plain"),
     ),
     "a loss may keep state": (
-        *(OwnedLoss._by_dry_runs, "first.differs_from(second)", "False"),
+        *(OwnedLoss.by_dry_runs, "first.differs_from(second)", "False"),
         case(test_step.test_a_loss_that_keeps_state_is_refused, test_step.counting, 1),
     ),
     "a mixing collate function passes": (
@@ -429,6 +433,22 @@ FAULTS = {
         case(
             test_soundness.test_a_collate_function_that_mixes_records_is_refused, "class weights", "updates"
         ),
+    ),
+    "a collate function's buffer is trained on": (
+        *(Collation._together, "return copied(self._collate(", "return (self._collate("),
+        test_step.test_a_collate_function_may_reuse_its_buffer,
+    ),
+    "a refusal is passed over": (
+        *(step.Updates._require, "if verdict.refusal", "if False"),
+        case(test_step.test_a_loss_that_keeps_state_is_refused, test_step.counting, 1),
+    ),
+    "a retry keeps whole microbatches": (
+        *(shares.single_units, "ranks, 1)\n", "ranks, None)\n"),
+        case(places_do_not_count, "a ramp"),
+    ),
+    "a plain loop may be unproven": (
+        *(Stepper._require_sound, "if verdict.unproven", "if False"),
+        case(test_losses.test_a_loss_that_goes_by_the_batch_outside_torch_is_refused, "a branch"),
     ),
     "dropout follows the program's seed": (
         *(SecretSeeds.secret, "if self._inside:", "if True:"),

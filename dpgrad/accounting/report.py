@@ -206,7 +206,7 @@ def parsed_report(report: Any, origin: str) -> dict[str, Any]:
             given = report if version > 1 else {"weights": None, "runs": {}, "other_data": [], **report}
             fields = msgspec.structs.asdict(msgspec.convert(given, _Report, strict=False))
             return report | {key: value for key, value in fields.items() if key in report}
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         raise ValueError(f"{origin} is damaged ({error}). {_REMEDY}") from None
     raise ValueError(
         f"{origin} has format version {version}, but this dpgrad reads 1 to {FORMAT_VERSION}. Upgrade dpgrad."
@@ -238,7 +238,7 @@ class _Report(_Versioned):
     sample_rate: float | None
     steps: int
     history: list[HistoryEntry]
-    weights: dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]] | None
+    weights: dict[str, Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]] | None
     runs: dict[str, list[HistoryEntry]]
     other_data: list[dict[str, Any]]
     noise_bands: Annotated[int, Meta(ge=1)] = 1

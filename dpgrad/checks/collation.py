@@ -54,7 +54,6 @@ class Collation:
         records = [row % len(items) for row in range(self._rows or len(items))]
         if not self._is_own:
             return Collated(default_collate([items[record] for record in records]), len(records))
-        # These come first, because the function may write each batch into the same buffer.
         singles = [self._alone(item) for item in items] if len(records) > 1 else []
         singles, items = (
             singles and [singles[record] for record in records],
@@ -65,25 +64,22 @@ class Collation:
         if not singles:
             return Collated(batch, 1, Placing(batch, [batch], declared).contents())
         placing, drew = Placing(batch, singles, declared), _chance() != before
-        if placing.differs:
-            batch = copied(batch)
-            if self._random_batches or drew or not _same(batch, self._together(items)[0]):
-                self._random_batches += 1
-                placing = Placing(batch, singles, declared)
-                if not (self._random_batches.bit_count() == 1 and self._mixes(items, singles)):
-                    placing.overwrite()
-                else:
-                    self._random_batches = 0
+        if placing.differs and (self._random_batches or drew or not _same(batch, self._together(items)[0])):
+            self._random_batches += 1
+            if self._random_batches.bit_count() == 1 and self._mixes(items, singles):
+                self._random_batches = 0
+            else:
+                placing.overwrite()
         return Collated(batch, len(records), placing.contents())
 
     def _together(self, items: list[Any]) -> tuple[Any, Declaration | None]:
-        """It gets copies, because it may take its items apart."""
-        return self._collate([copied(item) for item in items]), self._collate.declared
+        """It gets copies, as it may take its items apart. So do we, as its next batch may reuse a buffer."""
+        return copied(self._collate([copied(item) for item in items])), self._collate.declared
 
     def _alone(self, item: Any) -> Any:
         """None if the function cannot make a batch of one."""
         with contextlib.suppress(Exception):
-            return copied(self._together([item])[0])
+            return self._together([item])[0]
         return None
 
     def _mixes(self, items: list[Any], singles: list[Any]) -> bool:
@@ -95,7 +91,7 @@ class Collation:
             runs = []
             for given in ([items[kept], *others], [items[kept]] * len(items), [items[kept], *others]):
                 with seeded(_CPU, (random, np.random), bytes([seed])):
-                    runs.append((copied(self._together(given)[0]), _chance()))
+                    runs.append((self._together(given)[0], _chance()))
             (first, draws), (second, other_draws), (again, _) = runs
             if draws == other_draws and _same(first, again) and _lacks_a_row_of(first, second, len(items)):
                 return True
@@ -104,10 +100,11 @@ class Collation:
 
 def copied(tree: Any) -> Any:
     """A deep copy of a row of a large tensor would take all its storage along."""
+    clones = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in trees.tensors(tree)}
     try:
-        return copy.deepcopy(tree, {id(tensor): tensor.detach().clone() for tensor in trees.tensors(tree)})
+        return copy.deepcopy(tree, clones.copy())
     except (TypeError, RecursionError):  # It holds a file, say.
-        return tree
+        return trees.with_tensors(lambda tensor: clones[id(tensor)], tree)
 
 
 def _chance() -> bytes:

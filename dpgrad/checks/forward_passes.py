@@ -33,7 +33,7 @@ class ForwardPasses:
     ) -> None:
         self._tracker, self._passes, self._program, self._is_own = tracker, passes, program, is_own
         self._memory = None if as_written else Memory(tracker.loss_reduction)
-        self.owned = self._alone = False  # Whether the library runs the loss, and on one unit at a time.
+        self.owned = self._one_unit = False  # Whether the library runs the loss, and on one unit at a time.
         self.count = 0  # The forward passes since the last step.
         self.unfollowed: str | None = None  # Why their rows are not known, where one unit alone would do.
         self._copies: dict[int, int] = {}  # The rows of each record, in each of them.
@@ -42,12 +42,12 @@ class ForwardPasses:
         self._open: FollowedBatch | None = None
 
     @contextlib.contextmanager
-    def of_owned_loss(self, *, alone: bool) -> Iterator[None]:
-        self.owned, self._alone, self.unfollowed = True, alone, None
+    def of_owned_loss(self, *, one_unit: bool) -> Iterator[None]:
+        self.owned, self._one_unit, self.unfollowed = True, one_unit, None
         try:
             yield
         finally:
-            self.owned = self._alone = False
+            self.owned = self._one_unit = False
 
     @property
     def open_batch(self) -> FollowedBatch | None:
@@ -59,7 +59,7 @@ class ForwardPasses:
         found, self._given = self._match(arguments, rows), matching.scope_in(arguments)
         now, self.count = now._replace(call=self.count), self.count + 1
         listed = isinstance(found, Match) and matching.as_list(arguments, found.microbatch)
-        if self._alone:
+        if self._one_unit:
             whole = isinstance(found, Mismatch) and not found.shown and (scope := self._scope_for(arguments))
             found = Match(scope, (0,)) if whole and scope else found
             now = now._replace(one_unit=bool(whole), always_one_row=bool(whole) or rows == 1)

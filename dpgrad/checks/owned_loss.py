@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dpgrad.checks import escape_guard
 from dpgrad.checks.dry_runs import DryRuns, Result
-from dpgrad.checks.flow import Scope, Verdict, watch
+from dpgrad.checks.flow import Scope, Verdict
 from dpgrad.checks.flow.recipes import Recipe
 from dpgrad.checks.followed import FollowedBatch
 
@@ -25,7 +25,6 @@ _KEEPS_STATE = (
 class _Evidence:
     """On the running logical batch."""
 
-    dry_runs: DryRuns
     after_steps: bool  # Whether the run has released any.
     before: list[Result] | None  # From before its first microbatch.
     recipes: list[Recipe] = field(default_factory=list)  # Of its microbatches,
@@ -37,7 +36,7 @@ class OwnedLoss:
 
     def __init__(self, on_any_rank: Callable[..., list[bool]]) -> None:
         self._on_any_rank = on_any_rank
-        self.alone = False  # It runs one unit at a time.
+        self.one_unit = False  # It runs one unit at a time.
         self._steps = 0
         self._last: Recipe | None = None  # Of the last step's last microbatch.
         self._reads = False  # Whether it has taken a value of the records out of torch,
@@ -53,8 +52,8 @@ class OwnedLoss:
     def logical_batch(self, dry_runs: DryRuns, *, after_steps: bool) -> Iterator[None]:
         """Its microbatches get their verdicts in here."""
         scheduled = self._steps == 0 or (self._reads and self._is_due)
-        before = dry_runs.of(2 if scheduled else 1) if scheduled or self.alone or self._drifts else None
-        evidence = self._evidence = _Evidence(dry_runs, after_steps, before)
+        before = dry_runs.of(2 if scheduled else 1) if scheduled or self.one_unit or self._drifts else None
+        evidence = self._evidence = _Evidence(after_steps, before)
         try:
             yield
         finally:
@@ -62,27 +61,26 @@ class OwnedLoss:
         self._steps, self._last = self._steps + 1, evidence.recipes[-1]
 
     def verdict(self, batch: FollowedBatch, recipe: Recipe, traced: Verdict) -> Verdict:
-        """That on the last microbatch is for all of them."""
         scope, evidence = batch.scope, self._evidence
         assert evidence is not None
         if traced.refusal and (not traced.misweighted or (traced.earlier and evidence.after_steps)):
             return traced
         # A weight that goes with the number of rows is right for one.
-        if not self.alone and (unproven := traced.refusal or traced.unproven):
+        if not self.one_unit and (unproven := traced.refusal or traced.unproven):
             return Verdict(unproven=unproven)
-        with watch.paused():
-            if fault := escape_guard.fault_in(batch):
-                return Verdict(fault)
-        if not self.alone and (unproven := _through_python(scope, recipe)):
+        if fault := escape_guard.fault_in(batch):
+            return Verdict(fault)
+        if not self.one_unit and (unproven := _through_python(scope, recipe)):
             return Verdict(unproven=unproven)
         evidence.recipes.append(recipe)
         if scope.left or scope.counts or recipe.suspect:
             evidence.reading.append(recipe)
-        return self._by_dry_runs(evidence) if scope.microbatch.last else Verdict()
+        return Verdict()
 
-    def _by_dry_runs(self, evidence: _Evidence) -> Verdict:
+    def by_dry_runs(self, dry_runs: DryRuns) -> Verdict:
         """The loss keeps no state, and took nothing from Python that a unit alone would not."""
-        together, dry_runs = not self.alone, evidence.dry_runs
+        together, evidence = not self.one_unit, self._evidence
+        assert evidence is not None
         pairs = itertools.pairwise(filter(None, [self._last, *evidence.recipes]))
         reads, changed, suspect = self._on_any_rank(
             bool(evidence.reading),

@@ -31,7 +31,7 @@ def confirm(hosts: Hosts, total: ClippedSum, noise_multiplier: float, stream: in
         return
     terms = _terms(total, noise_multiplier, stream)
     *extremes, (_, vouched) = hosts.extremes([*(term.value for term in terms), total.vouched])
-    total.vouched, total.confirmed = bool(vouched), True
+    total.vouched, total.agreed = bool(vouched), True
     for term, (low, high) in zip(terms, extremes, strict=True):
         # A noise multiplier that each rank calibrated for itself may differ in its last digits.
         if not math.isclose(low, high, rel_tol=1e-9 if term.shown else 0):
@@ -71,7 +71,7 @@ def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Ter
         ),
         _Term(
             "the microbatches of this batch",
-            digest([total.parts, total.confirmed]),
+            digest([total.parts, total.agreed]),
             "Pass the same max_physical_batch_size on every rank, and run every microbatch on each.",
             False,
         ),

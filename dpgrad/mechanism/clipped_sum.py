@@ -36,7 +36,7 @@ class ClippedSum:
         self.logical_batch: LogicalBatch | None = None if first is None else first.logical_batch
         self.parts = 0 if first is None else first.parts
         self.added = 0  # Microbatches.
-        self.confirmed = False  # Whether the ranks have compared their notes on it yet.
+        self.agreed = False  # Whether the ranks have compared their notes on it yet.
         self.vouched = False  # Whether the user answers for its loss.
         self.unconfirmed = False  # Whether only the next microbatch can show that its loss was sound.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.

@@ -41,13 +41,13 @@ KEPT_OPTIONS = (
 
 @dataclass(frozen=True)
 class Cut:
-    """How a logical batch is cut: between the ranks, then into `limit` rows, or into units `alone`."""
+    """How a logical batch is cut: between the ranks, then into `limit` rows, or `one_unit` at a time."""
 
     rank: int = 0
     ranks: int = 1
     limit: int | None = None
     pad: bool = False
-    alone: bool = False
+    one_unit: bool = False
 
     def __post_init__(self) -> None:
         if self.limit is not None:
@@ -85,7 +85,7 @@ class Microbatches:
         for logical_batch in self.source.epoch(again):
             own = (
                 single_units(logical_batch, cut.rank, cut.ranks)
-                if cut.alone
+                if cut.one_unit
                 else shares(logical_batch, cut.rank, cut.ranks, cut.limit)
             )
             for part, share in enumerate(own):
@@ -275,10 +275,10 @@ class BatchStream:
         self._scope = self._next[1]
         return self._next
 
-    def begin(self, *, alone: bool) -> LogicalBatch:
-        """The next logical batch. If `alone`, each of its microbatches has one unit."""
+    def begin(self, *, one_unit: bool) -> LogicalBatch:
+        """The next logical batch. Each of its microbatches may have to be `one_unit`."""
         self._begun, cut = None, self._given._microbatches.cut
-        cut = replace(cut, limit=self._limit, pad=cut.pad and not alone, alone=alone)
+        cut = replace(cut, limit=self._limit, pad=cut.pad and not one_unit, one_unit=one_unit)
         if cut != self._loader._microbatches.cut:
             self.close()
             self._loader = _with_cut(self._given, cut)

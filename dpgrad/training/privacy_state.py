@@ -93,7 +93,7 @@ def decoded(text: str) -> tuple[Spent, Progress | None]:
         if version == FORMAT_VERSION:
             saved = msgspec.convert(fields, _SavedState, str_keys=True)
             return saved.spent.spent(), saved.optimizer
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"The saved privacy state is damaged ({error}). Load another copy.") from None
     raise ValueError(
         f"The saved privacy state has format version {version}, but this dpgrad reads version "

@@ -169,9 +169,12 @@ class Run(Stepper):
     @contextlib.contextmanager
     def summing_now(self, batch: FollowedBatch) -> Iterator[ClippedSum]:
         """The sum to which backward itself is to add the batch."""
-        last, alone = batch.microbatch is not None and batch.microbatch.last, self.strategy.alone
+        last, uncoordinated = (
+            batch.microbatch is not None and batch.microbatch.last,
+            self.strategy.uncoordinated,
+        )
         with self.dropping_on_failure():
-            yield self._sum_for(batch, last=last and not alone, alone=alone)
+            yield self._sum_for(batch, last=last and not uncoordinated, uncoordinated=uncoordinated)
             batch.phase = Phase.SUMMED
 
     # Ending

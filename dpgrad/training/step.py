@@ -6,14 +6,19 @@
 4. `Stepper.add` clips each unit's gradient, and adds it to the logical batch's `ClippedSum`.
 5. `Stepper.step` hands the complete sum to `release`, which accounts for it and adds the noise.
 
-A unit's gradient is defined as that of the loss on the unit, collated alone. So where step 3 cannot show it,
-the logical batch starts again with one unit in each microbatch. Then no other unit is there for it to depend
-on, and its random draws are secret and fresh. One more unit adds one clipped gradient to the sum and changes
-no other, which is all that `mechanism/` needs. That leaves state: a loss or a model that carries records from
-one call to the next is refused even then.
+A unit's gradient is defined as that of the loss on the unit, collated alone. So where step 3 proves nothing,
+the logical batch starts again with one unit in each microbatch, as `shares.single_units` cuts it. The collate
+function, the loss and the model then see no other unit, and their random draws come fresh from the secret key
+(`fetching.py`, `secret_seeds.py`). So one more unit adds one clipped gradient to the sum and changes no
+other, which is all that `mechanism/` needs. A rank with no unit left runs the first record as padding, at
+weight 0.
 
-A plain loop does steps 1 and 2 itself. It cannot be made to start again, so what step 3 cannot show is
-refused. Whatever goes wrong drops the sum, of which nothing has left yet.
+That assumes that neither the loss nor the model carries records from one call to the next. Dry runs look for
+such state, and refuse it where they find it.
+
+A plain loop takes its own batches and runs its own backward, and enters at `Stepper.step`. It cannot be made
+to start again, so what is unproven there is refused. Whatever goes wrong drops the sum, of which nothing has
+left.
 """
 
 import contextlib
@@ -61,7 +66,7 @@ class Loss(NamedTuple):
     """`compute(batch)` gives the loss. `key` is equal for losses that run the same code.
 
     `trial()` surrounds calls that must leave nothing behind, such as logs. `taken` hears of each microbatch
-    that backward has run on, and `again` that those so far were dropped.
+    that has joined the sum, and `again` that all of this step's were dropped.
     """
 
     compute: Callable[[Any], Any]
@@ -81,16 +86,16 @@ class Updates:
     def __init__(self, stepper: "Stepper", loader: PrivateLoader, *, places: bool = True) -> None:
         self._stepper = stepper
         self.batches = BatchStream(loader, stepper.tracker.topology.device if places else None)
-        self._histories: dict[Any, OwnedLoss] = {}  # By the losses' keys.
+        self._known: dict[Any, OwnedLoss] = {}  # By the losses' keys.
 
     def sum(self, loss: Loss) -> LogicalBatch:
         """Add up the next logical batch's clipped gradients. The optimizer's `step` then releases them."""
         stepper, batches = self._stepper, self.batches
-        history = self._histories.setdefault(loss.key, OwnedLoss(stepper.retries.on_any_rank))
+        known = self._known.setdefault(loss.key, OwnedLoss(stepper.retries.on_any_rank))
         while True:
             try:
-                with stepper.owned(alone=history.alone), torch.enable_grad():
-                    return self._attempt(loss, history)
+                with stepper.owned(one_unit=known.one_unit), torch.enable_grad():
+                    return self._attempt(loss, known)
             except Retry as retry:
                 trigger, reason, rows = retry.trigger, retry.reason, retry.rows
             except BaseException as error:
@@ -102,50 +107,52 @@ class Updates:
             if trigger is Trigger.MEMORY:
                 _make_room(batches.halve(rows), stepper.tracker.topology.device)
             else:
-                history.alone = True
+                known.one_unit = True
                 _tell_of_single_units(reason)
             loss.again()
 
-    def _attempt(self, loss: Loss, history: OwnedLoss) -> LogicalBatch:
+    def _attempt(self, loss: Loss, known: OwnedLoss) -> LogicalBatch:
+        """What stops one rank in a `shared` block stops them all."""
         stepper, batches = self._stepper, self.batches
-        logical_batch = batches.begin(alone=history.alone)
+        logical_batch = batches.begin(one_unit=known.one_unit)
         dry_runs = DryRuns(stepper.tracker, batches.single_records(), loss.compute, loss.trial)
-        with history.logical_batch(dry_runs, after_steps=stepper.steps_here > 0):
+        with known.logical_batch(dry_runs, after_steps=stepper.steps_here > 0):
             for batch, scope in batches.microbatches():
-                self._add(loss, history, batch, scope)
+                self._add(loss, known, batch, scope)
+            # Only now may the user's code run again: it could overwrite an input that a form still holds.
+            with stepper.retries.shared(None):
+                self._require(checks.verdict(dry_runs, known), known)
         return logical_batch
 
-    def _add(self, loss: Loss, history: OwnedLoss, batch: Any, scope: Scope) -> None:
-        """What stops one rank in a `shared` block stops them all."""
+    def _add(self, loss: Loss, known: OwnedLoss, batch: Any, scope: Scope) -> None:
         stepper, retries, microbatch = self._stepper, self._stepper.retries, scope.microbatch
         # A user's records stay together, so a smaller limit may not part these.
         most = microbatch.logical_batch.sampling.population.most_records
-        rows = microbatch.rows if microbatch.rows > most and not history.alone else None
-
-        def require(verdict: Verdict) -> None:
-            if verdict.refusal:
-                raise stepper.refusal(verdict.refusal, earlier=verdict.earlier)
-            if verdict.unproven and not history.alone:
-                raise Retry(Trigger.UNPROVEN, verdict.unproven)
-
+        rows = microbatch.rows if microbatch.rows > most and not known.one_unit else None
         with retries.shared(rows):
             watch.begin(scope)
             try:
                 with stepper.seeds.secret("model"):
                     value = _checked(loss.compute(batch))
             except PrivacyError:  # It may be only for rows that could not be followed.
-                require(Verdict(unproven=stepper.forward_passes.unfollowed))
+                self._require(Verdict(unproven=stepper.forward_passes.unfollowed), known)
                 raise
-            require(Verdict(unproven=stepper.forward_passes.unfollowed))
+            self._require(Verdict(unproven=stepper.forward_passes.unfollowed), known)
         with retries.shared(rows):
             loss.backward(value)
-            watch.end(scope)
-            loss.taken(value.detach(), microbatch)
-            require(checks.verdict(stepper.gradients_of(scope), history))
-            if retries.is_local:  # Otherwise it has collectives, which no rank may miss.
-                stepper.add()
+            with watch.paused():
+                self._require(checks.verdict(stepper.gradients_of(scope), known), known)
+                if retries.is_local:  # Otherwise it has collectives, which no rank may miss.
+                    stepper.add()
         if not retries.is_local:
             stepper.add()
+        loss.taken(value.detach(), microbatch)
+
+    def _require(self, verdict: Verdict, known: OwnedLoss) -> None:
+        if verdict.refusal:
+            raise self._stepper.refusal(verdict.refusal, earlier=verdict.earlier)
+        if verdict.unproven and not known.one_unit:  # One unit needs no proof.
+            raise Retry(Trigger.UNPROVEN, verdict.unproven)
 
 
 class Stage(enum.Enum):
@@ -159,6 +166,8 @@ class Stage(enum.Enum):
 @dataclass(eq=False, repr=False)
 class Stepper:
     """Clips what backward has left into the logical batch's sum, and releases that once it is complete.
+
+    `run.py` builds it, as a `Run`, and fills `pending` as backward reaches each batch.
 
     Without a `source`, the user's own batches are the logical batches, and are accounted at rate 1. Without a
     `plain_loop`, the loss is taken as it is written.
@@ -234,6 +243,7 @@ class Stepper:
             if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
                 batch.read_grad_samples()
             total = self._sum_for(batch, last=last)
+            # Each unit's squared norms give its clip factor, and the same forms are then added with that.
             total.weigh(batch.measures(), batch.scale, batch.real)
             total.add_all(batch.held)
         else:
@@ -241,7 +251,7 @@ class Stepper:
             total = self._agreed(self.total)
             if isinstance(by_layer, ByLayer):
                 by_layer.finish()
-            if last and self.strategy.alone:
+            if last and self.strategy.uncoordinated:
                 total.reduce()
         total.vouched |= loop is not None and loop.trusted
         total.unconfirmed = loop is not None and not loop.confirmed
@@ -257,8 +267,8 @@ class Stepper:
         if loop.confirmed:
             self.ledger.reinstate(self.mechanism.randomness.name)
 
-    def _sum_for(self, batch: FollowedBatch, *, last: bool, alone: bool = False) -> ClippedSum:
-        """That of its logical batch, ready to take it. `alone` says that the other ranks may not be here."""
+    def _sum_for(self, batch: FollowedBatch, *, last: bool, uncoordinated: bool = False) -> ClippedSum:
+        """That of its logical batch, ready to take it. If `uncoordinated`, no other rank need be here."""
         batch.refuse_changed_factors()
         microbatch, settings, total = batch.microbatch, self.settings, self.total
         if (
@@ -272,14 +282,14 @@ class Stepper:
                 topology, batch.indices, microbatch, settings.clipping, settings.divisor, **options
             )
             self.total, self.stage = total, Stage.SUMMING
-        if not alone:
+        if not uncoordinated:
             self._agreed(total)
         total.admit(microbatch, batch.indices)
         total.begin(last=last)
         return total
 
     def _agreed(self, total: ClippedSum) -> ClippedSum:
-        if not total.confirmed:
+        if not total.agreed:
             noise_multiplier, stream = self.settings.noise_multiplier, self.ledger.next_stream
             agreement.confirm(self.mechanism.hosts, total, noise_multiplier, stream)
         return total
@@ -309,11 +319,11 @@ class Stepper:
     # Refusing
 
     @contextlib.contextmanager
-    def owned(self, *, alone: bool) -> Iterator[None]:
-        """Meanwhile `Updates` asks for each verdict itself, and runs one unit at a time if `alone`."""
+    def owned(self, *, one_unit: bool) -> Iterator[None]:
+        """Meanwhile `Updates` asks for each verdict itself, and may run `one_unit` at a time."""
         if self.mechanism.randomness.name in self.ledger.suspended:
             raise PrivacyError(UNCONFIRMED)
-        with self.forward_passes.of_owned_loss(alone=alone), self.dropping_on_failure():
+        with self.forward_passes.of_owned_loss(one_unit=one_unit), self.dropping_on_failure():
             yield
 
     def gradients_of(self, scope: Scope) -> FollowedBatch:

@@ -47,7 +47,7 @@ class Strategy:
         self._name, self._given, self._tracker, self._hosts = name, max_held_bytes, tracker, hosts
         topology = self._topology = tracker.topology
         # Under DDP each rank chooses for itself, so none may wait for another inside backward.
-        self.alone = name == "auto" and topology.size > 1 and not topology.in_lockstep
+        self.uncoordinated = name == "auto" and topology.size > 1 and not topology.in_lockstep
         self._limited = max_held_bytes is not None
         if topology.in_lockstep:
             self._limited = not topology.on_all_ranks(max_held_bytes is None)

@@ -82,7 +82,15 @@ def check_inputs_that_fsdp_casts():
             Program(loop, loops.table(8, dtype=torch.float32), model).train()
 
 
+def check_other_microbatches():
+    limit = [32, 2][dist.get_rank()]
+    program = Program(UPDATES, model=layouts.ddp(loops.classifier()), max_physical_batch_size=limit)
+    with pytest.raises(PrivacyError, match="ranks disagree on the microbatches"):
+        program.train()
+
+
 def check_trouble():
+    check_other_microbatches()
     warnings.simplefilter("ignore")
     check_one_ranks_trouble(layouts.ddp)
     check_one_ranks_trouble(lambda model: fully_shard(model, mesh=layouts.everyone()))

@@ -39,7 +39,9 @@ def assert_rule(layer, *inputs, freeze=None):
         assert torch.allclose(
             norms[layer.get_parameter(name)], reference.norms_of({name: gradients}), atol=1e-7
         )
-    if reference.norms_of(expected).min() < 1e-6:
+    lengths = reference.norms_of(expected)
+    clipped = reference.clipped_sum(expected, lengths.median().item())
+    if lengths.min() < 1e-6 or nn.utils.get_total_norm(clipped.values()) < 1e-6:  # A scalar's may cancel.
         return
     private = dpgrad.GradSampleModule(layer, loss_reduction="sum")
     loss(private, batch).backward()

@@ -3,11 +3,12 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import dpgrad
 from dpgrad import PrivacyError
@@ -87,6 +88,35 @@ def test_one_unit_at_a_time_makes_the_same_updates_and_says_so_once(options):
     assert_same_run(alone, seeded(PLAIN, followed, **options))
     (message,) = [message for message in messages if ALONE in message]
     assert "slower" in message and "test_step.py" in message and "torch's own operations" in message
+
+
+def into_a_buffer():
+    """NumPy's writes do not count as changes in place."""
+    buffer = np.zeros((32, 5))
+    return lambda x: torch.from_numpy(np.multiply(x.numpy(), 1, out=buffer[: len(x)]))
+
+
+def test_a_collate_function_may_reuse_its_buffer():
+    buffered = into_a_buffer()
+
+    def collate(items):
+        batch = default_collate(items)
+        return batch | {"x": buffered(batch["x"])}
+
+    assert_as_alone(UPDATES, cross_entropy, collate=collate)
+
+
+def test_a_loss_may_reuse_its_buffer():
+    buffered, records = into_a_buffer(), table(8)
+    with told():
+        program = Program(UPDATES, records).train(
+            lambda m, b: cross_entropy(m, b | {"x": buffered(b["x"])}), 4
+        )
+    torch.testing.assert_close(program.sums, [as_alone(classifier(), cross_entropy, records)] * 4)
+
+
+def test_a_loss_may_begin_with_zero_grad():
+    assert_as_alone(UPDATES, lambda model, batch: model.zero_grad() or cross_entropy(model, batch))
 
 
 def test_it_makes_the_plain_loops_updates_under_banded_noise():
@@ -174,7 +204,7 @@ def test_a_loss_that_is_shown_to_couple_is_refused_even_if_vouched_for():
 
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 2}], ids=str)
 def test_a_llama_on_padded_text_runs_in_whole_microbatches(options):
-    items, model = texts(), models.llama()
+    items, model = texts(), models.one_block()
     assert not assert_as_alone(UPDATES, models.own_loss, items, model, collate=padder(), **options)
 
 
@@ -182,7 +212,7 @@ def test_text_that_the_loss_tokenises_and_pads_is_exact():
     def loss(model, batch):
         return models.own_loss(model, padder()([torch.tensor(ids) for ids in batch]))
 
-    model, items = models.llama(), texts()
+    model, items = models.one_block(), texts()
     expected = Program(PLAIN, items, copy.deepcopy(model), collate=padder()).train(models.own_loss)
     with told():
         found = Program(UPDATES, [ids.tolist() for ids in items], model, collate=list).train(loss)
