@@ -23,6 +23,31 @@ def test_it_works_without_the_extras():
     assert run.stdout == "6.0\n", run.stderr
 
 
+UNFINISHED = """
+import torch, dpgrad
+def private():
+    model = torch.nn.Linear(4, 1)
+    return dpgrad.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters()),
+        data_loader=torch.utils.data.DataLoader(torch.randn(64, 4), 16),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+updates = private()[1].updates(lambda model, batch: model(batch).mean())
+next(updates)
+model, optimizer, loader = private()
+batches = iter(loader)
+model(next(batches)).mean().backward()
+optimizer.step()
+"""
+
+
+def test_a_program_may_end_inside_a_pass():
+    run = subprocess.run([sys.executable, "-c", UNFINISHED], cwd=ROOT, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
 def test_trls_trainers_name_their_extra(monkeypatch):
     from dpgrad import hf
 

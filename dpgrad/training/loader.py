@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -219,6 +220,7 @@ def _handed_out(
     own, again = source.passes.begin()
     batches = collated(loader, again)
     origin = lines_of_callers()
+    is_finalizing = sys.is_finalizing  # Python ends an unfinished pass after it has emptied the modules.
     try:
         while True:
             watch.resume(wholly=True)
@@ -242,12 +244,12 @@ def _handed_out(
             yield made.batch, scope
         source.passes.finish(own)
     finally:
-        watch.leave(own)
-        with watch.paused():
-            batches.close()
-        source.passes.leave(
-            own, after_its_length=not owned and loader._was_measured and count == len(loader._microbatches)
-        )
+        if not is_finalizing():
+            watch.leave(own)
+            with watch.paused():
+                batches.close()
+            whole = not owned and loader._was_measured and count == len(loader._microbatches)
+            source.passes.leave(own, after_its_length=whole)
 
 
 class BatchStream:

@@ -1,6 +1,7 @@
 """The optimizer that users hold: a face of the run, in torch's interface."""
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -253,6 +254,7 @@ class DPOptimizer(Optimizer):
         return self._pass(self._updates, Loss(lambda batch: loss_fn(self._private_model, batch), key))
 
     def _pass(self, updates: Updates, loss: Loss) -> Iterator[Update]:
+        is_finalizing = sys.is_finalizing  # Python ends an unfinished pass after it has emptied the modules.
         try:
             while True:
                 self.zero_grad()
@@ -262,7 +264,8 @@ class DPOptimizer(Optimizer):
                 if logical_batch.index.position + 1 >= logical_batch.sampling.steps_per_epoch:
                     return
         finally:
-            updates.batches.close()
+            if not is_finalizing():
+                updates.batches.close()
 
     def signal_skip_step(self, do_skip: bool = True) -> None:
         """Without a private loader: say whether the next `step()` ends a logical batch.
