@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -72,16 +73,49 @@ def changed(tree: Any, changes: dict[Any, Any]) -> Any:
     """A container like `tree`, with other children under these keys."""
     if not changes:
         return tree
-    if isinstance(tree, (tuple, list)):
+    if isinstance(tree, tuple):
         items = [changes.get(index, item) for index, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    tree = copy.copy(tree)
+        # A constructor written in Python may take other arguments than the items.
+        constructors: list[Any] = [kind.__new__ for kind in type(tree).__mro__]
+        made = next(new for new in constructors if isinstance(new, BuiltinFunctionType))(type(tree), items)
+        getattr(made, "__dict__", {}).update(getattr(tree, "__dict__", {}))
+        return made
+    made = copy.copy(tree)
+    _keep_keys_as_attributes(tree, made)
     for key, value in changes.items():
-        if isinstance(tree, MutableMapping):
-            tree[key] = value
+        if isinstance(made, (list, MutableMapping)):
+            made[key] = value
         else:
-            object.__setattr__(tree, key, value)
-    return tree
+            object.__setattr__(made, key, value)
+    return made
+
+
+def _keep_keys_as_attributes(original: Any, made: Any) -> None:
+    """Python's copies of a dict that set `self.__dict__ = self` lose that."""
+    if isinstance(original, dict) and getattr(original, "__dict__", None) is original:
+        made.__dict__ = made
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    if (parts := _children(tree, None)) is not None:
+        yield tree
+        for _, child in parts:
+            if type(child) not in _LEAVES:
+                yield from _containers(child)
+
+
+def copied(tree: Any) -> Any:
+    """A deep copy, in which a row of a large tensor does not take all that tensor's storage along."""
+    clones = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in tensors(tree)}
+    copies: dict[int, Any] = clones.copy()
+    try:
+        made = copy.deepcopy(tree, copies)
+    except (TypeError, RecursionError):  # It holds a file, say.
+        return with_tensors(lambda tensor: clones[id(tensor)], tree)
+    for container in _containers(tree):
+        if id(container) in copies:
+            _keep_keys_as_attributes(container, copies[id(container)])
+    return made
 
 
 def rebuilt(tree: Any, new_leaves: Iterable[Any], stop: _Stop = None) -> Any:

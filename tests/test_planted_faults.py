@@ -435,7 +435,7 @@ FAULTS = {
         ),
     ),
     "a collate function's buffer is trained on": (
-        *(Collation._together, "return copied(self._collate(", "return (self._collate("),
+        *(Collation._together, "return trees.copied(self._collate(", "return (self._collate("),
         test_step.test_a_collate_function_may_reuse_its_buffer,
     ),
     "a refusal is passed over": (

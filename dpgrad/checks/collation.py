@@ -5,7 +5,6 @@ own result takes the place of its rows. Workers run this. The loop's process the
 """
 
 import contextlib
-import copy
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,7 +73,7 @@ class Collation:
 
     def _together(self, items: list[Any]) -> tuple[Any, Declaration | None]:
         """It gets copies, as it may take its items apart. So do we, as its next batch may reuse a buffer."""
-        return copied(self._collate([copied(item) for item in items])), self._collate.declared
+        return trees.copied(self._collate([trees.copied(item) for item in items])), self._collate.declared
 
     def _alone(self, item: Any) -> Any:
         """None if the function cannot make a batch of one."""
@@ -96,15 +95,6 @@ class Collation:
             if draws == other_draws and _same(first, again) and _lacks_a_row_of(first, second, len(items)):
                 return True
         return False
-
-
-def copied(tree: Any) -> Any:
-    """A deep copy of a row of a large tensor would take all its storage along."""
-    clones = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in trees.tensors(tree)}
-    try:
-        return copy.deepcopy(tree, clones.copy())
-    except (TypeError, RecursionError):  # It holds a file, say.
-        return trees.with_tensors(lambda tensor: clones[id(tensor)], tree)
 
 
 def _chance() -> bytes:

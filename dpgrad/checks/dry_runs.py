@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dpgrad import torch_private
+from dpgrad import torch_private, trees
 from dpgrad.checks import collation, flow
-from dpgrad.checks.collation import Collated, copied
+from dpgrad.checks.collation import Collated
 from dpgrad.checks.flow import watch
 from dpgrad.checks.flow.recipes import Recipe, uses_behind
 from dpgrad.checks.flow.trace import note_of
@@ -85,7 +85,7 @@ class DryRuns:
         )
 
     def _value(self, collated: Collated, seed: int) -> float | None:
-        tracker, batch = self._tracker, copied(collated.batch)
+        tracker, batch = self._tracker, trees.copied(collated.batch)
         device = tracker.topology.device
         with (
             contextlib.suppress(Exception),
@@ -107,7 +107,7 @@ class DryRuns:
         )
         with contextlib.ExitStack() as stack:
             with watch.paused():
-                batch = copied(collated.batch)
+                batch = trees.copied(collated.batch)
                 collation.trace(dataclasses.replace(collated, batch=batch), scope)
                 stack.enter_context(self._trial())
                 stack.enter_context(restoring(tracker.root, tracker.topology.device))
