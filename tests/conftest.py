@@ -37,12 +37,15 @@ def _imports_frozen():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def _seeded(request):
+def seeded(request):
     torch.manual_seed(0)
     keys = seeded_keys(request.node.nodeid, os.environ.get("DPGRAD_TEST_KEYS"))
     with mock.patch.object(secrets, "token_bytes", keys):
         yield
+
+
+_seeded_module = pytest.fixture(seeded, autouse=True, scope="module", name="_seeded_module")
+_seeded_test = pytest.fixture(seeded, autouse=True, name="_seeded_test")
 
 
 @pytest.fixture(autouse=True)

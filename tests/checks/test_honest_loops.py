@@ -109,7 +109,7 @@ def test_a_collate_function_that_pads_and_shifts(loop):
     def loss(model, batch):
         return F.cross_entropy(model(batch["ids"]).logits.mT, batch["next"], ignore_index=0)
 
-    assert not assert_as_alone(loop, loss, texts(), models.llama(), collate=collate)
+    assert not assert_as_alone(loop, loss, texts(), models.one_block(), collate=collate)
 
 
 @in_both_loops

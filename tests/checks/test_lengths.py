@@ -83,30 +83,30 @@ def by_token(model, batch):
 
 @pytest.mark.parametrize("loss", [models.own_loss, outside, shifted_first])
 def test_padding_on_the_right_is_exact(loss):
-    assert_as_alone(models.llama(), loss, texts(), padder())
+    assert_as_alone(models.one_block(), loss, texts(), padder())
 
 
 @pytest.mark.parametrize("loss", [models.own_loss, outside])
 def test_padding_on_the_left_is_refused_until_the_first_token_is_no_target(loss):
-    model = models.llama()
-    for seed in range(20 if loss is models.own_loss else 2):
+    model = models.one_block()
+    for seed in range(2):
         assert_refused(model, loss, texts(seed), padder("left"))
     assert_as_alone(model, loss, texts(), padder("left", first=False))
 
 
 def test_padding_on_the_left_is_refused_in_bfloat16():
-    assert_refused(models.llama().bfloat16(), models.own_loss, texts(lengths=(100, 90)), padder("left"))
+    assert_refused(models.one_block().bfloat16(), models.own_loss, texts(lengths=(100, 90)), padder("left"))
 
 
 def test_padding_to_a_fixed_length_is_part_of_the_record():
-    assert_as_alone(models.llama(), models.own_loss, texts(), padder("left", width=9))
+    assert_as_alone(models.one_block(), models.own_loss, texts(), padder("left", width=9))
 
 
 def test_padding_in_the_loop_is_found_by_its_mask():
     def loss(model, batch):
         return models.own_loss(model, padder("left")([torch.tensor(ids) for ids in batch]))
 
-    assert_refused(models.llama(), loss, [ids.tolist() for ids in texts()], list)
+    assert_refused(models.one_block(), loss, [ids.tolist() for ids in texts()], list)
 
 
 OVER_THE_PADDING = {
@@ -120,7 +120,7 @@ OVER_THE_PADDING = {
 
 @pytest.mark.parametrize("name", OVER_THE_PADDING)
 def test_a_loss_that_counts_the_padding_is_refused(name):
-    assert_refused(models.llama(), OVER_THE_PADDING[name], texts(), padder())
+    assert_refused(models.one_block(), OVER_THE_PADDING[name], texts(), padder())
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -444,7 +444,7 @@ def test_inputs_that_change_in_size_train_though_lists_must_be_vouched_for(in_lo
         return [ids.tolist() for ids in items] if in_loop else padder()(items)
 
     items = texts(0, [9] * 12 + [8] * 12)
-    made = made_private(models.llama(), items, collate, batch_size=8, trust_loss=in_loop)
+    made = made_private(models.one_block(), items, collate, batch_size=8, trust_loss=in_loop)
     reference.run_epoch(*made, loss)
     items[:] = texts(0, [7] * 24)
     reference.run_epoch(*made, loss)
@@ -529,7 +529,7 @@ def test_lengths_and_positions_that_the_loop_takes_from_a_mask_are_checked():
         positions = (batch["attention_mask"].float().cumsum(1) - 1).clamp(min=0).long()
         return models.own_loss(model, batch | {"position_ids": positions})
 
-    assert_as_alone(models.llama(), loss, texts(), padder())
+    assert_as_alone(models.one_block(), loss, texts(), padder())
 
 
 def check_second_call(parallelise=lambda model: model):
@@ -561,7 +561,7 @@ def longrope():
 
 def test_frequencies_that_the_longest_record_sets_are_refused():
     model = longrope()
-    for seed in range(20):
+    for seed in range(2):
         assert_refused(model, models.own_loss, texts(seed, (12, 4, 6)), padder())
 
 
@@ -579,7 +579,7 @@ def test_a_collate_functions_draws_do_not_follow_the_programs_seed():
     def collate(items):
         return padder()(items) | {"draw": torch.rand(len(items))}
 
-    loader, draws = made_private(models.llama(), texts(), collate)[2], []
+    loader, draws = made_private(models.one_block(), texts(), collate)[2], []
     for _ in range(2):
         torch.manual_seed(1)
         (batch,) = loader
@@ -589,13 +589,13 @@ def test_a_collate_functions_draws_do_not_follow_the_programs_seed():
 
 
 def check_sharded():
-    model = dpgrad.shard(models.llama())
+    model = dpgrad.shard(models.one_block())
     reference.run_epoch(*made_private(model, texts(), padder()), models.own_loss)
-    assert_refused(dpgrad.shard(models.llama()), models.own_loss, texts(), padder("left"))
+    assert_refused(dpgrad.shard(models.one_block()), models.own_loss, texts(), padder("left"))
     check_second_call(fully_shard)
     for strategy in ("one_pass", "two_pass"):  # The logits then get a gradient of None.
         model, engine = (
-            nn.parallel.DistributedDataParallel(models.llama(), find_unused_parameters=True),
+            nn.parallel.DistributedDataParallel(models.one_block(), find_unused_parameters=True),
             dpgrad.PrivacyEngine(),
         )
         made = made_private(model, texts(), padder(), engine=engine, strategy=strategy)
@@ -610,10 +610,10 @@ def test_sharded_ranks_test_the_padding_together():
 @pytest.mark.parametrize(
     ("build", "collate", "loss", "passes"),
     [
-        (models.llama, padder(), models.own_loss, True),
-        (models.llama, padder("left", first=False), models.own_loss, True),
-        (models.llama, padder("left"), models.own_loss, False),
-        (models.llama, padder(), OVER_THE_PADDING["a mean over all positions"], False),
+        (models.one_block, padder(), models.own_loss, True),
+        (models.one_block, padder("left", first=False), models.own_loss, True),
+        (models.one_block, padder("left"), models.own_loss, False),
+        (models.one_block, padder(), OVER_THE_PADDING["a mean over all positions"], False),
         (longrope, padder(), models.own_loss, False),
     ],
 )

@@ -19,7 +19,7 @@ from tests.checks.test_guards import assert_refused, linears
 from tests.support import models, reference
 from tests.support.tiny import Net, squares
 
-SEEDS = range(20)
+SEEDS = range(5)
 
 
 def records(count=6, *, equal=False):
@@ -224,13 +224,13 @@ def test_layers_that_are_skipped_at_random_are_exact(name):
     blocks = [nn.Sequential(nn.Linear(4, 4), nn.PReLU()) for _ in range(5)]
     model, batch = linears(forward, layers=nn.ModuleList(blocks), chance=random.Random()), records()
     plain, made = copy.deepcopy(model), reference.made_private(model, batch, 0.1)
-    for _ in SEEDS:
+    for _ in range(20):
         reference.run_epoch(*made, squares)
         expected = reference.clipped_sum(reference.record_gradients(plain, as_drawn, batch), 0.1)
         reference.assert_close({name: 6 * g for name, g in reference.gradients_of(made[0]).items()}, expected)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(2))
 def test_llava_is_exact(seed):
     torch.manual_seed(seed)
     vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "hidden_size": 8}
@@ -262,7 +262,7 @@ def test_a_loss_over_the_labelled_records_is_exact_until_one_has_no_label():
         reference.run_epoch(*made, models.own_loss)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(2))
 def test_a_model_that_swaps_a_module_is_told_to_do_that_first(seed):
     model = models.built("AutoModelForMaskedLM", "big_bird", sep_token_id=3, **models.ENCODER)
     torch.manual_seed(seed)

@@ -26,9 +26,9 @@ def assert_next_step_is_exact(made, twin, loss_fn, batch, bound=0.1):
 
 @pytest.mark.parametrize("strategy", ["one_pass", "two_pass"])
 def test_a_pretrained_llama_trains_on_after_an_evaluation(tmp_path, strategy):
-    models.llama().save_pretrained(tmp_path)
+    models.one_block().save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64).train()
-    twin, batch, calls = models.llama(), models.tokens(), []
+    twin, batch, calls = models.one_block(), models.tokens(), []
     made = private, *_ = reference.made_private(model, batch, 0.1, strategy=strategy)
     hook = model.register_forward_pre_hook(lambda *_: calls.append(1))
     for _ in range(4):  # The next two steps repeat no check.
@@ -45,7 +45,7 @@ def test_a_pretrained_llama_trains_on_after_an_evaluation(tmp_path, strategy):
 
 
 def test_a_tap_that_is_deleted_before_a_checkpoint_recomputes():
-    model, batch = models.llama(), models.tokens()
+    model, batch = models.one_block(), models.tokens()
     checkpoint_activations(model)
 
     def loss_then_deletion(model, batch):

@@ -31,17 +31,17 @@ def pairs(records=5):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("loss", [units.flattened_views, units.joined_pairs])
 def test_a_llama_equals_the_loop_over_records(loss, options):
-    reference.assert_exact(models.llama(), loss, pairs(), epochs=3, **options)
+    reference.assert_exact(models.one_block(), loss, pairs(), epochs=3, **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 5, "strategy": "two_pass"}], ids=str)
 @pytest.mark.parametrize("loss", [units.flattened_views, units.joined_pairs])
 def test_users_whose_records_have_several_rows(loss, options):
-    units.assert_exact(models.llama(), loss, pairs(12), **options)
+    units.assert_exact(models.one_block(), loss, pairs(12), **options)
 
 
 def test_a_models_own_loss_is_the_records_sum_where_that_is_asked_for():
-    reference.assert_exact(models.llama(), units.flattened_views, pairs(), loss_reduction="sum")
+    reference.assert_exact(models.one_block(), units.flattened_views, pairs(), loss_reduction="sum")
 
 
 MAKERS = {
@@ -169,7 +169,7 @@ def test_a_loss_that_pairs_the_wrong_rows_is_refused():
     def loss(model, batch):
         return units.preference(model, {key: values.flatten(0, 1) for key, values in batch.items()})
 
-    assert_refused(models.llama(), loss, pairs(), "couples the records")
+    assert_refused(models.one_block(), loss, pairs(), "couples the records")
 
 
 def test_two_passes_on_other_numbers_of_rows_are_told_to_join_them():
@@ -218,18 +218,18 @@ WITH_USERS = {"user_ids": [0, 1, 0, 2, 1], "max_records_per_user": 2}
 
 @pytest.mark.parametrize("options", [{}, {"max_physical_batch_size": 2}, WITH_USERS], ids=str)
 def test_rows_that_the_collate_function_declares(options):
-    assert_as_alone(models.llama(), units.preference, ANSWERS, joining(), **options)
-    assert_as_alone(models.llama(), models.own_loss, texts(0, (9, 2, 6, 3, 5)), in_chunks, **options)
+    assert_as_alone(models.one_block(), units.preference, ANSWERS, joining(), **options)
+    assert_as_alone(models.one_block(), models.own_loss, texts(0, (9, 2, 6, 3, 5)), in_chunks, **options)
 
 
 def test_padding_is_tested_in_declared_rows_too():
     with pytest.raises(PrivacyError, match="how far .* padded"):
-        assert_as_alone(models.llama(), units.preference, ANSWERS, joining("left"))
+        assert_as_alone(models.one_block(), units.preference, ANSWERS, joining("left"))
 
 
 def test_rows_that_it_does_not_declare_are_refused():
     with pytest.raises(PrivacyError, match="declare_rows"):
-        assert_as_alone(models.llama(), units.preference, ANSWERS, joining(declare=False))
+        assert_as_alone(models.one_block(), units.preference, ANSWERS, joining(declare=False))
 
 
 @pytest.mark.parametrize(

@@ -145,10 +145,10 @@ def test_hugging_faces_padding_and_masking_collators_work(loop):
         (items, DataCollatorForLanguageModeling(tokenizer, mlm=False)),
         (labelled, DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)),
     ]:
-        assert not assert_as_alone(loop, models.own_loss, records, models.llama(), collate=collate)
+        assert not assert_as_alone(loop, models.own_loss, records, models.one_block(), collate=collate)
     masking = DataCollatorForLanguageModeling(tokenizer, True, mlm_probability=0.9, random_replace_prob=0)
     with told() as messages:
-        program = Program(loop, items, models.llama(), collate=masking).train(models.own_loss, 3)
+        program = Program(loop, items, models.one_block(), collate=masking).train(models.own_loss, 3)
     assert not messages and all(total.norm() > 0 for total in program.sums)
 
 

@@ -339,7 +339,7 @@ def test_generated_answers_are_the_models_own(tuned, output):
         ids = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")[
             "input_ids"
         ]
-        new = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
+        new = model.generate(ids, min_new_tokens=1, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
         assert answer["content"] == tokenizer.decode(new, skip_special_tokens=True).strip()
 
 

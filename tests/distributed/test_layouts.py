@@ -15,12 +15,12 @@ BATCHES = [
     (7, {"max_physical_batch_size": 2, "pad_batches": True, "defer_reduction": True}),
     (1, {}),  # An empty rank.
 ]
+CASES = pairwise([*layouts.ALL], BATCHES, ["one_pass", "two_pass"], [True, False], [6, 24], ["left", "right"])
 
 
 def check_sums(names):
     """Records of 6 tokens get ghost norms, and those of 24 dense ones."""
-    cases = pairwise(names, BATCHES, ["one_pass", "two_pass"], [True, False], [6, 24], ["left", "right"])
-    for name, (records, options), strategy, tied, length, side in cases:
+    for name, (records, options), strategy, tied, length, side in (c for c in CASES if c[0] in names):
         print(name, records, options, strategy, tied, length, side)
         options = {"parallelise": layouts.ALL[name], "strategy": strategy, "epochs": 2, **options}
         batch = models.tokens(records, length, side)

@@ -29,7 +29,7 @@ def tuned_to(folder, model, kind="plain", privacy=NOISY, resume=None, **argument
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
-    tuned_to(folder, models.llama(), max_steps=2, save_strategy="steps", save_steps=1)
+    tuned_to(folder, models.one_block(), max_steps=2, save_strategy="steps", save_steps=1)
     return folder
 
 
@@ -46,7 +46,7 @@ def test_each_saved_folder_has_its_own_hash(first, capsys):
 
 def test_weights_that_lay_in_the_folder_are_not_vouched_for(tmp_path, capsys):
     (tmp_path / "pytorch_model.bin").touch()
-    assert list(tuned_to(tmp_path, models.llama())["weights"]) == ["model.safetensors"]
+    assert list(tuned_to(tmp_path, models.one_block())["weights"]) == ["model.safetensors"]
     assert matches(tmp_path, capsys) is False
 
 
@@ -58,7 +58,7 @@ def test_training_on_adds_to_the_history(kind, first, tmp_path):
 
 
 def test_a_reference_model_brings_its_history(first, tmp_path):
-    assert tuned_to(tmp_path, models.llama(), "dpo", given={"ref_model": load(first)})["steps"] == 3
+    assert tuned_to(tmp_path, models.one_block(), "dpo", given={"ref_model": load(first)})["steps"] == 3
 
 
 def test_other_peoples_data(first, tmp_path):
@@ -106,10 +106,10 @@ def test_an_adapter_brings_its_history(way, first, tmp_path, capsys):
 def test_banded_noise_resumes_within_the_budget(kind, stop, steps, tmp_path):
     privacy = {"target_epsilon": 8, "noise_bands": 2, "accountant": "pld"}
     options = {"max_steps": 6, "gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": stop}
-    whole = tuned_to(tmp_path, models.llama(), kind, privacy, **options)
+    whole = tuned_to(tmp_path, models.one_block(), kind, privacy, **options)
     assert whole["history"][0][1:] == [0.5, 3] and whole["noise_bands"] == 2
     resumed = tuned_to(
-        tmp_path, models.llama(), kind, privacy, str(tmp_path / f"checkpoint-{stop}"), **options
+        tmp_path, models.one_block(), kind, privacy, str(tmp_path / f"checkpoint-{stop}"), **options
     )
     assert resumed["steps"] == steps and 7.97 <= resumed["epsilon"] <= 8
 
@@ -138,7 +138,7 @@ def test_a_base_that_was_left_out_stays_left_out(first, tmp_path):
 
 
 def test_a_model_that_is_swapped_in_later_counts(first, tmp_path):
-    trainer = trainer_for("plain", tmp_path, models.llama(), privacy=NOISY | {"unit": "patient"})
+    trainer = trainer_for("plain", tmp_path, models.one_block(), privacy=NOISY | {"unit": "patient"})
     trainer.model = trainer.model_wrapped = load(first)
     trainer.train()
     with pytest.warns(UserWarning, match="different units"):

@@ -45,21 +45,21 @@ def assert_exact(kind, folder, model, shard=same, tolerance=1e-6, twin=None, **o
 def exact_on_ranks(folder):
     trainers.join_accelerate()
     for kind in KINDS:
-        assert_exact(kind, folder, models.llama(tied=kind != "sft"), **BY_TRAINER)
-        assert_exact(kind, folder, lora() if kind == "dpo" else models.llama(), dpgrad.shard)
+        assert_exact(kind, folder, models.one_block(tied=kind != "sft"), **BY_TRAINER)
+        assert_exact(kind, folder, lora() if kind == "dpo" else models.one_block(), dpgrad.shard)
         model, twin = trainers.four_bit(folder, bnb_4bit_quant_storage=torch.float32)
         assert_exact(kind, folder, model, same, 1e-4, twin, **BY_TRAINER)
     config = {"fsdp_config": {"activation_checkpointing": True}, **trainers.NO_CHECKPOINTING}
     assert_exact("dpo", folder, lora(), privacy={"strategy": "two_pass"}, **BY_TRAINER, **config)
     for shard, options in [(same, BY_TRAINER), (dpgrad.shard, {})]:
-        model, dtypes = models.llama().float(), set()
-        twin = models.llama()
+        model, dtypes = models.one_block().float(), set()
+        twin = models.one_block()
         model.lm_head.register_forward_hook(lambda _, __, output, seen=dtypes: seen.add(output.dtype))
         assert_exact("sft", folder, model, shard, 0.1, twin, bf16=True, **options)
         assert dtypes == {torch.bfloat16}
     with taken_for_gpus():
         mesh = accelerate.ParallelismConfig(dp_shard_size=2)
-        assert_exact("dpo", folder, models.llama(), parallelism_config=mesh, **BY_TRAINER)
+        assert_exact("dpo", folder, models.one_block(), parallelism_config=mesh, **BY_TRAINER)
 
 
 def taken_for_gpus():
@@ -116,7 +116,7 @@ def assert_resumes(kind, folder, build, shard=same, **options):
     trainer.save_model(folder / "model")
     dist.barrier()
     if build is lora:
-        saved = peft.PeftModel.from_pretrained(models.llama(), folder / "model")
+        saved = peft.PeftModel.from_pretrained(models.one_block(), folder / "model")
     else:
         saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
     reference.assert_close(weights(saved), ends[0])
@@ -131,8 +131,8 @@ def assert_reported(folder):
 def resuming_on_ranks(folder):
     trainers.join_accelerate()
     folder = Path(folder)
-    assert_resumes("plain", folder / "1", models.llama, optim="sgd", **BY_TRAINER)
-    assert_resumes("sft", folder / "2", models.llama, **IN_SHARDS)
+    assert_resumes("plain", folder / "1", models.one_block, optim="sgd", **BY_TRAINER)
+    assert_resumes("sft", folder / "2", models.one_block, **IN_SHARDS)
     assert_resumes("dpo", folder / "3", lora, dpgrad.shard)
     assert_resumes("sft", folder / "4", lora, dpgrad.shard, **WEIGHTS_ONLY)
     # On some processors, an evaluation makes bitsandbytes repack its weights for inference alone.
@@ -147,8 +147,8 @@ def resuming_on_ranks(folder):
             dist.barrier()
             return type(model).from_pretrained(folder / "start", distributed_config=config)
 
-        assert_exact("sft", folder, models.llama(), loaded)
-        assert_resumes("plain", folder / "5", models.llama, loaded, **WEIGHTS_ONLY)
+        assert_exact("sft", folder, models.one_block(), loaded)
+        assert_resumes("plain", folder / "5", models.one_block, loaded, **WEIGHTS_ONLY)
 
 
 def test_a_sharded_run_is_saved_and_resumed(tmp_path):
@@ -164,7 +164,7 @@ def sampled_on_ranks(folder):
         histories = []
         for checkpoint in (None, f"{folder}/{kind}/checkpoint-4"):
             afresh()
-            trainer = trainers.trainer_for(kind, f"{folder}/{kind}", models.llama(), **options, **layout)
+            trainer = trainers.trainer_for(kind, f"{folder}/{kind}", models.one_block(), **options, **layout)
             trainer.train(checkpoint)
             histories.append(trainer.privacy_engine.accountant.history)
         report = trainer.privacy_engine.report()
@@ -174,20 +174,22 @@ def sampled_on_ranks(folder):
     afresh()
     rows = records([3, 5])  # One for each rank, in a microbatch of its own.
     sizes = {"per_device_train_batch_size": 1, "logging_steps": 1}
-    trainer = trainers.trainer_for("sft", folder, models.llama(), rows, **sizes)
+    trainer = trainers.trainer_for("sft", folder, models.one_block(), rows, **sizes)
     trainer.train()
     assert trainer.state.log_history[0]["num_tokens"] == sum(len(r["prompt"] + r["chosen"]) for r in rows)
 
     afresh()
     with pytest.raises(ValueError, match="written without FSDP2"):
-        trainers.trainer_for("dpo", folder, models.llama(), **BY_TRAINER).train(f"{folder}/dpo/checkpoint-4")
+        trainers.trainer_for("dpo", folder, models.one_block(), **BY_TRAINER).train(
+            f"{folder}/dpo/checkpoint-4"
+        )
     for name, config in [("FSDP1", {"version": 1}), ("cpu_offload", {"cpu_offload": True})]:
         afresh()
         with pytest.raises(dpgrad.PrivacyError, match=name):
-            trainers.trainer_for("plain", folder, models.llama(), fsdp=True, fsdp_config=config)
+            trainers.trainer_for("plain", folder, models.one_block(), fsdp=True, fsdp_config=config)
     afresh()
     with pytest.raises(ValueError, match="adapter is added after the sharding"):
-        trainers.trainer_for("sft", folder, lora(dpgrad.shard(models.llama())))
+        trainers.trainer_for("sft", folder, lora(dpgrad.shard(models.one_block())))
 
 
 def test_poisson_draws_and_refusals_on_two_ranks(tmp_path):

@@ -40,7 +40,7 @@ def trainer_for(folder, model=None, *, privacy=None, given=None, kind=PrivateTra
     privacy = PrivacyArguments(**{"accountant": "rdp", **(privacy or {"noise_multiplier": 1.0})})
     given = {"train_dataset": DATA, **(given or {})}
     return kind(
-        model or models.llama(), TrainingArguments(str(folder), **arguments), privacy=privacy, **given
+        model or models.one_block(), TrainingArguments(str(folder), **arguments), privacy=privacy, **given
     )
 
 
@@ -100,22 +100,22 @@ def assert_exact(folder, model, tolerance=1e-6, **arguments):
 
 def lora():
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"])
-    return models.shaken(peft.get_peft_model(models.llama(), config))
+    return models.shaken(peft.get_peft_model(models.one_block(), config))
 
 
 def test_poisson_steps_equal_the_loop(tmp_path):
-    trainer, draws = assert_exact(tmp_path, models.llama(), max_steps=20)
+    trainer, draws = assert_exact(tmp_path, models.one_block(), max_steps=20)
     assert len({len(draw) for draw in draws}) > 1
     assert trainer.state.epoch == pytest.approx(20 / 3)
 
 
 def test_empty_draws_are_steps(tmp_path):
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
-    _, draws = assert_exact(tmp_path, models.llama(), max_steps=40, **sizes)
+    _, draws = assert_exact(tmp_path, models.one_block(), max_steps=40, **sizes)
     assert [] in draws  # All 40 hold a record with probability 3e-8.
 
 
-@pytest.mark.parametrize("build", [models.llama, lora])
+@pytest.mark.parametrize("build", [models.one_block, lora])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_peft_and_checkpointing(tmp_path, build, reentrant):
     known = hasattr(TrainingArguments, "activation_checkpointing")  # Renamed after 5.17.
@@ -132,24 +132,24 @@ def test_peft_and_checkpointing(tmp_path, build, reentrant):
 
 
 def test_bfloat16(tmp_path):
-    model, dtypes = models.llama().float(), set()
+    model, dtypes = models.one_block().float(), set()
     model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     assert_exact(tmp_path, model, 0.1, bf16=True, gradient_accumulation_steps=6, max_steps=2)
     assert torch.bfloat16 in dtypes
 
 
 def test_torch_compile(tmp_path):
-    assert_exact(tmp_path, models.llama(), torch_compile_backend="eager", max_steps=2)
+    assert_exact(tmp_path, models.one_block(), torch_compile_backend="eager", max_steps=2)
 
 
 def test_batches_copied_to_a_device_are_recognised(tmp_path, monkeypatch):
     monkeypatch.setattr(PrivateTrainer, "_prepare_inputs", lambda _, inputs: copy.deepcopy(inputs))
-    assert_exact(tmp_path, models.llama(), dataloader_num_workers=1)
+    assert_exact(tmp_path, models.one_block(), dataloader_num_workers=1)
 
 
 def on_ranks(folder):
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-    trainer, _ = assert_exact(folder, models.llama(), ddp_backend="gloo")
+    trainer, _ = assert_exact(folder, models.one_block(), ddp_backend="gloo")
     assert trainer.args.world_size == 2 and trainer.privacy_engine.report(1e-5)["loss_checked"]
     padded = {"train_dataset": texts(0, range(2, 14)), "data_collator": padder()}
     trainer = trainer_for(folder, given=padded, ddp_backend="gloo", remove_unused_columns=False)
@@ -267,7 +267,7 @@ def test_logs_have_epsilon_and_files_have_no_training_loss(tmp_path, held_out):
 
 
 def test_the_logged_loss_is_the_mean_over_records(tmp_path):
-    model = models.llama()
+    model = models.one_block()
     losses = [model(**{name: v[None] for name, v in record.items()}).loss.item() for record in DATA]
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
     output = trainer_for(tmp_path, model, max_steps=1, **sizes).train()
@@ -350,7 +350,7 @@ def packed(records):
     ],
 )
 def test_other_arguments_are_refused_before_any_weight_changes(tmp_path, name, options):
-    model = models.llama()
+    model = models.one_block()
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(PrivacyError, match=name):
         trainer_for(tmp_path, model, **options).train()
@@ -360,7 +360,7 @@ def test_other_arguments_are_refused_before_any_weight_changes(tmp_path, name, o
 def test_model_init(tmp_path):
     args, privacy = trainer_for(tmp_path).args, PrivacyArguments(noise_multiplier=1.0)
     trainer = PrivateTrainer(
-        None, args, model_init=lambda: models.llama(), train_dataset=DATA, privacy=privacy
+        None, args, model_init=lambda: models.one_block(), train_dataset=DATA, privacy=privacy
     )
     trainer.train()
     assert len(trainer.privacy_engine.accountant) == 4
@@ -419,7 +419,7 @@ BY_USERS = {"user_ids": "owner", "max_records_per_user": 4}
 
 @pytest.mark.parametrize("remove", [True, False])
 def test_a_column_of_user_ids_makes_users_the_units(remove, tmp_path):
-    model = models.llama()
+    model = models.one_block()
     gradients = units.user_gradients(reference.record_gradients(model, models.own_loss, BATCH), units.IDS)
     trainer = trainer_for(
         *(tmp_path, model),

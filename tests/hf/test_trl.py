@@ -16,7 +16,7 @@ from tests.support.trainers import KINDS, assert_exact, lora, records, released_
 TRL = ["sft", "dpo"]
 
 
-@pytest.mark.parametrize("build", [models.llama, lora])
+@pytest.mark.parametrize("build", [models.one_block, lora])
 @pytest.mark.parametrize("kind", TRL)
 def test_a_step_equals_the_loop(tmp_path, kind, build):
     assert_exact(kind, tmp_path, build(), per_device_train_batch_size=4, max_steps=3)
@@ -38,7 +38,7 @@ def test_speed_settings_change_nothing(tmp_path, kind, options):
 
 @pytest.mark.parametrize("kind", TRL)
 def test_trls_default_of_bfloat16(tmp_path, kind):
-    model, dtypes = models.llama().float(), set()
+    model, dtypes = models.one_block().float(), set()
     model.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     given = {"ref_model": trainers.other_llama().float()} if kind == "dpo" else {}
     assert_exact(kind, tmp_path, model, 0.1, bf16=None, given=given)
@@ -64,12 +64,12 @@ def lora_on_attention(model):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_long_record_among_short_ones_moves_the_sum_by_at_most_the_bound(tmp_path, kind):
     rows = records([1] * 31 + [100])
-    norms = reference.norms_of(trainers.record_gradients(kind, models.llama(), rows))
+    norms = reference.norms_of(trainers.record_gradients(kind, models.one_block(), rows))
     bound = norms[:31].max().item()  # No short record is clipped, so a shared divisor would show.
     with_it, without = (
         released_sum(
             trainer_for(
-                *(kind, tmp_path, models.llama(), some),
+                *(kind, tmp_path, models.one_block(), some),
                 privacy={"noise_multiplier": 0.0, "max_grad_norm": bound},
                 per_device_train_batch_size=len(some),
             )
@@ -91,18 +91,18 @@ def test_dft(tmp_path):
     def loss(chosen, *_):
         return -(chosen * chosen.detach().exp()).mean()
 
-    assert_exact("sft", tmp_path, models.llama(), loss=loss, loss_type="dft")
+    assert_exact("sft", tmp_path, models.one_block(), loss=loss, loss_type="dft")
 
 
 def test_a_record_without_labels_adds_nothing(tmp_path):
     data = trainers.dataset("plain", records())
     data[2]["labels"] = [-100] * len(data[2]["labels"])
-    gradients = trainers.record_gradients("sft", models.llama())
+    gradients = trainers.record_gradients("sft", models.one_block())
     for values in gradients.values():
         values[2] = 0
     given = {"train_dataset": trainers.Dataset.from_list(data)}
     options = {"max_length": None, "per_device_train_batch_size": 1, "max_steps": 2}
-    assert_exact("sft", tmp_path, models.llama(), gradients=gradients, given=given, **options)
+    assert_exact("sft", tmp_path, models.one_block(), gradients=gradients, given=given, **options)
 
 
 def test_dpos_sft_term_is_each_records_own(tmp_path):
@@ -110,7 +110,7 @@ def test_dpos_sft_term_is_each_records_own(tmp_path):
         return trainers.preference_loss(*answers) + 0.3 * trainers.answer_loss(*answers)
 
     options = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.3], "per_device_train_batch_size": 8}
-    assert_exact("dpo", tmp_path, models.llama(), loss=loss, **options)
+    assert_exact("dpo", tmp_path, models.one_block(), loss=loss, **options)
 
 
 PAIRWISE = (
@@ -132,7 +132,7 @@ def test_dpos_options_give_what_trl_gives_for_each_pair_alone(tmp_path, options)
     config = trl.DPOConfig(str(tmp_path), use_cpu=True, bf16=False, **options)
     data = trainers.dataset("dpo", records())
     plain = trl.DPOTrainer(
-        models.llama(), trainers.other_llama(), config, None, data, processing_class=trainers.tokenizer()
+        models.one_block(), trainers.other_llama(), config, None, data, processing_class=trainers.tokenizer()
     )
 
     def loss(model, batch):
@@ -140,18 +140,20 @@ def test_dpos_options_give_what_trl_gives_for_each_pair_alone(tmp_path, options)
 
     gradients = reference.record_gradients(plain.model, loss, {"row": torch.arange(8)})
     options = {"gradients": gradients, "per_device_train_batch_size": 4, "max_steps": 3, **options}
-    assert_exact("dpo", tmp_path, models.llama(), 1e-4, **options)
+    assert_exact("dpo", tmp_path, models.one_block(), 1e-4, **options)
 
 
 @pytest.mark.parametrize("kind", TRL)
 def test_users_are_units(tmp_path, kind):
     rows = records(range(1, 13))
-    gradients = units.user_gradients(trainers.record_gradients(kind, models.llama(), rows), units.IDS)
+    gradients = units.user_gradients(trainers.record_gradients(kind, models.one_block(), rows), units.IDS)
     data = trainers.dataset(kind, rows).add_column("owner", list(map(str, units.IDS)))
     privacy = {"user_ids": "owner", "max_records_per_user": 4}
     sizes = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
     given = {"train_dataset": data}
-    assert_exact(kind, tmp_path, models.llama(), gradients=gradients, privacy=privacy, given=given, **sizes)
+    assert_exact(
+        kind, tmp_path, models.one_block(), gradients=gradients, privacy=privacy, given=given, **sizes
+    )
 
 
 @pytest.mark.filterwarnings("ignore:The loss now runs on one unit")
@@ -160,18 +162,18 @@ def test_a_collator_of_pairs_may_sort_them_also_where_there_are_users(tmp_path):
         return DataCollatorForPreference(0)(sorted(items, key=lambda item: -len(item["chosen_ids"])))
 
     options = {"per_device_train_batch_size": 4, "given": {"data_collator": collate}}
-    assert_exact("dpo", tmp_path, models.llama(), **options)
+    assert_exact("dpo", tmp_path, models.one_block(), **options)
     options["given"]["train_dataset"] = trainers.dataset("dpo", records()).add_column("owner", [*"aabbccdd"])
     privacy = {"noise_multiplier": 0.0, "user_ids": "owner", "max_records_per_user": 2}
     trained, options["learning_rate"] = [], 0.01
     for collator in (collate, DataCollatorForPreference(0)):
         options["given"]["data_collator"] = collator
         torch.manual_seed(0)
-        model = models.llama()
+        model = models.one_block()
         trainer_for("dpo", tmp_path, model, privacy=privacy, gradient_accumulation_steps=1, **options).train()
         trained.append(model.state_dict())
     torch.testing.assert_close(*trained)
-    assert not torch.equal(model.lm_head.weight, models.llama().lm_head.weight)
+    assert not torch.equal(model.lm_head.weight, models.one_block().lm_head.weight)
 
 
 def test_a_subclass_whose_loss_couples_records_is_refused(tmp_path):
@@ -180,13 +182,13 @@ def test_a_subclass_whose_loss_couples_records_is_refused(tmp_path):
             logits, labels = model(inputs["input_ids"]).logits[:, :-1], inputs["labels"][:, 1:]
             return F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum") / (labels >= 0).sum()
 
-    trainer = trainer_for("sft", tmp_path, models.llama())
+    trainer = trainer_for("sft", tmp_path, models.one_block())
     trainer.__class__ = OverTokens
     with pytest.raises(PrivacyError, match="couples the records"):
         trainer.train()
 
 
-@pytest.mark.parametrize("build", [models.llama, lora])
+@pytest.mark.parametrize("build", [models.one_block, lora])
 @pytest.mark.parametrize("kind", TRL)
 def test_a_resumed_run_accounts_for_every_step(tmp_path, kind, build):
     options = {"privacy": {"target_epsilon": 4.0}, "gradient_accumulation_steps": 1, "max_steps": 7}
@@ -211,7 +213,13 @@ def test_metrics_of_the_training_set_reach_the_logs_and_no_file(tmp_path, kind, 
     }
     options = {"eval_strategy": "steps", "save_strategy": "steps", "logging_steps": 2, "save_steps": 2}
     trainer = trainer_for(
-        kind, tmp_path, models.llama(), privacy={"noise_multiplier": 1.0}, given=given, max_steps=3, **options
+        kind,
+        tmp_path,
+        models.one_block(),
+        privacy={"noise_multiplier": 1.0},
+        given=given,
+        max_steps=3,
+        **options,
     )
     trainer.save_metrics("train", trainer.train().metrics)
     trainer.save_metrics("eval", trainer.evaluate())
@@ -239,7 +247,7 @@ def test_metrics_of_the_training_set_reach_the_logs_and_no_file(tmp_path, kind, 
 def test_the_metrics_and_the_evaluation_are_trls(tmp_path, kind):
     given = {"eval_dataset": trainers.dataset(kind, records())}
     sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8}
-    trainer = trainer_for(kind, tmp_path, models.llama(), given=given, logging_steps=1, **sizes)
+    trainer = trainer_for(kind, tmp_path, models.one_block(), given=given, logging_steps=1, **sizes)
     trainer.train()
     logged, evaluated = trainer.state.log_history[0], trainer.evaluate()
     names = logged.keys() - {"loss", "epsilon", "grad_norm", "learning_rate", "epoch", "step"}
@@ -251,7 +259,7 @@ def test_the_metrics_and_the_evaluation_are_trls(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_figures_of_the_training_set_reach_no_file(tmp_path, kind):
     data = trainers.dataset(kind, records())
-    trainer = trainer_for(kind, tmp_path, models.llama(), given={"train_dataset": data})
+    trainer = trainer_for(kind, tmp_path, models.one_block(), given={"train_dataset": data})
     trainer.train()
     trainer.log({"my_loss": 1.0})
     trainer.save_metrics("a", trainer.evaluate(data, metric_key_prefix="a"))
@@ -278,9 +286,9 @@ def test_a_report_covers_what_another_trainer_did_to_the_model(tmp_path):
 
 
 def test_a_reference_brings_its_history(tmp_path):
-    first = trainer_for("sft", tmp_path, models.llama(), max_steps=2)
+    first = trainer_for("sft", tmp_path, models.one_block(), max_steps=2)
     first.train()
-    second = trainer_for("dpo", tmp_path, models.llama(), given={"ref_model": first.model})
+    second = trainer_for("dpo", tmp_path, models.one_block(), given={"ref_model": first.model})
     with pytest.warns(UserWarning, match="ref_model brings 2 private steps"):
         second.train()
     assert len(second.privacy_engine.accountant) == 3
@@ -288,7 +296,7 @@ def test_a_reference_brings_its_history(tmp_path):
 
 def with_rope(kind, **more):
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 8.0, **more}
-    return models.llama(rope_parameters=rope)
+    return models.one_block(rope_parameters=rope)
 
 
 def test_a_long_pair_does_not_change_the_others_precomputed_values(tmp_path):
@@ -298,7 +306,7 @@ def test_a_long_pair_does_not_change_the_others_precomputed_values(tmp_path):
         trainer_for(
             "dpo",
             tmp_path,
-            models.llama(),
+            models.one_block(),
             rows,
             given={"ref_model": with_rope("longrope", **factors)},
             **options,
@@ -313,7 +321,7 @@ def test_prompt_tuning_has_trls_loss(tmp_path):
     data = trainers.Dataset.from_list([{"text": "w5 w9 w7 "}])
     given = {"train_dataset": data, "eval_dataset": data, "peft_config": config}
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
-    trainer = trainer_for("sft", tmp_path, models.llama(), given=given, **sizes)
+    trainer = trainer_for("sft", tmp_path, models.one_block(), given=given, **sizes)
     assert trainer.train().training_loss == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)
 
 
@@ -322,7 +330,7 @@ def test_joining_the_plain_trainer_with_one_of_trls_is_refused():
         pass
 
     with pytest.raises(PrivacyError, match="PrivateSFTTrainer"):
-        Joined(models.llama(), privacy=PrivacyArguments(noise_multiplier=1.0))
+        Joined(models.one_block(), privacy=PrivacyArguments(noise_multiplier=1.0))
 
 
 @pytest.mark.parametrize(
@@ -345,23 +353,23 @@ def test_joining_the_plain_trainer_with_one_of_trls_is_refused():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_options_are_refused_by_name(tmp_path, kind, name, options):
     with pytest.raises(PrivacyError, match=name):
-        trainer_for(kind, tmp_path, models.llama(), **options)
+        trainer_for(kind, tmp_path, models.one_block(), **options)
 
 
 def test_a_data_set_that_was_packed_beforehand_is_refused(tmp_path):
     data = trl.pack_dataset(trainers.Dataset.from_list(trainers.dataset("plain", records())), 32)
     with pytest.raises(PrivacyError, match="packing"):
-        trainer_for("sft", tmp_path, models.llama(), given={"train_dataset": data})
+        trainer_for("sft", tmp_path, models.one_block(), given={"train_dataset": data})
 
 
 def test_a_stream_is_refused(tmp_path):
     given = {"train_dataset": trainers.dataset("sft", records()).to_iterable_dataset()}
     with pytest.raises(PrivacyError, match="IterableDataset"):
-        trainer_for("sft", tmp_path, models.llama(), given=given).train()
+        trainer_for("sft", tmp_path, models.one_block(), given=given).train()
 
 
 def test_a_models_name_and_a_peft_config_as_trl_takes_them(tmp_path):
-    model, start = models.llama().float(), str(tmp_path / "start")
+    model, start = models.one_block().float(), str(tmp_path / "start")
     model.save_pretrained(start)
     trainers.tokenizer().save_pretrained(start)
     config = trl.DPOConfig(str(tmp_path), use_cpu=True, max_steps=2, learning_rate=0.1, save_strategy="no")

@@ -91,7 +91,7 @@ def as_alone(model, loss_fn, records, collate=None, bound=BOUND):
 
 def assert_as_alone(loop, loss_fn, records=None, model=None, *, collate=None, epochs=2, **options):
     """Gives the warnings."""
-    records, model = table() if records is None else records, classifier() if model is None else model
+    records, model = table(12) if records is None else records, classifier() if model is None else model
     expected = as_alone(model, loss_fn, records, collate, options.get("max_grad_norm", BOUND))
     with told() as messages:
         program = Program(loop, records, model, collate=collate, **options).train(loss_fn, epochs)
@@ -106,7 +106,7 @@ def influence(loop, make_loss, records=None, model=None, *, removed=-1, epochs=3
 
     A run that is refused before its update has released nothing there.
     """
-    records, model = table() if records is None else records, classifier() if model is None else model
+    records, model = table(12) if records is None else records, classifier() if model is None else model
     others, sums, refusal = [one for one in records if one is not records[removed]], [], None
     for own in (records, others):
         program = Program(loop, own, copy.deepcopy(model), **options)

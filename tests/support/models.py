@@ -37,7 +37,7 @@ def llama(tied=True, **config):
 
 
 def one_block(tied=True, **config):
-    """For many cases on several ranks."""
+    """For the many cases in which a second block would only repeat the first."""
     return llama(tied, num_hidden_layers=1, **config)
 
 

@@ -66,7 +66,7 @@ def dataset(kind, rows):
 def lora(model=None):
     """Both matrices of each adapter are non-zero."""
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj", "down_proj"])
-    model = peft.get_peft_model(model or models.llama(), config)
+    model = peft.get_peft_model(model or models.one_block(), config)
     torch.manual_seed(1)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -76,7 +76,7 @@ def lora(model=None):
 
 def other_llama():
     """A reference for DPO that differs from the model."""
-    return models.shaken(models.llama()).eval()
+    return models.shaken(models.one_block()).eval()
 
 
 def trainer_for(kind, folder, model, rows=None, *, privacy=None, given=None, **arguments):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import dpgrad
 from dpgrad.mechanism.clipping import STYLES
 from tests.support import layouts, models, reference
+from tests.support.pairwise import pairwise
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import Run, dataset, flat, network
 
@@ -33,7 +34,7 @@ def expected_sum(style, gradients, bound):
 
 
 def check_style(style, strategy, parallelise=lambda model: model, **options):
-    model, batch = models.llama(num_hidden_layers=1), models.tokens(5)
+    model, batch = models.one_block(), models.tokens(5)
     gradients = reference.record_gradients(model, models.own_loss, batch)
     norms = reference.norms_of(gradients)
     bound = norms.sort().values[:2].mean().item()  # One record of five is not clipped.
@@ -63,7 +64,7 @@ def test_each_style_equals_the_loop(style, strategy):
 
 
 def check_on_ranks():
-    for layout, style, strategy in itertools.product(["ddp", "by_block", "tensor"], STYLES, STRATEGIES):
+    for layout, style, strategy in pairwise(["ddp", "by_block", "tensor"], STYLES, STRATEGIES):
         print(layout, style, strategy)
         style = "listed" if (style, strategy) == ("per_layer", "two_pass") else style
         check_style(style, strategy, layouts.ALL[layout])

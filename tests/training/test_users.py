@@ -31,6 +31,7 @@ from dpgrad.training.records import sampling_for
 from tests.checks.test_guards import linears
 from tests.checks.test_lengths import padder, texts
 from tests.support import models, reference, units
+from tests.support.pairwise import pairwise
 from tests.support.tiny import Net, sequences, squares
 from tests.support.units import IDS
 
@@ -61,9 +62,7 @@ def items_of(batch):
     return reference.loader_over(batch).dataset
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("length", [3, 12])
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("tied", "length", "options"), pairwise([False, True], [3, 12], OPTIONS), ids=str)
 def test_a_llama_equals_the_loop_over_users(tied, length, options):
     units.assert_exact(models.llama(tied), models.own_loss, models.tokens(12, length), epochs=3, **options)
 

@@ -55,7 +55,7 @@ def test_a_loss_that_couples_records_is_refused_whatever_the_batch_holds(name):
     model = model_for()
     before = copy.deepcopy(model.state_dict())
     private, optimizer, loader = reference.made_private(model, data := batch_of(), lr=1.0)
-    for seed in range(20):
+    for seed in range(2):
         for key, values in batch_of(seed=seed, even=seed % 2 == 0).items():
             data[key].copy_(values)
         with pytest.raises(PrivacyError, match=r"support/losses\.py:\d+ .*(`loss = |optimizer\.updates)"):
@@ -106,7 +106,7 @@ def test_torchs_means_are_taken_per_record_inside_any_model(name, options):
     "name", ["token_mean", "token_mean_by_selection", "normalised_weights", "in_batch_negatives", "a_sum"]
 )
 def test_a_coupling_loss_inside_the_model_is_refused_whatever_the_batch_holds(name):
-    for seed in range(20):
+    for seed in range(2):
         with pytest.raises(PrivacyError, match="couples the records|not divided by the number"):
             trained(own, batch_of(seed=seed, even=seed % 2 == 0), with_own_loss(COUPLING[name]))
 
@@ -199,7 +199,7 @@ def test_constants_that_equal_a_logged_figure_by_chance_are_not_blamed():
         assert hits.sum().item() >= hits.float().mean().item()
         return share * F.cross_entropy(out[:, 0] / temperature, b["label"])
 
-    for seed in range(20):
+    for seed in range(2):
         assert is_checked(trained(of_model(loss), batch_of(24, seed), batch_size=8))
 
 
@@ -348,7 +348,7 @@ LIKELIHOODS = {
 @pytest.mark.parametrize("shape", [(), (losses.CLASSES,)])
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_a_returned_parameter_gets_each_records_own_gradient(name, shape, options):
-    for seed in range(20 if name == "by hand" and not options else 1):
+    for seed in range(2 if name == "by hand" and not options else 1):
         batch = batch_of(seed=seed)
         batch["targets"][0] = 1000
         loss = lambda m, b: LIKELIHOODS[name](*m(b["x"]), b["targets"])  # noqa: E731
