@@ -62,6 +62,7 @@ def simulate(row: Row, options: argparse.Namespace, *, private: bool) -> Meter:
             max_grad_norm=1.0,
             expected_batch_size=row.records,
             strategy="two_pass" if options.two_pass else "one_pass",
+            trust_loss=True,  # Fake tensors are not followed.
         )
     with fake, as_on_a_gpu(meter, use_kernels=not options.no_kernels):
         ids = torch.zeros(row.records, row.length, dtype=torch.long)
