@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -149,8 +150,8 @@ def random_on(device: torch.device) -> Random:
 
 def uploaded(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Numbers as a tensor on the device, without waiting for it."""
-    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)
+    host = torch.tensor(np.array(values), dtype=dtype, device="cpu")  # torch is slow to read a list.
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
 def _ruled_out(device: torch.device) -> KernelChoice | None:

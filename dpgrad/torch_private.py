@@ -20,9 +20,20 @@ BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode  # Sees each operator below autograd, after functions have been taken apart.
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters, which accepts plain tensors too."""
-    return module._parameters
+# What is asked for every layer of every step is no function of ours, as calling one would take longer.
+# The module's live table of parameters, which accepts plain tensors too; and that of its children.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+own_modules: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# How often the tensor was changed in place.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
+# Another for each backward pass, and -1 outside them.
+backward_number: Callable[[], int] = torch._C._current_graph_task_id
+# Whether the current backward pass was started with `retain_graph=True`.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Whether autocast is on for any kind of device.
+autocasts_anywhere: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# The two functions with which autograd would now pack and unpack a tensor that it saves, if any.
+saving_hooks: Callable[[], Any] = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 @contextlib.contextmanager
@@ -41,11 +52,6 @@ def substituted(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterat
                 table[name] = original
 
 
-def backward_number() -> int:
-    """Another for each backward pass, and -1 outside them."""
-    return torch._C._current_graph_task_id()
-
-
 def in_backward() -> bool:
     return backward_number() != -1
 
@@ -62,15 +68,6 @@ def running_node() -> Any:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return bool(node.name() == "CheckpointFunctionBackward")
-
-
-def keeps_graph() -> bool:
-    """Whether the current backward pass was started with `retain_graph=True`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-# How often the tensor was changed in place. No function of ours, because it is asked for every layer.
-version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def without_subclass_dispatch() -> contextlib.AbstractContextManager[Any]:
@@ -144,10 +141,14 @@ def own_matmul_precision(backend: str) -> str:
         return get(backend, "matmul")
 
 
+def is_transforming() -> bool:
+    """Whether forward-mode differentiation or `torch.func` is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def is_plain_autograd() -> bool:
-    """False under checkpointing, offloading, forward-mode differentiation and `torch.func`."""
-    packs = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return not (packs or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+    """False under those, and under checkpointing and offloading."""
+    return saving_hooks() is None and not is_transforming()
 
 
 def node_that_filled(tensor: Tensor) -> tuple[Any, bool]:
@@ -167,11 +168,6 @@ def stream_of(tensor: Tensor) -> tuple[int, int] | None:
     """The tensor's CUDA device and that device's current stream. The public call takes 20 times as long."""
     index = tensor.get_device() if tensor.is_cuda else -1
     return None if index < 0 else (index, torch._C._cuda_getCurrentRawStream(index))
-
-
-def own_modules(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of children."""
-    return module._modules
 
 
 def gloo_beside(group: Any, device: torch.device, name: str) -> Any:
@@ -300,7 +296,7 @@ def forward_hooks(module: nn.Module) -> tuple[Sized, Sized]:
 
 def gradient_hooks(parameter: Tensor) -> list[Any]:
     hooks = parameter._backward_hooks, getattr(parameter, "_post_accumulate_grad_hooks", None)
-    return [hook for table in hooks if table for hook in table.values()]
+    return [hook for table in hooks if table for hook in table.values()] if any(hooks) else []
 
 
 def autograd_nodes_so_far() -> int:

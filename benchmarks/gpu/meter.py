@@ -108,7 +108,11 @@ def _kernel_costs(name: str, grid: tuple[int, ...], a: Any) -> tuple[float, floa
         flops = 2 * programs * a.T**2 * (a.part + _rounded_up(a.narrower_width, a.RUN))
         return flops, layers * (a.wider.nbytes + a.parts * a.narrower.nbytes) + a.sums.nbytes, BF16_FLOPS
     if name == "_affine":
-        return 8 * a.inputs.numel(), a.inputs.nbytes + a.backprops.nbytes + a.sums.nbytes, FLOAT32_FLOPS
+        moved = layers * (a.inputs.nbytes + a.backprops.nbytes) + a.sums.nbytes
+        return 8 * layers * a.inputs.numel(), moved, FLOAT32_FLOPS
+    if name == "_thin":
+        flops = 2 * programs * a.R * a.D * _rounded_up(a.count, a.T)
+        return flops, layers * (a.thin.nbytes + a.wide.nbytes) + a.out.nbytes, FLOAT32_FLOPS
     if name == "_dense_sum":
         moved = a.values.nbytes + a.out.nbytes * (1 if a.OVERWRITE else 2)
         return 2 * layers * a.values.numel(), layers * moved, FLOAT32_FLOPS

@@ -31,7 +31,7 @@ def fault_in(batch: FollowedBatch, *, zeros_pass: bool = False) -> str | None:
 def hook_in(batch: FollowedBatch) -> str | None:
     for index in batch.indices:
         hooks = torch_private.gradient_hooks(batch.topology.parameters[index])
-        if any(not getattr(hook, "__module__", "").startswith("dpgrad.") for hook in hooks):
+        if hooks and any(not getattr(hook, "__module__", "").startswith("dpgrad.") for hook in hooks):
             return (
                 f"`{batch.topology.names[index]}` has a hook on its gradient, which would never run, because "
                 "backward gives it none. Remove it, and change or read the noised gradient instead, as in "

@@ -36,6 +36,13 @@ def tracker_of(parameter: Tensor) -> "Tracker | None":
     return _trackers.get(id(parameter))
 
 
+def trackers_of(parameters: Sequence[Tensor]) -> "set[Tracker | None]":
+    first = tracker_of(parameters[0]) if parameters else None
+    if first is not None and set(map(id, first.topology.parameters)).issuperset(map(id, parameters)):
+        return {first}
+    return set(map(tracker_of, parameters))
+
+
 def first_tracker(parameters: Iterable[Tensor]) -> "Tracker | None":
     return next(filter(None, map(tracker_of, parameters)), None)
 
@@ -81,7 +88,7 @@ class Tracker:
         self.structure = Structure(self.topology)
         self.root, self.loss_reduction, self.dense = self.topology.root, loss_reduction, dense
         self.inputs = inputs.Inputs(self.root, 0 if batch_first else 1)
-        self.taps = Taps(list(self.structure.names))
+        self.taps = Taps(self.structure.callable)
         self.plans = PlanCache(self.structure, self.taps, self.inputs, loss_reduction)
         self.latest: FollowedBatch | None = None  # The last batch that backward reached.
         self._owner: Owner | None = None
@@ -166,6 +173,12 @@ class Tracker:
         if self._undo and self.taps.restore():
             self.plans.forget()
 
+    @torch.compiler.disable
+    def restore_root(self) -> None:
+        """In time for this call of the model, unlike in its hook."""
+        if self._undo and not self.taps.is_in_place(self.root):
+            self.restore_taps()
+
     @property
     def in_trial(self) -> bool:
         """Whether the model is running to be checked, and not to be trained."""
@@ -200,8 +213,9 @@ class Tracker:
             self._inside.enter_context(torch_private.eagerly())
             self._source = self._source_of(self._dry_run, arguments)
         elif indices := self.trainable():
-            self._arguments, self._again = arguments, not self.taps.is_in_place(self.root)
+            looked_up = vars(self.root).get("forward")
             self.restore_taps()
+            self._arguments, self._again = arguments, looked_up is not vars(self.root)["forward"]
             if not self._again:  # Otherwise the root's `forward` was looked up before its tap was put back.
                 self._begin(arguments, indices)
 
@@ -292,7 +306,8 @@ class Tracker:
 
     def _at_output(self, call: FollowedCall) -> None:
         call.wanted = call.accumulates()
-        self.restore_taps()  # A checkpoint will call the modules again.
+        if call.recomputes:
+            self.restore_taps()
         self.taps.activate(call)
         self._finish_later()
         if call.wanted:

@@ -61,6 +61,7 @@ class Topology:
         ]
         self.size = size(self.replicas) * size(self.shards)
         self.rank = rank(self.replicas) * size(self.shards) + rank(self.shards)
+        self.shard_names = [self.shard_name(index) for index in range(len(self.places))]
 
     def _place(self, name: str, parameter: Tensor, unit: int | None, data_dims: int) -> ParameterLayout:
         shape = list(parameter.shape)

@@ -7,6 +7,7 @@ the parameter.
 from dpgrad.forms.base import (
     DenseForm,
     Form,
+    Measured,
     Term,
     add_together,
     cheapest,
@@ -30,6 +31,7 @@ __all__ = [
     "Alike",
     "DenseForm",
     "Form",
+    "Measured",
     "OuterForm",
     "RowsForm",
     "Term",

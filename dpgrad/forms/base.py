@@ -7,8 +7,8 @@ functions at the end of this file.
 import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,15 @@ from dpgrad.kernels import on_gpu
 # Dense forms of up to this many values are copied side by side, to be measured in one go.
 _SMALL = 1 << 18
 EVERY_ROW = slice(None)
+_K = TypeVar("_K")
+
+
+class Measured(NamedTuple, Generic[_K]):
+    """The measures of the L forms with these keys."""
+
+    keys: list[_K]
+    squares_LB: Tensor
+    magnitudes_LB: Tensor
 
 
 class Term(NamedTuple):
@@ -143,7 +152,7 @@ class DenseForm(Form):
 
     def _add_all(self, terms: Sequence[Term]) -> None:
         forms, outs, weights, (overwrite, *_) = zip(*terms, strict=True)
-        add_dense(outs, [form.dense() for form in forms], weights, overwrite)
+        add_dense(outs, [form._values for form in forms], weights, overwrite)
 
     def _held(self) -> tuple[Tensor, ...]:
         return (self._values,)
@@ -206,24 +215,51 @@ def tensors_of(form: Form) -> tuple[Tensor, ...]:
 
 def has_group(form: Form) -> bool:
     """Whether it is best measured with others: on a GPU, the forms of equal layers share their launches."""
-    return any(part._group is not None for part, _ in form._parts())
+    return form._group is not None or any(part._group is not None for part, _ in form._parts())
 
 
-def measure_together(forms: Iterable[Form]) -> None:
-    """Measure the forms that have a group. The others are measured when they are asked."""
-    groups = defaultdict(list)
-    for form in (part for whole in forms for part, _ in whole._parts()):
-        if form._measured is None and (key := form._group) is not None:
-            groups[key].append(form)
-    for members in groups.values():
-        squares_LB, magnitudes_LB = members[0]._measure_all(members)
-        for form, *pair in zip(members, squares_LB.unbind(), magnitudes_LB.unbind(), strict=True):
-            form._measured = pair[0], pair[1]
+def dense_group(form: Form) -> Hashable:
+    """Equal for dense forms on a GPU that have one layout, and None for all others."""
+    return form._group if isinstance(form, DenseForm) else None
 
 
-def add_together(terms: Iterable[Term]) -> None:
+def dense_forms(values: Tensor) -> list[Form]:
+    """The forms of L layers, from `[L, B, *shape]`."""
+    each = widen(values).contiguous().unbind()
+    return twins(DenseForm(each[0]), [{"_values": own} for own in each])
+
+
+def twins(form: Form, changes: list[dict[str, Tensor]]) -> list[Form]:
+    """Forms like this new one, but for tensors of the same layout. They spare the work of `__init__`."""
+    kind, same = type(form), vars(form) | {"_group": form._group}
+    made: list[Form] = [kind.__new__(kind) for _ in changes]
+    for twin, own in zip(made, changes, strict=True):
+        twin.__dict__ = same | own
+    return made
+
+
+def measure_together(forms: Mapping[_K, Form]) -> list[Measured[_K]]:
+    """The measures of the forms that have a group. Parts keep theirs, and the rest wait until asked."""
+    wholes, parts = defaultdict(list), defaultdict(list)
+    for key, form in forms.items():
+        if form._group is None:
+            for part, _ in form._parts():
+                if part._measured is None and part._group is not None:
+                    parts[part._group].append(part)
+        elif form._measured is None:
+            wholes[form._group].append(key)
+    for members in parts.values():
+        for part, *pair in zip(members, *members[0]._measure_all(members), strict=True):
+            part._measured = pair[0], pair[1]
+    return [
+        Measured(keys, *forms[keys[0]]._measure_all([forms[k] for k in keys])) for keys in wholes.values()
+    ]
+
+
+def add_together(terms: Sequence[Term]) -> None:
     """Add each form's weighted sum to its own output. No two terms may have the same one."""
-    for turn in itertools.zip_longest(*map(_by_part, terms)):
+    _add_each([term for term in terms if term.form._group is not None])
+    for turn in itertools.zip_longest(*[_by_part(term) for term in terms if term.form._group is None]):
         _add_each(filter(None, turn))
 
 
@@ -239,9 +275,13 @@ def _by_part(term: Term) -> Iterator[Term]:
 def _add_each(terms: Iterable[Term]) -> None:
     groups = defaultdict(list)
     for term in terms:
-        if (key := term.form._group) is None:
-            term.form._add_to(term.out, term.weights, overwrite=term.overwrite)
+        form, out, weights, overwrite = term
+        if form._group is None:
+            form._add_to(out, weights.like(out), overwrite=overwrite)
         else:
-            groups[key, term.overwrite, term.out.dtype].append(term)
+            groups[form._group, overwrite, out.dtype].append(term)
     for members in groups.values():
-        members[0].form._add_all(members)
+        form, out, weights, _ = members[0]
+        if weights.like(out) is not weights:
+            members = [term._replace(weights=term.weights.like(out)) for term in members]
+        form._add_all(members)

@@ -15,18 +15,26 @@ from dpgrad.kernels import Kernel, Random, on_gpu
 _WIDEST = 8192
 
 
-def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
-    """Each record's gradient `[B, D]` of the scale, and if the inputs are `centred`, of the shift too."""
-    arguments = inputs_BTD, backprops_BTD, eps, centred
-    suited = _suits(inputs_BTD) and _suits(backprops_BTD) and inputs_BTD.shape[2] <= _WIDEST
-    return (suited and AFFINE.attempt(inputs_BTD, *arguments)) or _by_torch(*arguments)
+def affine_gradients(inputs: Tensors, backprops: Tensors, eps: float, centred: bool) -> Tensor:
+    """`[K, L, B, D]` from L layers' `[B, T, D]`: the scale's gradients, and if `centred`, the shift's."""
+    arguments = inputs, backprops, eps, centred
+    suited = _suits(inputs[0]) and _suits(backprops[0]) and inputs[0].shape[2] <= _WIDEST
+    found = AFFINE.attempt(inputs[0], *arguments) if suited else None
+    return _by_torch(*arguments) if found is None else found
 
 
 def _suits(tensor: Tensor) -> bool:
     return on_gpu(tensor) and tensor.dtype != torch.float64 and tensor.stride(2) == 1 and tensor.numel() > 0
 
 
-def _by_torch(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
+def _by_torch(inputs: Tensors, backprops: Tensors, eps: float, centred: bool) -> Tensor:
+    each = [_of_one(x, g, eps, centred) for x, g in zip(inputs, backprops, strict=True)]
+    return torch.stack([sums_BD for side in zip(*each, strict=True) for sums_BD in side]).unflatten(
+        0, (-1, len(each))
+    )
+
+
+def _of_one(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
     inputs_BTD, width = widen(inputs_BTD), inputs_BTD.shape[2]
     if centred:
         scaled_BTD = F.layer_norm(inputs_BTD, (width,), eps=eps).mul_(backprops_BTD)
@@ -36,14 +44,15 @@ def _by_torch(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bo
 
 
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:
-    yield random(3, 70, 200) + 1, random(3, 70, 200), 0.1, False
-    yield random(3, 70, 200, dtype=torch.float32) + 1, random(3, 70, 200), 0.1, True
+    for dtype, centred in ((torch.bfloat16, False), (torch.float32, True)):
+        inputs = [random(3, 70, 200, dtype=dtype) + 1 for _ in range(2)]
+        yield inputs, [random(3, 70, 200) for _ in inputs], 0.1, centred
 
 
 AFFINE = Kernel(
     "RMSNorm and LayerNorm rules",
     "dpgrad.forms.fused.normalised:affine_gradients",
     _by_torch,
-    lambda random: (random(8, 1024, 2048), random(8, 1024, 2048), 1e-5, False),
+    lambda random: ([random(8, 1024, 2048)], [random(8, 1024, 2048)], 1e-5, False),
     _awkward,
 )

@@ -8,9 +8,19 @@ import torch
 from torch import Tensor
 
 from dpgrad.forms import ghost
-from dpgrad.forms.base import EVERY_ROW, BuiltForm, DenseForm, Form, Term, in_runs, sketched
+from dpgrad.forms.base import (
+    EVERY_ROW,
+    BuiltForm,
+    DenseForm,
+    Form,
+    Term,
+    dense_forms,
+    in_runs,
+    sketched,
+    twins,
+)
 from dpgrad.forms.products import ROUNDING, is_aligned, lengths, on_tensor_cores, signs, underflow_losses
-from dpgrad.forms.sums import Weights, add_outer, built
+from dpgrad.forms.sums import Tensors, Weights, add_outer, built, built_thin
 from dpgrad.kernels import on_gpu
 
 
@@ -74,18 +84,31 @@ class OuterForm(Form):
         return OuterForm(left, right, self.shape)
 
     def _cheapest(self) -> Form:
-        _, count, rows = self._left.shape
-        columns = self._right.shape[2]
-        cheaper = dense_is_cheaper(
-            count, rows, columns, tensor_cores=on_tensor_cores(self._left, self._right)
-        )
-        return self._built() if cheaper else self
+        return self._built() if self._is_dearer() else self
+
+    def _is_dearer(self) -> bool:
+        (_, count, rows), columns = self._left.shape, self._right.shape[2]
+        return dense_is_cheaper(count, rows, columns, tensor_cores=on_tensor_cores(self._left, self._right))
 
     def _sketch(self) -> Tensor:
         return sketched(self._left @ signs(self._left.shape[2], self._left, 0), self._right)
 
     def _held(self) -> tuple[Tensor, Tensor]:
         return self._left, self._right
+
+
+def outer_forms(lefts: Tensors, rights: Tensors) -> list[Form]:
+    """The cheapest forms of L layers, whose factors have equal layouts."""
+    if lefts[0].ndim != 3:
+        lefts, rights = ([positions(factor) for factor in side] for side in (lefts, rights))
+    first = OuterForm(lefts[0], rights[0])
+    if not first._is_dearer():
+        return twins(
+            first, [{"_left": left, "_right": right} for left, right in zip(lefts, rights, strict=True)]
+        )
+    if (values_LBPD := built_thin(lefts, rights)) is not None:
+        return dense_forms(values_LBPD)
+    return [OuterForm(left, right)._built() for left, right in zip(lefts, rights, strict=True)]
 
 
 def dense_is_cheaper(count: int, rows: int, columns: int, *, tensor_cores: bool = False) -> bool:

@@ -17,6 +17,7 @@ Tensors = Sequence[Tensor]  # One for each of several layers, with the same size
 
 # The kernels take positions 64 at a time, and would spend most of a shorter record on padding.
 _FEWEST_POSITIONS = 32
+_THIN = 64  # A factor with at most so many features fits into one tile.
 
 
 class Weights(NamedTuple):
@@ -58,9 +59,10 @@ class Total:
     @property
     def kind(self) -> Hashable:
         """Equal for totals that one launch can take together."""
-        so_far, rows = self.so_far, None if self.waiting is None else self.waiting[0]
-        return tuple(
-            None if part is None else (part.shape, part.dtype, part.device) for part in (so_far, rows)
+        so_far, rows = self.so_far, self.waiting and self.waiting[0]
+        return (
+            None if so_far is None else (so_far.shape, so_far.dtype, so_far.device),
+            None if rows is None else (rows.shape, rows.dtype, rows.device),
         )
 
     def summed(self) -> Tensor:
@@ -164,6 +166,22 @@ def _built(left_BTP: Tensor, right_BTD: Tensor) -> tuple[Tensor, Tensor]:
     return values_BPD, partial_lengths(values_BPD.flatten(1))
 
 
+def built_thin(lefts: Tensors, rights: Tensors) -> Tensor | None:
+    """The gradients `[L, B, P, D]` of L layers, if one launch can build them all."""
+    left, right = lefts[0], rights[0]
+    suited = left.dtype == right.dtype in (torch.float32, torch.bfloat16) and left.numel() * right.numel() > 0
+    thin = min(left.shape[2], right.shape[2]) <= _THIN and left.shape[2] * right.shape[2] < 1 << 31
+    return THIN.attempt(left, lefts, rights) if suited and thin and on_gpu(right) else None
+
+
+def _built_each(lefts: Tensors, rights: Tensors) -> Tensor:
+    return torch.stack([product(left.mT, right) for left, right in zip(lefts, rights, strict=True)])
+
+
+def _thin_example(random: Random, layers: int, *sizes: int, dtype: torch.dtype = torch.float32) -> Any:
+    return tuple([random(*sizes[:2], width, dtype=dtype) for _ in range(layers)] for width in sizes[2:])
+
+
 def _same_gradients(arguments: Any, *results: tuple[Tensor, Tensor]) -> bool:
     return close(arguments, *((values, lengths(pieces_BK)) for values, pieces_BK in results))
 
@@ -221,4 +239,14 @@ BUILT = Kernel(
     lambda random: (random(1, 4096, 8192), random(1, 4096, 2048)),
     _awkward_factors,
     _same_gradients,
+)
+THIN = Kernel(
+    "gradients of adapters",
+    "dpgrad.forms.fused.thin:built_thin",
+    _built_each,
+    lambda random: _thin_example(random, 8, 4, 512, 16, 2048),
+    lambda random: [
+        _thin_example(random, 2, 3, 70, 5, 150),
+        _thin_example(random, 2, 3, 70, 150, 20, dtype=torch.bfloat16),
+    ],
 )

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import (
     DenseForm,
     Form,
+    Measured,
     cheapest,
     full_precision,
     has_group,
@@ -27,44 +28,9 @@ from dpgrad.forms import (
     tensors_of,
     wide,
 )
+from dpgrad.grad_sample.backlog import Backlog
 from dpgrad.grad_sample.grouping import Grouping
-
-MOST_LAYERS, _MOST_VALUES = 36, 1 << 29
-
-
-class Backlog:
-    """All of it comes from one device, and on a GPU from the stream on which the batch's forward began."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._device, self._place = like.device, torch_private.stream_of(like)
-        self._stream = None if self._place is None else torch.cuda.current_stream(like.device)
-        self.clear()
-
-    def clear(self) -> None:
-        self._rules: list[Callable[[], None]] = []
-        self._values, self._backward = 0, -1
-
-    def takes(self, backprop: Tensor) -> bool:
-        return torch_private.stream_of(backprop) == self._place
-
-    def add(self, rule: Callable[[], None], values: int) -> None:
-        """`rule` is called before this backward pass ends. Until then it holds that many values."""
-        if (backward := torch_private.backward_number()) != self._backward:
-            self._backward = backward
-            torch_private.after_backward(self.catch_up)
-        self._rules.append(rule)
-        self._values += values
-        if len(self._rules) >= MOST_LAYERS or self._values >= _MOST_VALUES:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        # Autograd makes the caller's stream wait only for parameters' gradients, and there are none.
-        if self._stream is not None and (current := torch.cuda.current_stream(self._device)) != self._stream:
-            current.wait_stream(self._stream)
-        rules, self._rules, self._values = self._rules, [], 0
-        with full_precision(self._device):
-            for rule in rules:
-                rule()
+from dpgrad.kernels import uploaded
 
 
 class Phase(enum.Enum):
@@ -112,6 +78,7 @@ class Batch:
         self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.
         self.refusal: str | None = None
         self.grams: list[Any] = []
+        self._groups: list[Measured[int]] | None = None  # Of the held forms that were measured together.
         self._measures_2LB: Tensor | None = None
         self._versions: dict[int, list[tuple[weakref.ref[Tensor], int]]] = {}
 
@@ -165,17 +132,29 @@ class Batch:
             self.hold(index, cheapest(form), only_use=only_use)
 
     def hold(self, index: int, form: Form, *, only_use: bool = False) -> None:
-        self.held.setdefault(index, []).append(form)
-        self._measures_2LB = None
-        self._versions.setdefault(index, []).extend(
-            [(weakref.ref(tensor), torch_private.version(tensor)) for tensor in tensors_of(form)]
-        )
+        self.hold_all([index], [form])
         # Measure it while its factors are in the cache, and q, k and v are adjacent. A GPU takes all equal
         # layers at once instead.
         if only_use and not has_group(form):
             self.measure_now(form)
 
+    @property
+    def only_holds(self) -> bool:
+        """Whether `add` has nothing else to do with a form that is the cheapest already."""
+        return self.grouping is None and self.receiver is None and not self.summed
+
+    def hold_all(self, indices: Sequence[int], forms: Sequence[Form], *, shared: bool = True) -> None:
+        """The forms' tensors are `shared` unless nobody else has them."""
+        self._groups = self._measures_2LB = None
+        for index, form in zip(indices, forms, strict=True):
+            self.held.setdefault(index, []).append(form)
+            for tensor in tensors_of(form) if shared else ():
+                self._versions.setdefault(index, []).append(
+                    (weakref.ref(tensor), torch_private.version(tensor))
+                )
+
     def let_go(self, index: int) -> list[Form]:
+        self._groups = None
         self._versions.pop(index, None)
         return self.held.pop(index, [])
 
@@ -193,20 +172,25 @@ class Batch:
         with shared_grams(self.grams, timed=self.timed):
             return measures_of(form)
 
-    def measure_groups(self) -> None:
+    def measure_groups(self) -> list[Measured[int]]:
         """Measure what `add` left for later."""
-        with full_precision(self.topology.device):
-            measure_together(forms[0] for forms in self.held.values() if len(forms) == 1)
+        if self._groups is None:
+            alone = {i: forms[0] for i, forms in self.held.items() if len(forms) == 1}
+            whole = {i: form for i, form in alone.items() if type(form) is not tensor_parallel.Summand}
+            with full_precision(self.topology.device):
+                self._groups = measure_together(whole)
+        return self._groups
 
     def measures(self) -> Tensor:
         """`[2, L, B]`: the squared norms and squared magnitudes of the units' own gradients."""
         if self._measures_2LB is None:
-            self.measure_groups()
+            groups = self.measure_groups()
             rest = [index for index in self.indices if index not in self.settled]
             if len(rest) == len(self.indices):
-                self._measures_2LB = self._measures_of(rest)
+                self._measures_2LB = self._measures_of(rest, groups)
             else:
-                others = dict(zip(rest, self._measures_of(rest).unbind(1), strict=True)) if rest else {}
+                found = self._measures_of(rest, groups).unbind(1) if rest else ()
+                others = dict(zip(rest, found, strict=True))
                 others |= self.settled
                 self._measures_2LB = torch.stack([others[index] for index in self.indices], 1)
             self.grams.clear()
@@ -218,15 +202,25 @@ class Batch:
         self.settled.update(zip(indices, measures_2LB.unbind(1), strict=True))
         return measures_2LB * self.scale**2
 
-    def _measures_of(self, indices: list[int]) -> Tensor:
+    def _measures_of(self, indices: list[int], groups: Sequence[Measured[int]] = ()) -> Tensor:
         device, dtype = self.topology.device, self._dtype
         zeros_B = torch.zeros(self.units, dtype=dtype, device=device)
+        order = [index for group in groups for index in group.keys]
+        rest = sorted(set(indices).difference(order)) if groups else indices
         with full_precision(device), shared_grams(self.grams, timed=self.timed):
-            pairs = [self._measure(index) or (zeros_B, zeros_B) for index in indices]
+            pairs = [self._measure(index) or (zeros_B, zeros_B) for index in rest]
             if any(pair[0].device != device for pair in pairs):  # The model spans several devices.
                 pairs = [(squares.to(device), magnitudes.to(device)) for squares, magnitudes in pairs]
-            squares_LB, magnitudes_LB = (torch.stack(side).to(dtype) for side in zip(*pairs, strict=True))
+            parts = [group[1:] for group in groups] + [
+                tuple(map(torch.stack, zip(*pairs, strict=True)))
+            ] * bool(rest)
+            squares_LB, magnitudes_LB = (
+                torch.cat([part.to(device, dtype) for part in side]) for side in zip(*parts, strict=True)
+            )
             own_2LB = torch.stack([squares_LB, magnitudes_LB.square()])
+            if groups:
+                rows = {index: row for row, index in enumerate(order + rest)}
+                own_2LB = own_2LB.index_select(1, uploaded([rows[i] for i in indices], torch.int64, device))
             return tensor_parallel.complete(self.topology, indices, own_2LB, self.held)
 
     @functools.cached_property

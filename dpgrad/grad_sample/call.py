@@ -1,7 +1,6 @@
 """One private forward pass, and the autograd nodes through which its backward pass hands over forms."""
 
 import contextlib
-import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,8 @@ from dpgrad import torch_private
 from dpgrad.forms import DenseForm, Form, full_precision, wide
 from dpgrad.forms.products import lengths
 from dpgrad.grad_sample.axes import CallAxes
-from dpgrad.grad_sample.batch import MOST_LAYERS, Batch
+from dpgrad.grad_sample.backlog import MOST_VALUES, Layer
+from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan, Structure
 
 Receiver = Callable[["Call", list[Tensor], Tensor], None]
@@ -55,8 +55,10 @@ class Call:
         self.running = True
         self.returned = False  # Whether it ended with an output that backward can start from.
         self.wanted = True  # False in a backward pass that asks for other gradients than the parameters'.
+        self.recomputes = False  # Whether backward may call its modules again.
         self._repeating = False
         self._watched: deque[tuple[Tensor, list[float]]] = deque()
+        self._watched_values = 0
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
         for index in indices:
@@ -113,40 +115,40 @@ class Call:
         with full_precision(backprop.device):
             receiver(self, inputs, backprop)
 
-    def deliver_soon(self, receiver: Receiver, inputs: Tensor, backprop: Tensor) -> None:
+    def deliver_soon(self, layer: Layer, receiver: Receiver, inputs: Tensor, backprop: Tensor) -> None:
         """`deliver`, which on a GPU may wait for a few more layers."""
-        on_gpu, backlog = backprop.is_cuda, self.batch.backlog
+        on_gpu, backlog, overwrites = backprop.is_cuda, self.batch.backlog, self.plan.overwrites_gradients
         if on_gpu and self.verifying:
             self._watch(backprop)
-        elif self.plan.overwrites_gradients:
+        elif overwrites:
             backprop = backprop.clone()
-        if self.verifying or not (on_gpu and self.batch.receiver is None and backlog.takes(backprop)):
+        waits = on_gpu and self.batch.receiver is None and torch_private.stream_of(backprop) == backlog.place
+        if self.verifying or not waits:
             self.deliver(receiver, [inputs], backprop)
             return
         self.on_backward(self)
-        versions = torch_private.version(inputs) + torch_private.version(backprop)
-        rule = functools.partial(self._deliver_late, receiver, inputs, backprop, versions)
-        backlog.add(rule, inputs.numel() + backprop.numel())
+        backlog.open(self)
+        backlog.add(self, layer, inputs, backprop)
 
-    def _deliver_late(self, receiver: Receiver, inputs: Tensor, backprop: Tensor, versions: int) -> None:
-        if torch_private.version(inputs) + torch_private.version(backprop) != versions:
-            self.plan.overwrites_gradients = True
-            self.batch.refuse(
-                "A layer's input or gradient was changed in place during backward, unlike in the batch on "
-                "which the model was checked. Change a copy."
-            )
-        receiver(self, [inputs], backprop)
+    def refuse_overwriting(self) -> None:
+        self.plan.overwrites_gradients = True
+        self.batch.refuse(
+            "A layer's input or gradient was changed in place during backward, unlike in the batch on which "
+            "the model was checked. Change a copy."
+        )
 
     def _watch(self, backprop: Tensor) -> None:
         """Find out whether backward writes to a backprop in the time for which it could wait."""
         if not self._watched:
-            torch_private.after_backward(lambda: self._compare(0))
+            torch_private.after_backward(lambda: self._compare(-1))
         self._watched.append((backprop, _fingerprint(backprop)))
-        self._compare(MOST_LAYERS)
+        self._watched_values += backprop.numel()
+        self._compare(MOST_VALUES + backprop.numel())
 
     def _compare(self, kept: int) -> None:
-        while len(self._watched) > kept:
+        while self._watched and self._watched_values > kept:
             backprop, before = self._watched.popleft()
+            self._watched_values -= backprop.numel()
             self.plan.overwrites_gradients |= _fingerprint(backprop) != before
 
     def copies(self, index: int, values: Tensor, order: Sequence[int] | None = None) -> Tensor:

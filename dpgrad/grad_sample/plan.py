@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,12 @@ from dpgrad.layers.registry import Setting
 Slot = tuple[nn.Module, str, int]
 # The keys that lead to one of the model's outputs.
 Path = tuple[Any, ...]
+_CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
+
+
+def callable_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """All but torch's containers, which are half of the modules of a model with adapters."""
+    return [module for module in modules if type(module) not in _CONTAINERS]
 
 
 def _is_key(module: nn.Module) -> bool:
@@ -44,6 +51,7 @@ class Structure:
             ]
             for module in self.names
         }
+        self.callable = callable_among(self.names)
         self.checkpointable = [module for module in self.names if "gradient_checkpointing" in dir(module)]
         self.parents: dict[nn.Module, nn.Module] = {}
         for module in self.names:

@@ -16,11 +16,11 @@ from dpgrad.forms import DenseForm, Form, wide
 from dpgrad.forms.normalised import affine_gradients
 from dpgrad.layers.confirming import LARGE, NARROW, Bench, on_bench, own_shapes, shaped
 from dpgrad.layers.embedding import embedding
-from dpgrad.layers.linear import linear, transposed_linear
+from dpgrad.layers.linear import linear, linears, transposed_linear
 from dpgrad.layers.normalization import group_norm
 from dpgrad.layers.reading import reads_of
 from dpgrad.layers.registry import FormSampler, Rule, recogniser, trainable
-from dpgrad.layers.rms_norm import rms_norm
+from dpgrad.layers.rms_norm import rms_norm, rms_norms
 
 # The dimensions that are tried between the records and the features.
 _BETWEEN = [(), (2,), (2, 5), (2, 1, 3)]
@@ -39,8 +39,8 @@ def _rule(layer: nn.Module, found: _Confirmed | None, *benches: Bench) -> Rule |
     if found is None or not found.ranks or (reads := reads_of(layer)).opaque:
         return None
     # An RMS norm may ask for the width that it divides by.
-    may_measure = getattr(found.forms, "func", None) is rms_norm
-    if any(b.impure or b.glances.at_values or (b.glances.at_sizes and not may_measure) for b in benches):
+    is_rms_norm = getattr(found.forms, "func", None) is rms_norm
+    if any(b.impure or b.glances.at_values or (b.glances.at_sizes and not is_rms_norm) for b in benches):
         return None
     return Rule(
         found.name,
@@ -49,6 +49,7 @@ def _rule(layer: nn.Module, found: _Confirmed | None, *benches: Bench) -> Rule |
         any_axis=1 not in found.sizes,
         compilable=not reads.needs_self,  # A compiled graph calls `forward` on a stand-in for the layer.
         settings=tuple(own for own in reads.settings if own.name != found.live),
+        together=rms_norms(found.live) if is_rms_norm else linears if found.forms is linear else None,
     )
 
 
@@ -68,7 +69,7 @@ def _any_norm(
     inputs_BTD, backprops_BTD = (
         t.reshape(len(t), -1, weight.numel() // width, width).transpose(1, 2).flatten(0, 1) for t in pair
     )
-    sums = [*affine_gradients(inputs_BTD, backprops_BTD, getattr(layer, eps_name), centred)]
+    sums = [*affine_gradients([inputs_BTD], [backprops_BTD], getattr(layer, eps_name), centred)[:, 0]]
     if not centred and trainable(layer, "bias"):
         sums.append(backprops_BTD.sum(1, dtype=wide(backprops.dtype)))
     named = ((name, sums_BD) for name, sums_BD in zip(("weight", "bias"), sums, strict=False))

@@ -1,28 +1,47 @@
 """LayerNorm, GroupNorm and InstanceNorm: each scales and shifts an input normalised per record."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpgrad.forms import DenseForm, Form
+from dpgrad.forms.base import dense_forms
 from dpgrad.forms.normalised import affine_gradients
 from dpgrad.forms.products import widen
+from dpgrad.forms.sums import Tensors
 from dpgrad.layers.registry import built_in, trainable
 
 _INSTANCE_DIMS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 
 
-@built_in("layer norm", nn.LayerNorm, input_dims=lambda layer: len(layer.normalized_shape) + 1, any_axis=True)
+def _layer_norms(
+    layers: Sequence[Any], names: Sequence[str], inputs: Tensors, backprops: Tensors
+) -> dict[str, list[Form]] | None:
+    if len({(layer.eps, tuple(layer.normalized_shape)) for layer in layers}) > 1:
+        return None
+    shape = tuple(layers[0].normalized_shape)
+    if inputs[0].ndim != 3 or len(shape) != 1:
+        inputs, backprops = (
+            [t.reshape(len(t), -1, math.prod(shape)) for t in side] for side in (inputs, backprops)
+        )
+    sums_2LBD = affine_gradients(inputs, backprops, layers[0].eps, centred=True)
+    return {name: dense_forms(sums_2LBD[int(name == "bias")].unflatten(2, shape)) for name in names}
+
+
+@built_in(
+    "layer norm",
+    nn.LayerNorm,
+    input_dims=lambda layer: len(layer.normalized_shape) + 1,
+    any_axis=True,
+    together=_layer_norms,
+)
 def layer_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
-    shape = (len(backprops), -1, math.prod(layer.normalized_shape))
-    sums = affine_gradients(activations[0].reshape(shape), backprops.reshape(shape), layer.eps, centred=True)
-    return {
-        getattr(layer, name): DenseForm(sums_BD.view(-1, *layer.normalized_shape))
-        for name, sums_BD in zip(("weight", "bias"), sums, strict=True)
-        if trainable(layer, name)
-    }
+    names = [name for name in ("weight", "bias") if trainable(layer, name)]
+    forms = _layer_norms([layer], names, activations[:1], [backprops]) or {}
+    return {getattr(layer, name): form for name, (form,) in forms.items()}
 
 
 @built_in("group norm", nn.GroupNorm, input_dims=lambda layer: 2)

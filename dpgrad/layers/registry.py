@@ -10,6 +10,11 @@ from dpgrad import torch_private
 from dpgrad.forms import Form
 
 FormSampler = Callable[[Any, list[Any], Tensor], dict[Any, Form]]
+# `(layers, names, inputs, backprops)` gives the cheapest form of each layer for each of these parameters, or
+# None if it cannot. The layers' tensors have equal layouts.
+Together = Callable[
+    [Sequence[Any], Sequence[str], Sequence[Tensor], Sequence[Tensor]], dict[str, list[Form]] | None
+]
 _F = TypeVar("_F", bound=FormSampler)
 
 
@@ -46,6 +51,7 @@ class Rule:
     autocasts: bool = False  # Whether autocast rounds the input before the layer does anything with it.
     routes: bool = False  # Whether the layer is a stack of experts, and its first input their tokens.
     settings: tuple[Setting, ...] = ()  # If one changes, the layer has to be recognised again.
+    together: Together | None = None  # The same for many layers, which saves a GPU's launches.
 
 
 # Global, because users register a rule once, for every model.
@@ -69,18 +75,21 @@ def built_in(
     any_axis: bool = False,
     autocasts: bool = False,
     also: Callable[[Any], bool] | None = None,
+    together: Together | None = None,
 ) -> Callable[[_F], _F]:
     """Register a rule for calls with one tensor of at least `input_dims(layer)` dimensions.
 
     Those include the records'. Any other call takes a fallback, as does a layer for which `also` is false.
-    `any_axis` and `autocasts` are the `Rule`'s.
+    `any_axis`, `autocasts` and `together` are the `Rule`'s.
     """
 
     def accepts(layer: Any, activations: Sequence[Any]) -> bool:
         return _one_tensor(activations, input_dims(layer)) and (also is None or also(layer))
 
     def register(forms: _F) -> _F:
-        rule = Rule(name, forms, accepts, any_axis=any_axis, compilable=True, autocasts=autocasts)
+        rule = Rule(
+            name, forms, accepts, any_axis=any_axis, compilable=True, autocasts=autocasts, together=together
+        )
         BUILT_IN.update(dict.fromkeys(classes, rule))
         return forms
 

@@ -3,14 +3,15 @@
 For each microbatch: `admit` and `begin`; `weigh` and `add` for its parameters; and `end`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
 
 from dpgrad.distributed import LocalSums, Topology, sums_for
 from dpgrad.errors import PrivacyError
-from dpgrad.forms import DenseForm, Form, Term, Total, Weights, add_together, full_precision
+from dpgrad.forms import Form, Term, Total, Weights, add_together, full_precision
+from dpgrad.forms.base import dense_group
 from dpgrad.forms.sums import is_few_rows
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
@@ -100,8 +101,12 @@ class ClippedSum:
             self.votes = votes if self.votes is None else self.votes + votes
         # Asking would stall an accelerator, so there every form is cleaned of NaN.
         finite = type(norms_B) is Tensor and norms_B.is_cpu and bool(norms_B.isfinite().all())
-        rows = zip(indices, weights_LB.unbind(), strict=True)
-        self._weights |= {index: Weights(row, finite) for index, row in rows}
+        if self.clipping.style == "per_layer":
+            self._weights |= {
+                index: Weights(row, finite) for index, row in zip(indices, weights_LB, strict=True)
+            }
+        else:  # The rows are equal.
+            self._weights = dict.fromkeys(indices, Weights(weights_LB[0], finite))
         return weights_LB
 
     def add_all(self, held: dict[int, list[Form]]) -> None:
@@ -122,7 +127,7 @@ class ClippedSum:
             for index, own in forms.items():
                 if own:
                     out, fresh = self._sums.target(index)
-                    terms.append(Term(own.pop(), out, self._weights[index].like(out), fresh))
+                    terms.append(Term(own.pop(), out, self._weights[index], fresh))
             with full_precision(self.topology.device):
                 add_together(terms)
 
@@ -145,8 +150,12 @@ class ClippedSum:
 
     def _leave_for_noise(self, sums: LocalSums, forms: dict[int, list[Form]]) -> None:
         """On a GPU, dense forms are best summed in the pass that adds the noise."""
+        suits: dict[Hashable, bool] = {}  # By the forms' group.
         for index, own in forms.items():
-            single = self.topology.parameters[index].dtype != torch.float64
-            if single and own and isinstance(own[-1], DenseForm) and is_few_rows(rows := own[-1].dense()):
-                sums.leave(index, rows, self._weights[index].like(rows))
-                own.pop()
+            if own and (group := dense_group(own[-1])) is not None:
+                rows, weights = own[-1].dense(), self._weights[index]
+                if group not in suits:
+                    suits[group] = is_few_rows(rows) and weights.like(rows) is weights
+                if suits[group] and self.topology.parameters[index].dtype != torch.float64:
+                    sums.leave(index, rows, weights)
+                    own.pop()

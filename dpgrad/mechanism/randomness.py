@@ -7,7 +7,7 @@ stream is used twice, and ranks that share the key and ask for one name get the 
 import hashlib
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import numpy as np
@@ -61,7 +61,13 @@ class Randomness:
         raise TypeError("This holds the secret key of a private run, and cannot be pickled. Leave it out.")
 
     def seed(self, *name: object) -> bytes:
-        return hashlib.blake2b(repr(name).encode(), key=self._secret()[0], digest_size=KEY_BYTES).digest()
+        return self.seeds([name])[0]
+
+    def seeds(self, names: Iterable[tuple[object, ...]]) -> list[bytes]:
+        key = self._secret()[0]
+        return [
+            hashlib.blake2b(repr(name).encode(), key=key, digest_size=KEY_BYTES).digest() for name in names
+        ]
 
     def words(self, *name: object) -> Callable[[NDArray[np.uint32]], None]:
         """A stream of random bits that fills the arrays it is given: AES-256 in counter mode."""

@@ -6,7 +6,7 @@ from dpgrad.distributed import Hosts
 from dpgrad.mechanism import agreement
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
-from dpgrad.mechanism.noise import Noise, Shard, add_noise
+from dpgrad.mechanism.noise import Noise, add_noise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Cyclic
 
@@ -60,10 +60,9 @@ def release(
         votes = topology.total(total.votes[None]).cpu()
         add_noise([(("votes", stream), votes)], votes_std, by.randomness)
         next_bound = clipping.adaptive.updated(clipping.bound, float(votes), batch_size)
-    shards = (
-        Shard(topology.shard_name(i), part, topology.parameters[i].dtype) for i, part in total.results()
-    )
+    names, parameters = topology.shard_names, topology.parameters
+    shards = ((names[index], part, parameters[index].dtype) for index, part in total.results())
     gradients = by.noise.add(shards, stream, noise_multiplier * clipping.bound / total.divisor, by.randomness)
     for index in total.indices:
-        topology.parameters[index].grad = topology.as_gradient(index, gradients[topology.shard_name(index)])
+        parameters[index].grad = topology.as_gradient(index, gradients[names[index]])
     return next_bound

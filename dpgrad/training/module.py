@@ -63,7 +63,7 @@ class GradSampleModule(nn.Module):
         idle_steps.watch()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._tracker.restore_taps()  # In time for the model's own, unlike in its hook.
+        self._tracker.restore_root()
         try:
             return self._module(*args, **kwargs)
         except KeyboardInterrupt:  # torch calls no hook for it.

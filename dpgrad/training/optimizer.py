@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from dpgrad import accelerated, torch_private
 from dpgrad.checks.flow import watch
-from dpgrad.checks.tracker import Tracker, first_tracker, tracker_of
+from dpgrad.checks.tracker import Tracker, first_tracker, trackers_of
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.mechanism.clipping import Clipping
@@ -317,6 +317,7 @@ class DPOptimizer(Optimizer):
 
     @torch.compiler.disable
     @torch.no_grad()
+    @watch.paused()
     def pre_step(self) -> bool:
         """All of `step()` but the update. True if the logical batch is complete, and `p.grad` is noised."""
         prepared = accelerated.optimizers_with(self, self.original_optimizer)
@@ -338,7 +339,7 @@ class DPOptimizer(Optimizer):
         """torch.distributed.checkpoint steps a new optimizer at lr 0 on zero gradients: on no data."""
         if (
             self._run.pending
-            or self._run.stage is Stage.SPOILED
+            or self._run.stage in (Stage.SUMMING, Stage.SPOILED)
             or self.state
             or any(group.get("lr", 1) != 0 for group in self.param_groups)
         ):
@@ -461,7 +462,7 @@ def plain_optimizer(optimizer: Optimizer) -> Optimizer:
 
 def _tracker_for(optimizer: Optimizer, loss_reduction: str) -> Tracker:
     parameters: list[Tensor] = [p for group in optimizer.param_groups for p in group["params"]]
-    trackers = {tracker_of(parameter) for parameter in parameters if parameter.requires_grad}
+    trackers = trackers_of([parameter for parameter in parameters if parameter.requires_grad])
     if not trackers:
         raise PrivacyError("The optimizer has no trainable parameter. Unfreeze the ones to train.")
     tracker = trackers.pop()

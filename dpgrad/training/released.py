@@ -18,11 +18,8 @@ class ReleasedGradients:
     @torch.compiler.disable
     def note(self) -> None:
         """Whatever the parameters hold now is still what was released, though hooks may have changed it."""
-        self._known = {
-            index: (weakref.ref(parameter.grad), torch_private.version(parameter.grad))
-            for index, parameter in enumerate(self._parameters)
-            if parameter.grad is not None
-        }
+        gradients = enumerate([parameter.grad for parameter in self._parameters])
+        self._known = {i: (weakref.ref(g), torch_private.version(g)) for i, g in gradients if g is not None}
 
     def drop(self) -> None:
         """Clear them, so that any gradient from now on is one that no rule saw."""

@@ -20,6 +20,12 @@ def test_without_spills_and_on_tensor_cores(capability, shared_bytes):
     assert run.returncode == 0, run.stderr[-4000:]
     found = json.loads(run.stdout)
     with_products = {"_weighted_sum", "_dense", "_ghost"}
-    assert {kernel["name"] for kernel in found} == with_products | {"_dense_sum", "_affine", "_noise"}
+    assert {kernel["name"] for kernel in found} == with_products | {
+        "_dense_sum",
+        "_affine",
+        "_noise",
+        "_thin",
+    }
     assert [k for k in found if k["spilled"] or k["serialised"] or k["shared"] > shared_bytes] == []
+    found = [kernel for kernel in found if kernel["name"] != "_thin"]  # It takes float32 too.
     assert all(kernel["tensor_cores"] == (kernel["name"] in with_products) for kernel in found)

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dpgrad import kernels
-from dpgrad.forms import DenseForm, OuterForm, Weights, measure_together
+from dpgrad.forms import DenseForm, OuterForm, Weights, measure_together, sums
 from dpgrad.forms.fused import launching
 from dpgrad.forms.ghost import GHOST_NORMS
 from dpgrad.forms.normalised import affine_gradients
@@ -128,9 +128,10 @@ def test_equal_layers_are_measured_in_one_launch_and_a_nan_stays_in_its_record()
         pairs = [factors(device, 2, 40, rows, 32) for rows in (16, 48, 16, 16, 48)]
         pairs[2][0][1, 7, 3] = torch.nan
         forms = [OuterForm(*pair) for pair in pairs]
-        measure_together(forms)
-        found = torch.stack([form.squared_norms() for form in forms])
+        groups = measure_together(dict(enumerate(forms)))
     assert spy.call_count == 2
+    rows = {key: row for group in groups for key, row in zip(group.keys, group.squares_LB, strict=True)}
+    found = torch.stack([rows[key] for key in range(5)])
     expected = torch.stack([dense_of(*pair).square().sum((1, 2)) for pair in pairs])
     assert torch.equal(found.isnan(), expected.isnan())
     assert_near(found.nan_to_num(), expected.nan_to_num())
@@ -148,8 +149,23 @@ def test_the_norm_layers(device, size, centred, dtype, eps):
     x = inputs.double() - centred * inputs.double().mean(2, keepdim=True)
     normalised = x / (x.square().mean(2, keepdim=True) + eps).sqrt()
     expected = [(normalised * backprops).sum(1), backprops.double().sum(1)][: 1 + centred]
-    for pair in zip(affine_gradients(inputs, backprops, eps, centred), expected, strict=True):
+    for pair in zip(affine_gradients([inputs], [backprops], eps, centred)[:, 0], expected, strict=True):
         assert_near(*pair)
+
+
+@few
+@given(
+    st.integers(1, 3),
+    st.sampled_from([1, 33, 70]),
+    st.sampled_from([1, 8, 20, 64]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_gradients_of_adapters(layers, count, rank, transposed, half):
+    with gpu_path() as device:
+        pairs = [factors(device, 2, count, rank, 130)[:: -1 if transposed else 1] for _ in range(layers)]
+        lefts, rights = ([f if half else f.float() for f in side] for side in zip(*pairs, strict=True))
+        assert_near(sums.built_thin(lefts, rights), torch.stack([dense_of(*pair) for pair in pairs]))
 
 
 @pytest.mark.parametrize("kernel", kernels.KERNELS, ids=lambda kernel: kernel.name)

@@ -55,22 +55,22 @@ def test_the_definition_gives_the_published_answers():
 
 @pytest.mark.parametrize("count", [0, 1, 3, 1030, 5001])
 def test_a_value_depends_on_the_key_and_its_index_alone(device, count):
-    stream = philox.Stream.of(RANDOMNESS, "a")
+    (stream,) = philox.streams_of(RANDOMNESS, ["a"])
     with mock.patch.object(philox, "_CHUNK", 500):
         found = drawn(device, count, std=3.0)
     assert found.tolist() == pytest.approx([3 * normal(stream, index) for index in range(count)], abs=1e-4)
 
 
 def test_counters_beyond_32_bits():
-    stream, counters = philox.Stream(5, -6, 7, -8), [WORD - 1, WORD, 5 * WORD + 3]
+    stream, counters = (5, -6, 7, -8), [WORD - 1, WORD, 5 * WORD + 3]
     constants = torch.tensor(philox._constants(stream), dtype=torch.int32)[:, None]
     found = philox._normals(constants, torch.tensor(counters))[0].tolist()
     assert found == pytest.approx([normal(stream, 4 * c + i) for c in counters for i in range(4)], abs=1e-4)
 
 
 def test_the_tails_reach_beyond_what_32_bits_give(device):
-    stream, index = philox.Stream(2360573, 0, 0, 0), 2760  # Found by search.
-    with mock.patch.object(philox.Stream, "of", return_value=stream):
+    stream, index = (2360573, 0, 0, 0), 2760  # Found by search.
+    with mock.patch.object(philox, "streams_of", lambda _, names: [stream] * len(names)):
         found = drawn(device, index + 2)[index:]
     assert words(stream, index // 4)[index & 2] == 0
     assert found.tolist() == pytest.approx([normal(stream, index + i) for i in (0, 1)], abs=1e-4)
@@ -119,7 +119,7 @@ def test_the_tails_of_two_billion_values():
     with gpu_path() as device:
         values = torch.zeros(WORD // 2 + 5, device=device)
         noised([("a", Total(values), torch.float32)], 1.0, RANDOMNESS)
-    stream = philox.Stream.of(RANDOMNESS, "a")
+    (stream,) = philox.streams_of(RANDOMNESS, ["a"])
     assert values[-9:].tolist() == pytest.approx(
         [normal(stream, WORD // 2 - 4 + i) for i in range(9)], abs=1e-4
     )

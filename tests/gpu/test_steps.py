@@ -5,9 +5,12 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism import clipping
 from dpgrad.training import two_pass
 from tests.support import models, reference, units
@@ -91,6 +94,49 @@ def test_every_coordinate_gets_fresh_noise_once(device, count):
     assert first.std().item() == pytest.approx(1, abs=0.02)
     assert len(torch.cat([first, second]).unique()) > 1.99 * len(first)
     assert (first * second).mean().abs() < 0.03
+
+
+def equal_layers(reused):
+    """Each kind comes several times. One bias is frozen."""
+
+    def forward(s, x):
+        hidden = s.first(x.to(s.first.weight.device))
+        for block in (*s.blocks, *s.blocks[:reused]):
+            hidden = hidden + block(hidden).sin()
+        return hidden
+
+    def block(eps):
+        adapter = nn.Linear(48, 4, bias=False), nn.Linear(4, 48, bias=False)
+        norms = nn.RMSNorm(48, eps), nn.LayerNorm(48, eps), LlamaRMSNorm(48, eps)
+        return nn.Sequential(nn.Linear(48, 48), *adapter, *norms, Conv1D(32, 48), nn.Linear(32, 48))
+
+    model = Net(forward, first=nn.Linear(4, 48), blocks=nn.ModuleList(block(1e-3) for _ in range(3)))
+    model.blocks[1][0].bias.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(("count", "reused", "eps"), [(5, 0, 1e-3), (5, 1, 0.5), (40, 0, 0.5)])
+@without_allowance
+def test_equal_layers_that_share_their_launches(device, count, reused, eps):
+    """Each parameter has a bound of its own, so a norm that went to another parameter would show."""
+    model, batch = equal_layers(reused), {"x": torch.randn(3, count, 4)}
+    model.blocks[2][3].eps = model.blocks[2][4].eps = model.blocks[2][5].variance_epsilon = eps
+    gradients = reference.record_gradients(model, squares, batch)
+    share = 1e-3 / len(gradients) ** 0.5
+    expected = {name: reference.clipped_sum({name: own}, share)[name] for name, own in gradients.items()}
+    with mock.patch.object(Batch, "hold_all", autospec=True, side_effect=Batch.hold_all) as spy:
+        found = reference.private_sum(model.to(device), squares, batch, 1e-3, clipping="per_layer")
+    reference.assert_close(found, expected, 1e-4)
+    assert max(len(call.args[1]) for call in spy.call_args_list) >= 3
+
+
+def test_inputs_that_are_offloaded(device):
+    def forward(s, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: [-t], lambda packed: -packed[0]):
+            return s.layers(x.to(s.layers[0].weight.device))
+
+    model = Net(forward, layers=nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))).double()
+    reference.assert_exact(model, squares, sequences(), parallelise=lambda m: m.to(device))
 
 
 def llama_sum(precision, **options):

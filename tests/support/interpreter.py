@@ -70,6 +70,8 @@ def _mended_interpreter(product):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def dot(self, first, second, total, *_):
+        if first.dtype == tl.float32:
+            return interpreter.TensorHandle(first.data @ second.data + total.data, tl.float32)
         a, b = ((h.data.astype(np.uint32) << 16).view(np.float32) for h in (first, second))
         result = total.data.copy()
         # Truncating is slow, so the padding of a tile is left out.

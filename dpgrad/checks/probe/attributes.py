@@ -4,13 +4,14 @@ import dis
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from dpgrad import torch_private
 from dpgrad.generators import generators_in
+from dpgrad.grad_sample.plan import callable_among
 
 _PLAIN = (bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _UNWATCHED = ("training", "forward")  # The plans go by these already.
@@ -23,10 +24,14 @@ class Attributes:
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._readers: list[tuple[Callable[[Any], Any], Any]] = []
+        self._holders: list[Any] = []  # Each value's table,
+        self._names: list[Any] = []  # and its name there.
+        self._cells: list[types.CellType] = []
         self._seen: set[int] = set()
         self._tables = [vars(module) for module in modules]
-        self._hooks = [table for module in modules for table in torch_private.forward_hooks(module)]
+        self._hooks = [
+            table for module in callable_among(modules) for table in torch_private.forward_hooks(module)
+        ]
         self.generators = generators_in(modules)
         for module in modules:
             self._watch(vars(module), deep=True)
@@ -34,21 +39,30 @@ class Attributes:
                 if not cls.__module__.startswith(("torch.", "builtins")):
                     self._watch(vars(cls), deep=True)
         self._values, self._sizes = self._read(), self._counted()
-        found = (value for group in self._values for value in group)
-        self.numbers = tuple(value for value in found if type(value) is float and value == value)
+        self._lengths = list(map(len, self._tables))
+        self.numbers = tuple(value for value in self._values if type(value) is float and value == value)
 
     @property
     def hold(self) -> bool:
+        """A new attribute or hook is a change too. A tap is not."""
         try:
-            return self._read() == self._values and self._counted() == self._sizes
+            if self._read() != self._values:
+                return False
         except (LookupError, ValueError, RuntimeError):  # It is gone, or has become an array.
             return False
+        if list(map(len, self._hooks)) != self._sizes[: len(self._hooks)]:
+            return False
+        if (lengths := list(map(len, self._tables))) != self._lengths and self._counted() == self._sizes:
+            self._lengths = lengths
+        return lengths == self._lengths
 
-    def _read(self) -> list[tuple[Any, ...]]:
-        return [read(holder) for read, holder in self._readers]
+    def _read(self) -> list[Any]:
+        return [
+            *map(operator.getitem, self._holders, self._names),
+            *(cell.cell_contents for cell in self._cells),
+        ]
 
     def _counted(self) -> list[int]:
-        """A new attribute or hook counts too. A tap does not."""
         return [*map(len, self._hooks), *[len(table) - ("forward" in table) for table in self._tables]]
 
     def _watch(self, table: Any, names: Iterable[Any] | None = None, *, deep: bool) -> None:
@@ -58,8 +72,9 @@ class Attributes:
             self._seen.add(id(table))
             names = range(len(table)) if isinstance(table, list) else table
         names = [name for name in names if not (isinstance(name, str) and name.startswith("_"))][:_LONGEST]
-        if plain := [name for name in names if type(table[name]) in _PLAIN and name not in _UNWATCHED]:
-            self._readers.append((operator.itemgetter(plain[0], *plain), table))  # A tuple, even for one.
+        plain = [name for name in names if type(table[name]) in _PLAIN and name not in _UNWATCHED]
+        self._holders += [table] * len(plain)
+        self._names += plain
         for name in names if deep else ():
             self._enter(table[name])
 
@@ -84,7 +99,7 @@ class Attributes:
         for cell in function.__closure__ or ():
             if cell != types.CellType():  # An empty one has no contents to read.
                 if type(cell.cell_contents) in _PLAIN:
-                    self._readers.append((operator.attrgetter("cell_contents", "__class__"), cell))
+                    self._cells.append(cell)
                 self._enter(cell.cell_contents)
 
 

@@ -220,7 +220,7 @@ class PlanCache:
             inputs.signature(arguments),
             tuple(indices),
             device == "cuda",
-            tuple([module.training for module in structure.names]),
+            tuple([module.training for module in structure.callable]),
             tuple(module.gradient_checkpointing for module in structure.checkpointable),
             torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device),
             tuple(rule.forms for rule in BY_USERS.values()),

@@ -67,7 +67,7 @@ class Trials:
     @contextlib.contextmanager
     def every_module_tapped(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for module in self.structure.names.keys() - self.taps.installed.keys():
+            for module in set(self.structure.callable) - self.taps.installed.keys():
                 self.taps.install(module)
                 stack.callback(self.taps.remove, module)
             yield

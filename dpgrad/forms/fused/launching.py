@@ -5,6 +5,7 @@ layers of equal size, and finds each layer's tensors in a table.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class OffsetTable:
 
     def __init__(self, *rows: Sequence[Tensor], numbers: Sequence[Sequence[int]] = ()) -> None:
         offsets = [_offsets(row) for row in rows]
-        self.steps = [1 if any(offset & 7 for offset in row) else 8 for row in offsets]
+        self.steps = [1 if math.gcd(*row) & 7 else 8 for row in offsets]
         self.values = kernels.uploaded([*offsets, *numbers], torch.int64, rows[0][0].device)
 
 

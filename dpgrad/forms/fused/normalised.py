@@ -5,35 +5,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpgrad.forms.fused.launching import card_of
+from dpgrad.forms.fused.launching import OffsetTable, card_of, entry
 from dpgrad.forms.sums import Tensors
 
 
-def affine_gradients(inputs_BTD: Tensor, backprops_BTD: Tensor, eps: float, centred: bool) -> Tensors:
-    records, count, width = inputs_BTD.shape
+def affine_gradients(inputs: Tensors, backprops: Tensors, eps: float, centred: bool) -> Tensor:
+    inputs_BTD, backprops_BTD, table = inputs[0], backprops[0], OffsetTable(inputs, backprops)
+    layers, (records, count, width) = len(inputs), inputs_BTD.shape
     padded = 1 << (width - 1).bit_length()
     rows = min(max(4096 // padded, 1), 8)
     # Long records are cut into stretches, so that there are enough programs to keep the memory busy.
-    stretches = -(-4 * card_of(inputs_BTD.device).multiprocessors // records)
+    stretches = -(-4 * card_of(inputs_BTD.device).multiprocessors // (layers * records))
     span = -(-count // (stretches * rows)) * rows
     stretches = -(-count // span)
-    sums_BSD = inputs_BTD.new_empty(((1 + centred) * records, stretches, width), dtype=torch.float32)
-    _affine[(records, stretches)](
-        sums_BSD,
+    sums_KLBSD = inputs_BTD.new_empty((1 + centred, layers, records, stretches, width), dtype=torch.float32)
+    _affine[(records * stretches, layers)](
+        sums_KLBSD,
         inputs_BTD,
         backprops_BTD,
+        table.values,
         eps,
         count,
         span,
         width,
         *inputs_BTD.stride()[:2],
         *backprops_BTD.stride()[:2],
+        STEP=min(table.steps),
         CENTRED=centred,
         T=rows,
         D=padded,
         num_warps=min(max(rows * padded // 512, 1), 16),
     )
-    return sums_BSD.sum(1).chunk(2) if centred else [sums_BSD.sum(1)]
+    return sums_KLBSD.sum(3)
 
 
 @triton.jit(do_not_specialize=["count", "span"])
@@ -41,6 +44,7 @@ def _affine(
     sums: tl.tensor,
     inputs: tl.tensor,
     backprops: tl.tensor,
+    table: tl.tensor,
     eps: tl.float32,
     count: tl.int32,
     span: tl.int32,
@@ -49,14 +53,16 @@ def _affine(
     input_position: tl.tensor,
     backprop_record: tl.tensor,
     backprop_position: tl.tensor,
+    STEP: tl.constexpr,
     CENTRED: tl.constexpr,
     T: tl.constexpr,
     D: tl.constexpr,
 ) -> None:
-    record, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    stretches = tl.cdiv(count, span)
+    record, stretch = (tl.program_id(0) // stretches).to(tl.int64), tl.program_id(0) % stretches
     at_D = tl.arange(0, D)
-    inputs += record * input_record + at_D[None, :]
-    backprops += record * backprop_record + at_D[None, :]
+    inputs += entry(table, 0, STEP) + record * input_record + at_D[None, :]
+    backprops += entry(table, 1, STEP) + record * backprop_record + at_D[None, :]
     scale_TD, shift_TD = tl.zeros((T, D), tl.float32), tl.zeros((T, D), tl.float32)
     for start in range(stretch * span, tl.minimum(stretch * span + span, count), T):
         at_T1 = (start + tl.arange(0, T))[:, None].to(tl.int64)
@@ -68,7 +74,7 @@ def _affine(
             shift_TD += g_TD
         scales_T1 = tl.rsqrt(tl.sum(x_TD * x_TD, 1, keep_dims=True) / width + eps)
         scale_TD += tl.where(at_T1 < count, scales_T1, 0.0) * x_TD * g_TD  # With eps 0, padding gives inf.
-    sums += (record * tl.num_programs(1) + stretch) * width + at_D
+    sums += (tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * width + at_D
     tl.store(sums, tl.sum(scale_TD, 0), at_D < width)
     if CENTRED:
         half = tl.num_programs(0).to(tl.int64) * tl.num_programs(1) * width

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -98,6 +99,7 @@ class Tap:
         call, site = self.taps.call, self.site
         if call is None or site is None:
             return self.plain(*args, **kwargs)
+        call.recomputes |= not (torch.is_grad_enabled() and torch_private.is_plain_autograd())
         if site.only_rule:
             return self._by_rule(call, site, args, kwargs)
         with torch_private.substituted(self._copies(call, site)):
@@ -375,10 +377,9 @@ class Taps(Switch):
 
     def _forwards(self) -> list[Any]:
         """Quick, because each step begins with it."""
-        modules = self._modules
-        return [vars(module).get("forward") for module in modules] + [
-            type(module).forward for module in modules
-        ]
+        classes: list[Any] = list(map(type, self._modules))
+        own = map(dict.get, map(vars, self._modules), itertools.repeat("forward"))
+        return [*own, *classes, *(kind.forward for kind in dict.fromkeys(classes))]
 
     def activate(self, call: Call | None) -> None:
         if call is not self.call:

@@ -1,11 +1,12 @@
-"""The tap for most calls of most models: a built-in rule, one input with its records in front, no checkpoint.
+"""The tap for most calls of most models: a built-in rule, and one input with its records in front.
 
 It does what `Tap._by_rule` does, in a fraction of the time. That matters on a GPU, which runs a layer in
 about the time that Python needs to start it, and would wait for anything more. So backward is met by a hook
-and not by an autograd function, and on a GPU the hook only takes note: rules run many in a row, which keeps
-the interpreter's caches warm.
+and not by an autograd function, and on a GPU the hook only takes note, in the batch's backlog.
 """
 
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from dpgrad import torch_private
+from dpgrad.forms import DenseForm
 from dpgrad.grad_sample.call import Call, Receiver
 from dpgrad.grad_sample.plan import Site
 
@@ -36,8 +38,11 @@ class Usual:
             layout is not None and layout.inputs == layout.outputs == (0,) and not layout.time_first
         )
         table = torch_private.own_parameters(module)
-        is_linear = getattr(plain, "__func__", None) is _LINEAR and "weight" in self.names and "bias" in table
-        self.detached_forward = self._linear if is_linear else self._any
+        self.is_linear = (
+            getattr(plain, "__func__", None) is _LINEAR and "weight" in self.names and "bias" in table
+        )
+        self.has_bias = "bias" in self.names
+        self.kind: Hashable = site.rule.together, *self.names
         self.accepted = -1  # The number of dimensions that the rule last accepted.
 
     @staticmethod
@@ -56,23 +61,33 @@ class Usual:
             self.accepted = len(shape)
         if not (call.rows == 1 or (self.in_front and shape[0] == call.rows)):
             return None
-        if not torch_private.is_plain_autograd():
+        if torch_private.is_transforming():
             return None
         if call.verifying and call.running and call.rows > 1:
             for index in self.indices:
                 call.touched[index].add((self.module, None))
-        if self.rule.autocasts and inputs.dtype is torch.float32:
+        if self.rule.autocasts and inputs.dtype is torch.float32 and torch_private.autocasts_anywhere():
             inputs = autocast(inputs)
-        output = self.detached_forward(inputs)
+        # The input is detached, or one that is later updated from the output would hold itself.
+        kept, unpack = inputs.detach(), None
+        if (hooks := torch_private.saving_hooks()) is not None:
+            # It is saved first, as autograd's own layers do it, so that a checkpoint's recomputation can
+            # stop before the product of its last layer.
+            kept, unpack, call.recomputes = hooks[0](kept), hooks[1], True
+        table = torch_private.own_parameters(self.module)
+        if self.is_linear:
+            bias = table["bias"]
+            output = F.linear(inputs, table["weight"].detach(), bias.detach() if self.has_bias else bias)
+        else:
+            output = self._detached_forward(table, inputs)
         node, base = torch_private.node_that_filled(output)
         if node is None or isinstance(node, BackwardCFunction):  # That one might write to the gradient.
             return call.tapped(lambda: output, [inputs], self.receiver)
-        # The input is detached, or one that is later updated from the output would hold itself.
-        node.register_hook(_Listener(call, self.receiver, inputs.detach(), output.shape if base else None))
+        version = 0 if unpack else torch_private.version(kept)
+        node.register_hook(partial(self._hear, call, [kept, version], unpack, output.shape if base else None))
         return output
 
-    def _any(self, inputs: Tensor) -> Tensor:
-        table = torch_private.own_parameters(self.module)
+    def _detached_forward(self, table: dict[str, Any], inputs: Tensor) -> Tensor:
         parameters = table.copy()
         try:
             for name in self.names:
@@ -81,10 +96,58 @@ class Usual:
         finally:
             table.update(parameters)
 
-    def _linear(self, inputs: Tensor) -> Tensor:
-        table = torch_private.own_parameters(self.module)
-        bias = table["bias"]
-        return F.linear(inputs, table["weight"].detach(), bias.detach() if "bias" in self.names else bias)
+    def _hear(
+        self,
+        call: Call,
+        saved: list[Any],
+        unpack: Any,
+        shape: Any,
+        _: Any,
+        gradients: tuple[Tensor | None, ...],
+    ) -> None:
+        """The input is `saved` as by autograd: unchanged or else packed, and until the last backward pass."""
+        (kept, version), backprop, backlog = saved, gradients[0], call.batch.backlog
+        if not torch_private.keeps_graph():
+            saved[:] = None, None
+        # Once the backlog has taken a layer of this call in this pass, nothing need be asked of the others.
+        known = backlog.opened == (id(call), torch_private.backward_number())
+        if backprop is None or not (known or call.takes(backprop)):
+            return
+        if version is None:
+            raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True.")
+        inputs = kept if unpack is None else unpack(kept)
+        if unpack is None and torch_private.version(inputs) != version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a layer's input of shape {list(inputs.shape)}. Change a copy."
+            )
+        if shape is not None:
+            backprop = backprop.reshape(shape)
+        if (
+            known
+            and not call.plan.overwrites_gradients
+            and torch_private.stream_of(backprop) == backlog.place
+        ):
+            backlog.add(call, self, inputs, backprop)
+        else:
+            call.deliver_soon(self, self.receiver, inputs, backprop)
+
+    def deliver_all(
+        self, call: Call, layers: Sequence["Usual"], inputs: Sequence[Tensor], backprops: Sequence[Tensor]
+    ) -> None:
+        together, forms = self.rule.together, None
+        if together and call.batch.only_holds and len(backprops[0]) == call.rows and backprops[0].numel():
+            forms = together([layer.module for layer in layers], self.names, inputs, backprops)
+        if forms is None:
+            for layer, own, backprop in zip(layers, inputs, backprops, strict=True):
+                layer.receiver(call, [own], backprop)
+            return
+        for place, name in enumerate(self.names):
+            indices, shared = (
+                [layer.indices[place] for layer in layers],
+                not isinstance(forms[name][0], DenseForm),
+            )
+            call.batch.hold_all(indices, forms[name], shared=shared)
 
 
 def autocast(inputs: Tensor) -> Tensor:
@@ -92,32 +155,3 @@ def autocast(inputs: Tensor) -> Tensor:
     if inputs.dtype != torch.float32 or not torch.amp.is_autocast_available(kind := inputs.device.type):
         return inputs
     return inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
-
-
-class _Listener:
-    """Holds an input as autograd would: unchanged, and until the last backward pass."""
-
-    __slots__ = "call", "inputs", "receiver", "shape", "version"
-
-    def __init__(self, call: Call, receiver: Receiver, inputs: Tensor, shape: torch.Size | None) -> None:
-        self.call, self.receiver, self.shape = call, receiver, shape
-        self.inputs: Tensor | None = inputs
-        self.version = torch_private.version(inputs)
-
-    def __call__(self, _: Any, gradients: tuple[Tensor | None, ...]) -> None:
-        call, inputs, backprop = self.call, self.inputs, gradients[0]
-        if not torch_private.keeps_graph():
-            self.inputs = None
-        if not call.takes(backprop):
-            return
-        assert backprop is not None
-        if inputs is None:
-            raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True.")
-        if torch_private.version(inputs) != self.version:
-            raise RuntimeError(
-                "One of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: a layer's input of shape {list(inputs.shape)}. Change a copy."
-            )
-        call.deliver_soon(
-            self.receiver, inputs, backprop if self.shape is None else backprop.reshape(self.shape)
-        )

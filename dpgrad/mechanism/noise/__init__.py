@@ -5,7 +5,7 @@ The CPU draws from AES (`host`), and an accelerator from Philox (`philox`, or th
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,13 +15,8 @@ from dpgrad.mechanism.noise import host, philox
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import LogicalBatch
 
-
-class Shard(NamedTuple):
-    """One rank's part of a parameter's sum. Ranks that hold the same part give it the same name."""
-
-    name: tuple[int, ...]
-    total: Total
-    dtype: torch.dtype
+# One rank's part of a parameter's sum, with its name and type. Ranks that hold the same part name it alike.
+Shard = tuple[tuple[int, ...], Total, torch.dtype]
 
 
 class Noise(Protocol):
@@ -64,8 +59,7 @@ def noised(
         names, totals = zip(*members, strict=True)
         like, found = totals[0].like, None
         if std != 0 and like.numel() and _by_philox(like, randomness):
-            streams = [philox.Stream.of(randomness, name) for name in names]
-            found = philox.NOISE.attempt(like, totals, streams, std, dtype)
+            found = philox.NOISE.attempt(like, totals, philox.streams_of(randomness, names), std, dtype)
         if found is None:
             rest += [(name, total.summed(), dtype) for name, total in members]
         else:
@@ -78,8 +72,9 @@ def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Ra
     """The same noise, added in place to contiguous float32 or float64 tensors without a kernel."""
     if std == 0:
         return
-    streams = [(philox.Stream.of(randomness, name), t) for name, t in named if _by_philox(t, randomness)]
-    philox.add_noise(streams, std)
+    there = [(name, tensor) for name, tensor in named if _by_philox(tensor, randomness)]
+    streams = philox.streams_of(randomness, [name for name, _ in there])
+    philox.add_noise([(stream, t) for stream, (_, t) in zip(streams, there, strict=True)], std)
     host.add_noise([(name, t) for name, t in named if not _by_philox(t, randomness)], std, randomness)
 
 

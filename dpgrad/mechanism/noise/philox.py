@@ -11,8 +11,8 @@ G tensors, N counters.
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,17 +32,12 @@ _CHUNK = 1 << 22
 _TOP = 1 << 31
 
 
-class Stream(NamedTuple):
-    """128 secret bits, as signed words: Philox's key, and the upper half of its counter."""
+# 128 secret bits, as signed words: Philox's key, and the upper half of its counter.
+Stream = tuple[int, ...]
 
-    key_0: int
-    key_1: int
-    counter_2: int
-    counter_3: int
 
-    @staticmethod
-    def of(randomness: Randomness, name: object) -> "Stream":
-        return Stream(*struct.unpack_from("<4i", randomness.seed(name)))
+def streams_of(randomness: Randomness, names: Iterable[object]) -> list[Stream]:
+    return list(map(struct.Struct("<4i").unpack_from, randomness.seeds(zip(names))))
 
 
 def add_noise(tensors: Sequence[tuple[Stream, Tensor]], std: float) -> None:
@@ -110,7 +105,7 @@ def words(constants: Tensor, counters: Tensor) -> tuple[Tensor, Tensor]:
 
 def _constants(stream: Stream) -> list[int]:
     """Counter words 2 and 3, and each round's two keys, with the top bit flipped where `words` needs it."""
-    values = [stream.counter_2 ^ _TOP, stream.counter_3]
+    values = [stream[2] ^ _TOP, stream[3]]
     for number in range(ROUNDS):
         flip = _TOP if number < ROUNDS - 1 else 0
         values += [(key + number * step) ^ flip for key, step in zip(stream[:2], KEY_STEPS, strict=True)]
@@ -130,7 +125,7 @@ def _example(random: Random, count: int, started: bool, waiting: bool, dtype: to
         so_far = random(count, dtype=torch.float32) if started else None
         totals.append(Total(so_far, None if rows is None else (rows, example_weights(random, rows))))
     # Word 2 of the first stream's counter 778 is 12, so a trial reaches the tails.
-    return totals, [Stream(20765, -2, 3, -4), Stream(-5, 6, -7, 8)], 3.0, dtype
+    return totals, [(20765, -2, 3, -4), (-5, 6, -7, 8)], 3.0, dtype
 
 
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:
