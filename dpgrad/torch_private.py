@@ -423,3 +423,14 @@ def detects_anomalies(trainer: Any) -> bool:
 def has_compiled_steps(module: Any) -> bool:
     """Whether a LightningModule came to its Trainer through `torch.compile`."""
     return module._compiler_ctx is not None
+
+
+@contextlib.contextmanager
+def with_loss_function(model: Any, function: Callable[..., Tensor]) -> Iterator[None]:
+    """A transformers model's public setter cannot be undone."""
+    own = vars(model).get("_loss_function")
+    model.loss_function = function
+    try:
+        yield
+    finally:
+        vars(model).pop("_loss_function") if own is None else setattr(model, "loss_function", own)

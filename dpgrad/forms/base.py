@@ -229,7 +229,7 @@ def dense_forms(values: Tensor) -> list[Form]:
     return twins(DenseForm(each[0]), [{"_values": own} for own in each])
 
 
-def twins(form: Form, changes: list[dict[str, Tensor]]) -> list[Form]:
+def twins(form: Form, changes: list[dict[str, Any]]) -> list[Form]:
     """Forms like this new one, but for tensors of the same layout. They spare the work of `__init__`."""
     kind, same = type(form), vars(form) | {"_group": form._group}
     made: list[Form] = [kind.__new__(kind) for _ in changes]

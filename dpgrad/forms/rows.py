@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, sketched, tensors_of
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, sketched, tensors_of, twins
 from dpgrad.forms.outer import OuterForm, positions
 from dpgrad.forms.products import lengths, loss_per_term, product, signs, widen
 from dpgrad.forms.sums import Weights
@@ -71,6 +71,14 @@ class RowsForm(Form):
 
     def _held(self) -> tuple[Tensor, ...]:
         return self._ids, self._values
+
+
+def within(form: RowsForm, rows: slice) -> Form:
+    """The gradients of these rows of the table."""
+    ids_BT, values_BTD = tensors_of(form)
+    inside_BT = (ids_BT >= rows.start) & (ids_BT < rows.stop)
+    part = {"_ids": (ids_BT - rows.start) * inside_BT, "_values": values_BTD * inside_BT[..., None]}
+    return twins(form, [part | {"num_rows": rows.stop - rows.start, "_measured": None}])[0]
 
 
 def _scattered(slots_BT: Tensor, values_BTD: Tensor, count: int) -> Tensor:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dpgrad.checks.flow import watch
-
-IGNORED = -100
+from dpgrad.forms import head
+from dpgrad.forms.head import IGNORED
+from dpgrad.training.lm_loss import scored
 
 
 class Scores(NamedTuple):
@@ -31,34 +32,61 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    """Stands in for the model in one call of TRL's loss, and keeps its `outputs` and their `scores`."""
+    """Stands in for the model in one call of TRL's loss, and keeps its `outputs` and their `scores`.
+
+    Unless the outputs are to have their `logits`, the head makes none where it can do without.
+    """
 
     outputs: Any
     scores: Scores
 
-    def __init__(self, model: nn.Module, *, squares: bool = False, **fixed: Any) -> None:
-        self._model, self._squares, self._fixed = model, squares, fixed
+    def __init__(self, model: nn.Module, *, logits: bool, squares: bool = False, **fixed: Any) -> None:
+        self._model, self._logits, self._squares, self._fixed = model, logits, squares, fixed
 
     def __call__(self, *, labels: Tensor, fused_lm_head: bool = True, **inputs: Any) -> Scores:
-        self.outputs = self._model(**inputs | self._fixed)
-        logits = self.outputs.logits
-        if logits.shape[1] > labels.shape[1]:  # Prompt tuning puts its own tokens in front.
-            labels = F.pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORED)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        inputs |= self._fixed
+        self.outputs = (
+            None if self._logits else scored(self._model, inputs | {"labels": labels}, metrics=True)
+        )
+        by_head = self.outputs is not None
+        self.outputs = self.outputs if by_head else self._model(**inputs)
+        values = self.outputs.logits
+        if values.shape[1] > labels.shape[1]:  # Prompt tuning puts its own tokens in front.
+            labels = F.pad(labels, (values.shape[1] - labels.shape[1], 0), value=IGNORED)
         # Shifting the labels, and not the logits, saves a copy of those.
         targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        mask, squares = labels[:, 1:] != IGNORED, None
-        if self._squares:
-            values = logits.detach()[:, :-1]
-            squares = ((2 * values).logsumexp(-1) - 2 * values.logsumexp(-1)) * mask
+        losses, squares, metrics = (_from_scores if by_head else _from_logits)(values, targets, self._squares)
+        mask = labels[:, 1:] != IGNORED
         with watch.paused():
-            metrics = _metrics(logits.detach(), targets)
+            metrics = [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in metrics]
+        squares = None if squares is None else squares[:, :-1] * mask
         self.scores = Scores(-losses.view_as(targets)[:, :-1], mask, squares, *metrics)
         return self.scores
 
 
-def _metrics(logits: Tensor, targets: Tensor) -> list[Tensor]:
-    entropy = torch.stack([torch.special.entr(row.softmax(-1)).sum(-1) for row in logits])  # Less memory.
-    metrics = entropy, logits.mean(-1), logits.argmax(-1) == targets
-    return [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in metrics]
+def _from_scores(
+    scores: Tensor, targets: Tensor, squares: bool
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    losses = F.nll_loss(
+        -scores[..., head.LOSS].reshape(-1, 1), targets.clamp(max=0).flatten(), reduction="none"
+    )
+    with watch.paused():
+        entropy, mean, is_top = (
+            scores.detach()[..., at] for at in (head.ENTROPY, head.MEAN_LOGIT, head.IS_TOP)
+        )
+        metrics = [entropy, mean, is_top != 0]
+    return losses, scores.detach()[..., head.LOG_SUM_OF_SQUARES] if squares else None, metrics
+
+
+def _from_logits(
+    logits: Tensor, targets: Tensor, squares: bool
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses, values = (
+        F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none"),
+        logits.detach(),
+    )
+    with watch.paused():
+        entropy = torch.stack([torch.special.entr(row.softmax(-1)).sum(-1) for row in values])  # Less memory.
+        metrics = [entropy, values.mean(-1), values.argmax(-1) == targets]
+    return losses, (2 * values).logsumexp(-1) - 2 * values.logsumexp(-1) if squares else None, metrics

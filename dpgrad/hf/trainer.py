@@ -32,6 +32,7 @@ from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
 from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.training import privacy_state, spending
+from dpgrad.training.lm_loss import scored
 from dpgrad.training.module import GradSampleModule
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.records import sampling_for
@@ -319,6 +320,19 @@ class PrivateTrainer(ShardingTrainer):
         ):  # After an empty logical batch, the log repeats the last loss.
             self._last_loss = torch.stack([loss * real for loss, real in losses]).sum() / records
         return self._last_loss
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Where the model's own loss is all that is wanted, a causal language model makes no logits."""
+        compute: Any = super().compute_loss
+        others = (
+            return_outputs or self.label_smoother or self.compute_loss_func or num_items_in_batch is not None
+        )
+        own = self.model.training and not others and compute.__func__ is Trainer.compute_loss
+        if own and (output := scored(model, inputs)) is not None:
+            return output["loss"]
+        return compute(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
     def _end_microbatch(self, *, counts: bool) -> None:
         """What `compute_loss` has logged since the last call `counts`, or is dropped."""

@@ -103,7 +103,7 @@ class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
     ) -> Any:
         if not self.model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        with self._scoring(model) as scorer:
+        with self._scoring(model, logits=return_outputs) as scorer:
             scores = scorer(**inputs, use_cache=False)
             # For TRL's metrics. Its loss is a mean over the whole batch's tokens, and is left unused.
             with watch.paused():
@@ -159,7 +159,9 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
         if not self.model.training:
             return super()._compute_loss(model, inputs, return_outputs)
         with contextlib.ExitStack() as stack:
-            scorer = stack.enter_context(self._scoring(model, squares=self.use_weighting))
+            scorer = stack.enter_context(
+                self._scoring(model, logits=return_outputs, squares=self.use_weighting)
+            )
             sft_weight = stack.enter_context(self._without_sft_term())
             # The reference is frozen, and the checks on the model hold for it too.
             run_behind(self.optimizer).side_modules.vouched.update(filter(None, (self.ref_model, self.model)))

@@ -1,6 +1,7 @@
 """Fallbacks, precision, compilation, clipping after the noise and refusals, on several ranks."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.forms import head
 from tests.support import layouts, models, reference
 from tests.support.compiling import compile_blocks, with_fused_norms
 from tests.support.ranks import run_on_ranks
@@ -182,3 +184,32 @@ def test_compiled_blocks_in_one_dimension():
 
 def test_compiled_blocks_in_two_dimensions():
     run_on_ranks(check_compiled, 4, "two_dimensional")
+
+
+def check_a_head_without_logits():
+    """Tensor parallelism takes the usual way."""
+    cases = [
+        ("by_block", True, "one_pass"),
+        ("by_layer", False, "two_pass"),
+        ("ddp", True, "one_pass"),
+        ("tensor", True, "one_pass"),
+    ]
+    for name, tied, strategy in cases:
+        print(name)
+        model, batch = models.one_block(tied, vocab_size=200), models.tokens(3)
+        gradients = reference.record_gradients(model, models.own_loss, batch)
+        private, optimizer, _ = reference.made_private(layouts.ALL[name](model), batch, strategy=strategy)
+        with (
+            mock.patch.multiple(head, _CHUNK_ON_CPU=64, _KEPT=0),
+            mock.patch.object(head, "_deltas", wraps=head._deltas) as spy,
+        ):
+            list(optimizer.updates(dpgrad.lm_loss))
+        found = {key: 3 * gradient for key, gradient in reference.gradients_of(private).items()}
+        reference.assert_close(
+            found, reference.clipped_sum(gradients, 1.0), 1e-5
+        )  # The reference's loss is in float32.
+        assert spy.called == (name != "tensor")
+
+
+def test_a_head_without_logits():
+    run_on_ranks(check_a_head_without_logits, 2)

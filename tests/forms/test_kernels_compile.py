@@ -25,6 +25,8 @@ def test_without_spills_and_on_tensor_cores(capability, shared_bytes):
         "_affine",
         "_noise",
         "_thin",
+        "_statistics",
+        "_deltas",
     }
     assert [k for k in found if k["spilled"] or k["serialised"] or k["shared"] > shared_bytes] == []
     found = [kernel for kernel in found if kernel["name"] != "_thin"]  # It takes float32 too.

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import dpgrad
 from dpgrad.cli.finetune.models import checkpoint_activations
+from dpgrad.forms import head
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism import clipping
 from dpgrad.training import two_pass
@@ -163,6 +164,20 @@ def test_a_llama_is_the_same_on_both_paths(precision, clipping):
         gradients = reference.record_gradients(small_llama(), models.own_loss, models.tokens(3, 40))
         expected = reference.clipped_sum(gradients, 1.0)
         assert reference.distance(sums[0], expected) < 0.05 * torch.nn.utils.get_total_norm(expected.values())
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@without_allowance
+@mock.patch.multiple(head, _CHUNK=64, _KEPT=0)
+def test_a_head_without_logits(device, tied):
+    def loss(model, batch):
+        batch = {name: values.to(model.device) for name, values in batch.items()}
+        return (dpgrad.lm_loss if isinstance(model, dpgrad.GradSampleModule) else models.own_loss)(
+            model, batch
+        )
+
+    model = models.one_block(tied, vocab_size=100).float()
+    reference.assert_exact(model, loss, models.tokens(2, 3), 1e-4, parallelise=lambda m: m.to(device))
 
 
 @pytest.mark.cuda

@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+import dpgrad.engine  # noqa: F401 - It imports every kernel.
 from dpgrad import kernels
 from tests.support import tensor_core
 

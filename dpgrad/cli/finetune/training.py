@@ -108,9 +108,9 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
                 f"Loss on {len(job.held_out)} evaluation records {moment}: {losses(job.held_out).mean():.4f}"
             )
 
-    def loss_of(model: Any, batch: dict[str, torch.Tensor]) -> Any:
+    def loss_of(model: Any, batch: dict[str, Any]) -> Any:
         with autocast:
-            return model(**batch, use_cache=False).loss
+            return dpgrad.lm_loss(model, batch | {"use_cache": False})
 
     def schedule() -> None:
         for group in optimizer.param_groups if optimizer.steps < plan.steps else ():

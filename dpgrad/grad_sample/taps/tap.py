@@ -20,7 +20,7 @@ from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.axes import CallAxes, Kind, call_site, ranks_of
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Plan, Site
-from dpgrad.grad_sample.taps import compiled, per_record
+from dpgrad.grad_sample.taps import compiled, head, per_record
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
 from dpgrad.grad_sample.taps.products import ParameterView
 from dpgrad.grad_sample.taps.routed import GroupedProducts
@@ -206,6 +206,11 @@ class Tap:
             return self.plain(*args, **kwargs)  # The parameters are `RecordCopies`, or the guard objects.
         indices = [index for _, _, index in site.covered]
         layout = self._layout(call, site, activations, indices) if call.rows > 1 else None
+        if isinstance(activations[0], head.Targeted):
+            if call.rows > 1 and (layout is None or layout.inputs != (0,) or layout.time_first):
+                raise head.NotCovered
+            weight = torch_private.own_parameters(self.module)["weight"].detach()
+            return head.tapped(call, activations[0], weight, indices[0])
         broadcast = layout is not None and not layout.has_records
         sources = frozenset(indices).union(*(a.sources for a in activations if isinstance(a, RecordCopies)))
         if broadcast:  # The same input for every record: repeat it, so that the backprops stay apart.
