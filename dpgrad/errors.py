@@ -1,11 +1,34 @@
-"""The library's one exception, and the checks of numeric settings."""
+"""The library's one exception, the checks of settings, and telling a lack of memory from other failures."""
 
+import contextlib
 import math
 import numbers
+from collections.abc import Iterator
 
 
 class PrivacyError(ValueError):
     """The guarantee cannot be kept. It is a `ValueError`, and is raised before any weight changes."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain `RuntimeError`."""
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(names & {"MemoryError", "OutOfMemoryError"}) or "DefaultCPUAllocator" in str(error)
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """A trial that the model cannot take shows something. One that had no room to run shows nothing."""
+    if is_out_of_memory(error):
+        raise error
+
+
+@contextlib.contextmanager
+def may_fail() -> Iterator[None]:
+    """Suppress any exception, but for running out of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
 
 
 def require_number(name: str, value: object, *, zero: bool = False, at_most: float = math.inf) -> float:

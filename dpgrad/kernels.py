@@ -154,6 +154,19 @@ def uploaded(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
+def downloading(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The result gives it, and waits for nothing that is queued later."""
+    if tensor.device.type != "cuda":
+        return tensor.cpu
+    copy, event = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrived() -> Tensor:
+        event.synchronize()
+        return copy
+
+    return arrived
+
+
 def _ruled_out(device: torch.device) -> KernelChoice | None:
     setting = os.environ.get(SWITCH) or "1"
     if setting not in ("0", "1"):

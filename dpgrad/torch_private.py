@@ -2,23 +2,49 @@
 
 import contextlib
 import functools
+import itertools
 import operator
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-BatchNorm = _BatchNorm
-DispatchMode = TorchDispatchMode  # Sees each operator below autograd, after functions have been taken apart.
+from dpgrad.errors import PrivacyError
 
+
+def changed(what: str) -> str:
+    return (
+        f"torch {torch.__version__} has changed {what}, on which dpgrad's checks rest. Upgrade dpgrad, "
+        "or install a torch from 2.11 to 2.13."
+    )
+
+
+def _found(name: str) -> Any:
+    """What a newer torch lacks fails when it is used, and not when dpgrad is imported."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise PrivacyError(changed(f"`{name}`"))
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        is_class = name.rpartition(":")[2].lstrip("_")[0].isupper()
+        return type("Missing", (), {"__enter__": refuse}) if is_class else refuse
+
+
+BatchNorm = _found("torch.nn.modules.batchnorm:_BatchNorm")
+# Sees each operator below autograd, after functions have been taken apart.
+DispatchMode = _found("torch.utils._python_dispatch:TorchDispatchMode")
+# Meanwhile no such mode sees anything.
+without_dispatch_modes = _found("torch.utils._python_dispatch:_disable_current_modes")
+# Meanwhile torch computes with real values, even while a step is simulated on fake tensors.
+real_tensors = _found("torch._subclasses.fake_tensor:unset_fake_temporarily")
 
 # What is asked for every layer of every step is no function of ours, as calling one would take longer.
 # The module's live table of parameters, which accepts plain tensors too; and that of its children.
@@ -27,13 +53,15 @@ own_modules: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modul
 # How often the tensor was changed in place.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 # Another for each backward pass, and -1 outside them.
-backward_number: Callable[[], int] = torch._C._current_graph_task_id
+backward_number: Callable[[], int] = _found("torch._C:_current_graph_task_id")
 # Whether the current backward pass was started with `retain_graph=True`.
-keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+keeps_graph: Callable[[], bool] = _found("torch._C:_autograd._get_current_graph_task_keep_graph")
 # Whether autocast is on for any kind of device.
-autocasts_anywhere: Callable[[], bool] = torch._C._is_any_autocast_enabled
+autocasts_anywhere: Callable[[], bool] = _found("torch._C:_is_any_autocast_enabled")
 # The two functions with which autograd would now pack and unpack a tensor that it saves, if any.
-saving_hooks: Callable[[], Any] = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+saving_hooks: Callable[[], Any] = functools.partial(
+    _found("torch._C:_autograd._top_saved_tensors_default_hooks"), True
+)
 
 
 @contextlib.contextmanager
@@ -95,15 +123,21 @@ def fsdp_groups(module: nn.Module) -> list[tuple[Any, list[nn.Parameter]]]:
     return [(mesh, [getattr(home.module, home.param_name) for home in members]) for mesh, members in homes]
 
 
+@contextlib.contextmanager
+def prefetching_in_backward(units: Sequence[Any]) -> Iterator[None]:
+    """Meanwhile each FSDP2 unit gathers the next ahead, unless the user has chosen what it gathers."""
+    with contextlib.ExitStack() as stack:
+        for unit, following in itertools.pairwise(units):
+            if not unit._get_fsdp_state()._states_to_backward_prefetch:
+                unit.set_modules_to_backward_prefetch([following])
+                stack.callback(unit.set_modules_to_backward_prefetch, [])
+        yield
+
+
 def mesh_names(mesh: Any) -> tuple[str, ...]:
     """The names of the dimensions that have several ranks, in the mesh that `mesh` was sliced from."""
     root = mesh._get_root_mesh()
     return tuple(name for dim, name in enumerate(root.mesh_dim_names or ()) if root.size(dim) > 1)
-
-
-def real_tensors() -> contextlib.AbstractContextManager[Any]:
-    """Compute with real values, even while a step is simulated on fake tensors."""
-    return unset_fake_temporarily()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -295,7 +329,7 @@ def forward_hooks(module: nn.Module) -> tuple[Sized, Sized]:
 
 
 def gradient_hooks(parameter: Tensor) -> list[Any]:
-    hooks = parameter._backward_hooks, getattr(parameter, "_post_accumulate_grad_hooks", None)
+    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     return [hook for table in hooks if table for hook in table.values()] if any(hooks) else []
 
 
@@ -367,10 +401,6 @@ def schema_of(operator: Any) -> tuple[str, dict[str, Any], list[str]]:
 def types_of(operator: Any) -> dict[str, str]:
     """Those of an operator's parameters, by name, as in "List[int]"."""
     return {argument.name: str(argument.type) for argument in operator._schema.arguments}
-
-
-def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    return _disable_current_modes()
 
 
 def experts_gate(module: Any) -> Callable[[Tensor], Tensor] | None:

@@ -2,6 +2,8 @@
 
 import datetime
 import pickle
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -13,8 +15,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from dpgrad import torch_private
+import dpgrad
+from dpgrad import torch_private, torch_trial
 from dpgrad.checks.probe.repeatable import WithoutRandomness
+from tests.support import models
 from tests.support.ranks import run_on_ranks
 
 
@@ -331,3 +335,52 @@ def test_each_word_of_a_generators_state_counts():
     words = np.random.default_rng(0).integers(2**32, size=624, dtype=np.uint32)
     changed = [np.where(np.arange(624) == place, ~words, words) for place in (1, 300, 623)]
     assert len({draws(own) for own in (words, words, *changed)}) == 4
+
+
+def test_a_transformers_models_loss_function_is_put_back():
+    model = models.one_block()
+    usual, names = model.loss_function, set(vars(model))
+    with torch_private.with_loss_function(model, print):
+        assert model.loss_function is print
+    assert model.loss_function is usual and set(vars(model)) == names
+
+
+def test_autocast_on_any_device_shows():
+    with torch.autocast("cpu"):
+        assert torch_private.autocasts_anywhere()
+    assert not torch_private.autocasts_anywhere()
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("version", lambda tensor: 0),
+        ("keeps_graph", lambda: False),
+        ("accumulates", lambda: True),
+        ("autograd_nodes_so_far", lambda: 0),
+        ("gradient_hooks", lambda parameter: []),
+        ("forward_hooks", lambda module: module.hooks_of_another_name),
+        ("put_modes", lambda *modes, on: None),
+        ("mersenne_state", lambda words: torch.Generator().get_state()),
+        ("BatchNorm", torch_private._found("torch.nn.modules.batchnorm:_Gone")),
+        ("saving_hooks", torch_private._found("torch._C:_gone")),
+    ],
+)
+def test_an_interface_that_has_changed_is_a_clear_error(name, changed, monkeypatch):
+    monkeypatch.setattr(torch_private, name, changed)
+    torch_trial.require_known_interfaces.cache_clear()
+    with pytest.raises(dpgrad.PrivacyError, match="has changed its interface for .* install a torch from"):
+        dpgrad.GradSampleModule(torch.nn.Linear(2, 2))
+
+
+def test_the_library_is_imported_on_a_torch_that_lacks_some_names():
+    program = """
+import torch, torch.distributed.fsdp, torch.distributed.tensor, torch._dynamo
+del torch.distributed.reduce_scatter_tensor, torch._C._current_graph_task_id
+del torch.utils._python_dispatch.TorchDispatchMode, torch._subclasses.fake_tensor.unset_fake_temporarily
+from dpgrad import PrivacyEngine, GradSampleModule
+print("imported")
+GradSampleModule(torch.nn.Linear(2, 2))
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout == "imported\n" and "Upgrade dpgrad" in run.stderr.splitlines()[-1]

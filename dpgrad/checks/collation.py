@@ -4,7 +4,6 @@ Each record is collated alone too, and found in the batch. Where the function dr
 own result takes the place of its rows. Workers run this. The loop's process then gives the tensors traces.
 """
 
-import contextlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from dpgrad.checks.flow import places
 from dpgrad.checks.flow.places import Place
 from dpgrad.checks.flow.trace import Cause, Past, set_note
 from dpgrad.checks.placing import BatchContents, Placing, leaves_of
+from dpgrad.errors import may_fail
 from dpgrad.generators import seeded, states_of
 
 _CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ class Collation:
 
     def _alone(self, item: Any) -> Any:
         """None if the function cannot make a batch of one."""
-        with contextlib.suppress(Exception):
+        with may_fail():
             return self._together([item])[0]
         return None
 

@@ -16,6 +16,7 @@ from dpgrad.checks.flow.recipes import Recipe, uses_behind
 from dpgrad.checks.flow.trace import note_of
 from dpgrad.checks.probe.repeatable import WithoutRandomness, restoring
 from dpgrad.checks.tracker import Tracker
+from dpgrad.errors import may_fail, raise_if_out_of_memory
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
 
 
@@ -88,7 +89,7 @@ class DryRuns:
         tracker, batch = self._tracker, trees.copied(collated.batch)
         device = tracker.topology.device
         with (
-            contextlib.suppress(Exception),
+            may_fail(),
             self._trial(),
             restoring(tracker.root, device, seed),
             tracker.dry_run(flow.Scope(1)),
@@ -116,5 +117,6 @@ class DryRuns:
                 with watch.only(scope):
                     loss = self._compute(batch)
                     return Result(loss.detach().double(), Recipe(1, frozenset(uses_behind(note_of(loss)))))
-            except Exception:  # If it matters, the real call shows it.
+            except Exception as error:  # If it matters, the real call shows it.
+                raise_if_out_of_memory(error)
                 return Result()

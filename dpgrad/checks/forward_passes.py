@@ -148,6 +148,12 @@ class ForwardPasses:
         share = 1 if self._tracker.loss_reduction == "mean" else 1 / found.microbatch.rows
         return FollowedBatch(self._tracker.topology, indices, 1, share)
 
+    def count_as_run(self) -> None:
+        """The microbatch of a forward pass that was refused no longer waits for the model."""
+        scope = self._given or (self._passes.next_up if self._passes.has_moved_on else None)
+        if scope is not None and self._is_own is not None and self._is_own(scope.microbatch.logical_batch):
+            self._passes.ran(scope)
+
     def forget(self) -> None:
         """No step will take them, so their records need not be watched any longer."""
         scopes = None if self._open is None else self._open.scope, self._given

@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from dpgrad import torch_private, trees
+from dpgrad import torch_private, torch_trial, trees
 from dpgrad.checks import escape_guard, outputs
 from dpgrad.checks.flow import Scope, watch
 from dpgrad.checks.flow.places import Expression
@@ -68,6 +68,9 @@ class Owner(Protocol):
     def output_for(self, call: FollowedCall, arguments: Any, output: Any) -> Any:
         """What the forward pass is to return."""
 
+    def refused(self, error: PrivacyError) -> None:
+        """The forward pass is about to raise it."""
+
     def reached(self, batch: FollowedBatch) -> None:
         """The first gradient has come."""
 
@@ -80,6 +83,8 @@ class Owner(Protocol):
 
 class Tracker:
     def __init__(self, model: nn.Module, *, batch_first: bool, loss_reduction: str, dense: bool) -> None:
+        with watch.paused():
+            torch_trial.require_known_interfaces()
         ModuleValidator.validate(model, strict=True)
         self.topology = Topology(model)
         for earlier in {tracker_of(parameter) for parameter in self.topology.parameters}:
@@ -111,8 +116,12 @@ class Tracker:
         parameters = self.topology.parameters
         _trackers.update((id(parameter), self) for parameter in parameters)
         hooks = [
-            self.root.register_forward_pre_hook(_Hook(self._before), with_kwargs=True, prepend=True),
-            self.root.register_forward_hook(_Hook(self._after), with_kwargs=True, always_call=True),
+            self.root.register_forward_pre_hook(
+                _Hook(self._telling(self._before)), with_kwargs=True, prepend=True
+            ),
+            self.root.register_forward_hook(
+                _Hook(self._telling(self._after)), with_kwargs=True, always_call=True
+            ),
         ]
         if self.topology.tensor is not None:
             hooks += tensor_parallel.await_embeddings(self.root)
@@ -198,6 +207,17 @@ class Tracker:
     def end_forward(self) -> None:
         """The program has its own random state again, and is watched."""
         self._inside.close()
+
+    def _telling(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        def told(*arguments: Any) -> Any:
+            try:
+                return hook(*arguments)
+            except PrivacyError as error:
+                if self._owner is not None and not self.in_trial:
+                    self._owner.refused(error)
+                raise
+
+        return told
 
     def _before(self, _: nn.Module, *arguments: Any) -> None:
         if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):

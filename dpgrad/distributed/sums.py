@@ -18,7 +18,6 @@ from dpgrad.distributed.topology import Topology, part, size
 from dpgrad.forms import Total, Weights, wide
 
 _BUCKET_VALUES, _STAGE_VALUES = 1 << 23, 1 << 28
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # Renamed after 2.11.
 
 
 class _Bucket:
@@ -115,7 +114,10 @@ class _ShardedBucket(_Bucket):
             self._slot(index).zero_()
         assert self.packed is not None
         self.received = torch.empty(self.width, **self.options)
-        self.work = _reduce_scatter(
+        reduce_scatter = (
+            getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        )  # In 2.11.
+        self.work = reduce_scatter(
             self.received, self.packed.view(-1), group=self.topology.shards, async_op=True
         )
         self.packed, self.written = None, set()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from dpgrad.distributed.topology import Topology, part, size
+from dpgrad.distributed.topology import Topology, on_card, part, size
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import DenseForm, Form, RowsForm, measure, merge, tensors_of
 
@@ -131,7 +131,8 @@ def refuse_diverging_copies(topology: Topology, held: dict[int, list[Form]]) -> 
         if topology.places[index].tensor_dim is None and not any(isinstance(f, Summand) for f in forms)
     }
     everyone: list[Any] = [None] * size(topology.tensor)
-    dist.all_gather_object(everyone, own, group=topology.tensor)
+    with on_card(topology.device):
+        dist.all_gather_object(everyone, own, group=topology.tensor)
     for index in own:
         values = [found.get(index, 0.0) for found in everyone]
         if max(values) - min(values) > 1e-3 * max(values):

@@ -1,5 +1,6 @@
 """Reads the parallel layout that the user applied: who shares records, and where each weight lies."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -53,7 +54,8 @@ class Topology:
                     "the whole model in it, or use `fully_shard` on a 2-D mesh."
                 )
             self.replicas = self.wrapper.process_group
-        groups = [group for unit in self.units for group in torch_private.fsdp_groups(unit)]
+        owned = [(unit, group) for unit in self.units for group in torch_private.fsdp_groups(unit)]
+        self.unit_modules, groups = [unit for unit, _ in owned], [group for _, group in owned]  # By `unit`.
         managed = {id(p): (unit, mesh.ndim) for unit, (mesh, members) in enumerate(groups) for p in members}
         self.places = [
             self._place(name, parameter, *managed.get(id(parameter), (None, 0)))
@@ -119,9 +121,10 @@ class Topology:
             if dist.get_backend(group) == "fake":
                 continue
             scores: list[Any] = [None] * size(group)
-            dist.all_gather_object(scores, score, group=group)
-            score, box = max(scores), [value]
-            dist.broadcast_object_list(box, group=group, group_src=scores.index(score))
+            with on_card(self.device):
+                dist.all_gather_object(scores, score, group=group)
+                score, box = max(scores), [value]
+                dist.broadcast_object_list(box, group=group, group_src=scores.index(score))
             value = box[0]
         return score, value
 
@@ -153,6 +156,11 @@ class Topology:
                 local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
             )
         return local if parameter.is_contiguous() else torch.empty_like(parameter).copy_(local)
+
+
+def on_card(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """NCCL sends objects through the current GPU, which is the first unless the program has set another."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def size(group: Any) -> int:

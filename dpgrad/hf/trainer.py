@@ -322,7 +322,7 @@ class PrivateTrainer(ShardingTrainer):
         return self._last_loss
 
     def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """Where the model's own loss is all that is wanted, a causal language model makes no logits."""
         compute: Any = super().compute_loss

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private
+from dpgrad.errors import raise_if_out_of_memory
 from dpgrad.forms import full_precision
 from dpgrad.layers.registry import FormSampler
 
@@ -94,7 +95,8 @@ class Bench:
         try:
             with self.glances:
                 output = type(self.layer).forward(self.layer, *copies)
-        except Exception:  # Whatever cannot take such an input is another kind of layer.
+        except Exception as error:  # Whatever cannot take such an input is another kind of layer.
+            raise_if_out_of_memory(error)
             return None
         self.impure |= _state(self.layer) != before
         return None if self.impure else output
@@ -115,7 +117,8 @@ class Bench:
             errors = [
                 (weights_B @ f - e.flatten()).norm() / e.norm() for f, e in zip(found, expected, strict=True)
             ]
-        except Exception:  # The formula does not fit the layer's shapes, or its attributes.
+        except Exception as error:  # The formula does not fit the layer's shapes, or its attributes.
+            raise_if_out_of_memory(error)
             return False
         return all(error <= 1e-5 for error in errors)
 

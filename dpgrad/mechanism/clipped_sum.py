@@ -13,6 +13,7 @@ from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form, Term, Total, Weights, add_together, full_precision
 from dpgrad.forms.base import dense_group
 from dpgrad.forms.sums import is_few_rows
+from dpgrad.kernels import uploaded
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
 
@@ -94,10 +95,11 @@ class ClippedSum:
             some is None or self.clipping.style == "per_layer"
         )
         factors_LB, norms_B = self.clipping.factors(self.topology, indices, len(self.indices), measures_2LB)
+        picked = real if isinstance(real, slice) else uploaded(real, torch.int64, factors_LB.device)
         weights_LB = factors_LB.new_zeros(factors_LB.shape)
-        weights_LB[:, real] = (factors_LB * (scale / self.divisor))[:, real]
+        weights_LB[:, picked] = (factors_LB * (scale / self.divisor))[:, picked]
         if self.clipping.adaptive is not None:
-            votes = ((norms_B[real] <= self.clipping.bound).double() - 0.5).sum()
+            votes = ((norms_B[picked] <= self.clipping.bound).double() - 0.5).sum()
             self.votes = votes if self.votes is None else self.votes + votes
         # Asking would stall an accelerator, so there every form is cleaned of NaN.
         finite = type(norms_B) is Tensor and norms_B.is_cpu and bool(norms_B.isfinite().all())

@@ -1,10 +1,16 @@
 """The only place that makes a gradient."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from dpgrad.distributed import Hosts
+from dpgrad.kernels import downloading
 from dpgrad.mechanism import agreement
 from dpgrad.mechanism.clipped_sum import ClippedSum
+from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.noise import Noise, add_noise
 from dpgrad.mechanism.randomness import Randomness
@@ -23,10 +29,10 @@ class Mechanism:
 
 def release(
     total: ClippedSum, noise_multiplier: float, batch_size: float | None, by: Mechanism
-) -> float | None:
+) -> Callable[[], float] | None:
     """The ranks agree on the step; it is accounted; it is noised. In that order.
 
-    Each parameter then has its `.grad`. Under adaptive clipping, the result is the next bound.
+    Each parameter then has its `.grad`. Under adaptive clipping, the result gives the next bound.
     """
     logical_batch, topology, clipping, ledger = total.logical_batch, total.topology, total.clipping, by.ledger
     rate = (
@@ -57,12 +63,22 @@ def release(
     if clipping.adaptive is not None:
         assert total.votes is not None and batch_size is not None
         noise_multiplier, votes_std = clipping.adaptive.split_noise(noise_multiplier, batch_size)
-        votes = topology.total(total.votes[None]).cpu()
-        add_noise([(("votes", stream), votes)], votes_std, by.randomness)
-        next_bound = clipping.adaptive.updated(clipping.bound, float(votes), batch_size)
+        votes = downloading(topology.total(total.votes[None]))
+        next_bound = functools.partial(
+            _next_bound, clipping, votes, (stream, votes_std, by.randomness), batch_size
+        )
     names, parameters = topology.shard_names, topology.parameters
     shards = ((names[index], part, parameters[index].dtype) for index, part in total.results())
     gradients = by.noise.add(shards, stream, noise_multiplier * clipping.bound / total.divisor, by.randomness)
     for index in total.indices:
         parameters[index].grad = topology.as_gradient(index, gradients[names[index]])
     return next_bound
+
+
+def _next_bound(
+    clipping: Clipping, votes: Callable[[], Tensor], noise: tuple[int, float, Randomness], batch_size: float
+) -> float:
+    (stream, std, randomness), noised = noise, votes().clone()
+    add_noise([(("votes", stream), noised)], std, randomness)
+    assert clipping.adaptive is not None
+    return clipping.adaptive.updated(clipping.bound, float(noised), batch_size)

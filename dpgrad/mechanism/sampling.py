@@ -181,6 +181,10 @@ class LogicalBatch:
     brought: list[list[int]] | None = field(default=None, repr=False)  # Each user's records.
     is_released: bool = False
 
+    @property
+    def records(self) -> int:
+        return len(self.units) if self.brought is None else sum(map(len, self.brought))
+
     @classmethod
     def made(cls, sampling: Sampling, index: BatchIndex, randomness: Randomness) -> "LogicalBatch":
         units = sampling.sample(index, randomness)

@@ -2,9 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dpgrad.mechanism.sampling import LogicalBatch
+
+Lengths = Callable[[Sequence[int]], list[int]]  # Of these records.
 
 
 class Share(NamedTuple):
@@ -14,13 +17,40 @@ class Share(NamedTuple):
     units: tuple[int, ...] | None = None
 
 
-def shares(logical_batch: LogicalBatch, rank: int, ranks: int, limit: int | None) -> list[Share]:
-    """This rank's records, in as many microbatches of at most `limit` as every other rank has."""
+def shares(
+    logical_batch: LogicalBatch, rank: int, ranks: int, limit: int | None, lengths: Lengths | None = None
+) -> list[Share]:
+    """This rank's records, in as many microbatches of at most `limit` as every other rank has.
+
+    With `lengths`, it puts them in order, which no other rank need know.
+    """
     if logical_batch.brought is not None:
         return _of_users(logical_batch.brought, rank, ranks, limit)
     parts = 1 if limit is None else max(math.ceil(len(logical_batch.units) / (ranks * limit)), 1)
     own = logical_batch.units[rank::ranks].tolist()
+    if lengths is not None and parts > 1:
+        own = [own[place] for place in _by_length(lengths(own), own, 1)]
     return [Share(own[len(own) * part // parts : len(own) * (part + 1) // parts]) for part in range(parts)]
+
+
+def put_in_order(logical_batch: LogicalBatch, lengths: Lengths, ranks: int) -> None:
+    """So that the ranks get equal work too. They must find the same lengths, and `agreement` confirms it."""
+    units, brought = logical_batch.units.tolist(), logical_batch.brought
+    found = lengths(units) if brought is None else [max(lengths(records)) for records in brought]
+    order = _by_length(found, units, ranks)
+    logical_batch.units = logical_batch.units[order]
+    logical_batch.brought = None if brought is None else [brought[place] for place in order]
+
+
+def _by_length(lengths: list[int], units: list[int], ranks: int) -> list[int]:
+    """The units' places, the longest first, after one of the shortest for each rank.
+
+    The checks try a step's first microbatch. This way that has the most padding, and the greatest width.
+    """
+    if len(set(lengths)) <= 1:
+        return list(range(len(units)))
+    order = sorted(range(len(units)), key=lambda place: (-lengths[place], units[place]))
+    return order[-ranks:] + order[:-ranks]
 
 
 def single_units(logical_batch: LogicalBatch, rank: int, ranks: int) -> list[Share]:

@@ -21,6 +21,7 @@ from dpgrad import torch_private, trees
 from dpgrad.checks.flow import watch
 from dpgrad.checks.probe.repeatable import restoring
 from dpgrad.checks.tracker import first_tracker
+from dpgrad.errors import raise_if_out_of_memory
 from dpgrad.forms.head import IGNORED, LOSS
 from dpgrad.grad_sample.mean_losses import outermost_models
 from dpgrad.grad_sample.taps.head import NotCovered, Targeted
@@ -118,9 +119,8 @@ class _Scoring(TorchFunctionMode):
             with torch.no_grad(), restoring(model, self._head.weight.device), self.installed(), self:
                 output = model(**batch, **{_METRICS: False})
                 return self._is_untouched(output["logits"]) and output["loss"] is not None
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # If the fault is the model's own, the usual way shows it.
+        except Exception as error:  # If the fault is the model's own, the usual way shows it.
+            raise_if_out_of_memory(error)
             _recover(model)
             return False
         finally:
@@ -150,7 +150,8 @@ class _Scoring(TorchFunctionMode):
         return args, kwargs
 
     def _aim(self, _: nn.Module, args: Any) -> Any:
-        hidden, labels = (*args, None)[0], self._labels
+        hidden: Any = args[0] if args else None
+        labels = self._labels
         fits = type(hidden) is Tensor and hidden.ndim == 3 and labels.ndim == 2 and labels.dtype == torch.long
         if (
             not fits

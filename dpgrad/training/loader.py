@@ -23,8 +23,9 @@ from dpgrad.checks.flow.places import lines_of_callers
 from dpgrad.distributed import Topology
 from dpgrad.errors import PrivacyError, require_count
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch, Population
-from dpgrad.mechanism.shares import Share, shares, single_units
+from dpgrad.mechanism.shares import Share, put_in_order, shares, single_units
 from dpgrad.training.fetching import Fetcher, Request, as_it_is
+from dpgrad.training.ordering import Lengths
 from dpgrad.training.source import BatchSource
 
 KEPT_OPTIONS = (
@@ -79,15 +80,25 @@ class Microbatches:
         return (request.indices for request in self.epoch(deque(maxlen=0)))
 
     def epoch(
-        self, notes: deque[tuple[LogicalBatch, int, int, Share]], again: LogicalBatch | None = None
+        self,
+        notes: deque[tuple[LogicalBatch, int, int, Share]],
+        again: LogicalBatch | None = None,
+        lengths: Lengths | None = None,
     ) -> Iterator[Request]:
         """Each microbatch's records. Its logical batch, part, parts and share are added to `notes`."""
         cut = self.cut
+        alike = lengths is not None and (lengths.stored or cut.ranks == 1)
         for logical_batch in self.source.epoch(again):
+            if (
+                lengths is not None
+                and alike
+                and (cut.ranks > 1 or logical_batch.records > (cut.limit or math.inf))
+            ):
+                put_in_order(logical_batch, lengths, cut.ranks)
             own = (
                 single_units(logical_batch, cut.rank, cut.ranks)
                 if cut.one_unit
-                else shares(logical_batch, cut.rank, cut.ranks, cut.limit)
+                else shares(logical_batch, cut.rank, cut.ranks, cut.limit, None if alike else lengths)
             )
             for part, share in enumerate(own):
                 notes.append((logical_batch, part, len(own), share))
@@ -108,9 +119,11 @@ class _Workers:
         self._microbatches, self.source, self._requests = microbatches, loader.collate_fn, _Requests()
         self._loader = data.DataLoader(fetcher, None, sampler=self._requests, **options)
 
-    def epoch(self, again: LogicalBatch | None) -> Iterator[tuple[Collated, Microbatch]]:
+    def epoch(
+        self, again: LogicalBatch | None, lengths: Lengths | None
+    ) -> Iterator[tuple[Collated, Microbatch]]:
         notes: deque[tuple[LogicalBatch, int, int, Share]] = deque()
-        self._requests.current = self._microbatches.epoch(notes, again)
+        self._requests.current = self._microbatches.epoch(notes, again, lengths)
         for made in self._loader:
             logical_batch, part, parts, share = notes.popleft()
             paddings, declared = (
@@ -142,6 +155,7 @@ class PrivateLoader(data.DataLoader[Any]):
         vars(self)["batch_size"] = int(size) if size == int(size) else size
         self._microbatches, self._topology = microbatches, topology
         self._idle: _Workers | None = None
+        self._lengths = Lengths.of(original, microbatches.source.randomness)
         self._places_batches, self._was_measured = is_prepared(original), False
         microbatches.source.passes.prepared |= self._places_batches
 
@@ -196,7 +210,7 @@ def collated(
     if workers is None or not loader.persistent_workers or workers.source is not loader.collate_fn:
         workers = _Workers(loader, loader._microbatches)
     try:
-        yield from workers.epoch(again)
+        yield from workers.epoch(again, loader._lengths)
     finally:
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 

@@ -1,18 +1,17 @@
-"""What makes a logical batch start again, and how all ranks come to know of it."""
+"""What ends a logical batch or makes it start again, and how all ranks come to know of it."""
 
 import contextlib
 import enum
 import math
 from collections.abc import Iterator
 
-import torch
-
 from dpgrad.distributed import Hosts, Topology
-from dpgrad.errors import PrivacyError
+from dpgrad.errors import PrivacyError, is_out_of_memory
 
 _TAG = 128
 # A rank that has failed may be awaited in a collective. Then no answer comes, and its error is raised.
 _PATIENCE_SECONDS = 60
+_TOLD = "This has ended the step on every rank."
 
 
 class Trigger(enum.IntEnum):
@@ -20,8 +19,9 @@ class Trigger(enum.IntEnum):
 
     NONE = 0
     MEMORY = 1
-    REFUSAL = 2
-    UNPROVEN = 3  # One rank's refusal may be only for the rows of another that could not be followed.
+    CRASH = 2
+    REFUSAL = 3
+    UNPROVEN = 4  # One rank's refusal may be only for the rows of another that could not be followed.
 
 
 class Retry(BaseException):
@@ -34,41 +34,49 @@ class Retry(BaseException):
 class Retries:
     def __init__(self, hosts: Hosts, topology: Topology) -> None:
         self._hosts, self._topology = hosts, topology
-        self.is_local = hosts.alone
+        self.is_local, self._inside = hosts.alone, False
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
-        """Every rank asks at the same point, unless it has raised a `Retry`, which is then raised here."""
+        """Every rank asks at the same point, unless it has failed. That failure is then raised here."""
         return self._exchange(flags, Retry(Trigger.NONE))
 
     @contextlib.contextmanager
     def shared(self, rows: int | None) -> Iterator[None]:
-        """A retry or a refusal in here is one on every rank. With `rows`, so is running out of memory."""
+        """A retry or a failure in here is one on every rank. With `rows`, a lack of memory is a retry."""
         own = Retry(Trigger.NONE)
-        error: BaseException | None = None
+        error: Exception | None = None
+        self._inside = True
         try:
             yield
-        except _Shared:
+        except _Again:
             raise
         except Retry as retry:
             own = retry
-        except PrivacyError as refusal:
-            own, error = Retry(Trigger.REFUSAL, str(refusal)), refusal
-        except (torch.OutOfMemoryError, MemoryError, RuntimeError) as failure:
-            if rows is None or not _is_out_of_memory(failure):
+        except Exception as failure:
+            if _was_told(failure):
                 raise
-            own, error = Retry(Trigger.MEMORY, rows=rows), failure
+            has_room = rows is None or not is_out_of_memory(failure)
+            own, error = _ending(failure) if has_room else Retry(Trigger.MEMORY, rows=rows or 0), failure
+        finally:
+            self._inside = False
         try:
-            self._exchange((), own, error)
+            self._exchange((), own, error, limited=self._topology.in_lockstep or own.trigger is Trigger.CRASH)
         finally:
             error = None  # Its traceback holds this frame.
 
+    def tell(self, error: BaseException) -> None:
+        """Raise it, and raise the same on the other ranks when they next ask. Or leave that to `shared`."""
+        if isinstance(error, Exception) and not (self.is_local or self._inside or _was_told(error)):
+            self._exchange((), _ending(error), error, limited=True)
+
     def _exchange(
-        self, flags: tuple[bool, ...], own: Retry, error: BaseException | None = None
+        self, flags: tuple[bool, ...], own: Retry, error: Exception | None = None, *, limited: bool = False
     ) -> list[bool]:
+        """If the wait is `limited`, a rank that has failed gives up at its end, and raises its own error."""
         trigger, rows, found = own.trigger, own.rows, list(flags)
-        if not self._hosts.alone:
+        if not self.is_local:
             values = [own.trigger, own.rows, *(*flags, False, False, False)[:3]]
-            waits = _PATIENCE_SECONDS if error is not None and self._topology.in_lockstep else None
+            waits = _PATIENCE_SECONDS if error is not None and limited else None
             try:
                 (_, highest), (rows, _), *others = self._hosts.extremes(values, _TAG, waits)
             except RuntimeError as silence:
@@ -77,25 +85,30 @@ class Retries:
         if trigger is Trigger.NONE:
             return found
         reason = own.reason
-        if not self._hosts.alone and trigger is not Trigger.MEMORY:
+        if not self.is_local and trigger is not Trigger.MEMORY:
             reason = self._topology.highest(own.trigger, own.reason)[1]
-        if trigger is Trigger.REFUSAL:
-            raise error if self._hosts.alone and error is not None else _Refused(reason)
-        raise _Again(trigger, reason, rows)
+        if trigger in (Trigger.MEMORY, Trigger.UNPROVEN):
+            raise _Again(trigger, reason, rows)
+        if (
+            error is None
+            or own.trigger is not trigger
+            or (trigger is Trigger.REFUSAL and own.reason != reason)
+        ):
+            error = PrivacyError(reason) if trigger is Trigger.REFUSAL else RuntimeError(reason)
+        if not self.is_local:
+            error.add_note(_TOLD)
+        raise error
 
 
-class _Shared(BaseException):
+class _Again(Retry):
     """All ranks know of it already."""
 
 
-class _Again(_Shared, Retry):
-    pass
+def _ending(error: Exception) -> Retry:
+    if isinstance(error, PrivacyError):
+        return Retry(Trigger.REFUSAL, str(error))
+    return Retry(Trigger.CRASH, f"Another rank failed with {type(error).__name__}: {error}")
 
 
-class _Refused(_Shared, PrivacyError):
-    pass
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain `RuntimeError`."""
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "DefaultCPUAllocator" in str(error)
+def _was_told(error: Exception) -> bool:
+    return _TOLD in getattr(error, "__notes__", ())

@@ -17,6 +17,8 @@ from dpgrad.checks.probe.plan_cache import ForwardPass
 from dpgrad.checks.side_modules import SideModules
 from dpgrad.checks.tracker import Tracker
 from dpgrad.distributed import Hosts
+from dpgrad.distributed.replicas import Replicas
+from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.batch import Phase
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.mechanism.clipped_sum import ClippedSum
@@ -72,6 +74,7 @@ class Run(Stepper):
             None if as_written else PlainLoop(lambda: name in ledger.suspended, trusted=trust_loss),
             Strategy(strategy, max_held_bytes, tracker, hosts),
             Retries(hosts, topology),
+            Replicas(topology, hosts),
             SecretSeeds(tracker, randomness, ledger),
             defer_reduction,
             tied=tracker.trainable(),
@@ -116,7 +119,7 @@ class Run(Stepper):
         earlier = self.forward_passes.open_batch
         batch, order = self.forward_passes.batch_for(rows, plan)
         if batch is not earlier:
-            batch.timed = self.settings.noise_multiplier > 0 and not self.mechanism.randomness.seeded
+            batch.timed = self._settings.noise_multiplier > 0 and not self.mechanism.randomness.seeded
             self._settle_earlier(batch.microbatch)
         return batch, order
 
@@ -142,11 +145,18 @@ class Run(Stepper):
         return self.seeds.secret("model")
 
     def output_for(self, call: FollowedCall, arguments: Any, output: Any) -> Any:
-        per_layer = self.settings.clipping.style == "per_layer"
+        per_layer = self._settings.clipping.style == "per_layer"
         allowance = self.strategy.allowance(call, arguments, self.largest_batch, per_layer=per_layer)
         if allowance is not None and per_layer:
             call.batch.by_layer = call.plan
         return output if allowance is None or per_layer else two_pass.gated(self, call, output, allowance)
+
+    def refused(self, error: PrivacyError) -> None:
+        """The other ranks will lose this logical batch at their step, and so this one loses it now."""
+        if not (self.retries.is_local or self.forward_passes.owned):
+            self.forward_passes.count_as_run()
+            with self.dropping_on_failure():
+                raise error
 
     # Backward
 
@@ -174,7 +184,9 @@ class Run(Stepper):
             self.strategy.uncoordinated,
         )
         with self.dropping_on_failure():
-            yield self._sum_for(batch, last=last and not uncoordinated, uncoordinated=uncoordinated)
+            total = self._sum_for(batch) if uncoordinated else self._agreed(self._sum_for(batch))
+            total.begin(last=last and not uncoordinated)
+            yield total
             batch.phase = Phase.SUMMED
 
     # Ending

@@ -29,7 +29,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -45,6 +45,7 @@ from dpgrad.checks.owned_loss import OwnedLoss
 from dpgrad.checks.passes import BOUND, Passes, Unsampled
 from dpgrad.checks.plain_loop import UNCONFIRMED, PlainLoop
 from dpgrad.checks.tracker import Tracker
+from dpgrad.distributed.replicas import Replicas
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.batch import Phase
@@ -174,7 +175,7 @@ class Stepper:
     """
 
     tracker: Tracker
-    settings: Settings
+    _settings: Settings
     mechanism: Mechanism
     source: BatchSource | None
     passes: Passes
@@ -182,6 +183,7 @@ class Stepper:
     plain_loop: PlainLoop | None
     strategy: Strategy
     retries: Retries
+    replicas: Replicas
     seeds: SecretSeeds
     defer_reduction: bool
 
@@ -194,6 +196,19 @@ class Stepper:
     skips: list[bool] = field(default_factory=list)  # Without a source: whether each coming step only adds.
     tied: list[int] | None = None  # The parameters that were trainable when the model got the ledger.
     process: int = field(default_factory=os.getpid)
+    _next_bound: Callable[[], float] | None = None  # Under adaptive clipping. It waits for the last step.
+
+    @property
+    def settings(self) -> Settings:
+        """The forward pass does not ask, so a GPU has work queued while the next bound comes from it."""
+        if (bound := self._next_bound) is not None:
+            clipping = self._settings.clipping.with_bound(bound(), [])
+            self.settings = dataclasses.replace(self._settings, clipping=clipping)
+        return self._settings
+
+    @settings.setter
+    def settings(self, value: Settings) -> None:
+        self._settings, self._next_bound = value, None
 
     @property
     def ledger(self) -> Ledger:
@@ -239,20 +254,18 @@ class Stepper:
         loop = None if self.forward_passes.owned else self.plain_loop
         if loop is not None:
             self._require_sound(batch, loop)
+        if not summed and self.tracker.dense and batch is self.tracker.latest:
+            batch.read_grad_samples()  # `p.grad_sample` holds no other batch.
+        total = self._agreed(self.total if summed else self._sum_for(batch))
         if not summed:
-            if self.tracker.dense and batch is self.tracker.latest:  # `p.grad_sample` holds no other batch.
-                batch.read_grad_samples()
-            total = self._sum_for(batch, last=last)
             # Each unit's squared norms give its clip factor, and the same forms are then added with that.
+            total.begin(last=last)
             total.weigh(batch.measures(), batch.scale, batch.real)
             total.add_all(batch.held)
-        else:
-            assert self.total is not None
-            total = self._agreed(self.total)
-            if isinstance(by_layer, ByLayer):
-                by_layer.finish()
-            if last and self.strategy.uncoordinated:
-                total.reduce()
+        elif isinstance(by_layer, ByLayer):
+            by_layer.finish()
+        if summed and last and self.strategy.uncoordinated:
+            total.reduce()
         total.vouched |= loop is not None and loop.trusted
         total.unconfirmed = loop is not None and not loop.confirmed
 
@@ -267,8 +280,8 @@ class Stepper:
         if loop.confirmed:
             self.ledger.reinstate(self.mechanism.randomness.name)
 
-    def _sum_for(self, batch: FollowedBatch, *, last: bool, uncoordinated: bool = False) -> ClippedSum:
-        """That of its logical batch, ready to take it. If `uncoordinated`, no other rank need be here."""
+    def _sum_for(self, batch: FollowedBatch) -> ClippedSum:
+        """That of its logical batch, whose next microbatch it has to be."""
         batch.refuse_changed_factors()
         microbatch, settings, total = batch.microbatch, self.settings, self.total
         if (
@@ -282,13 +295,13 @@ class Stepper:
                 topology, batch.indices, microbatch, settings.clipping, settings.divisor, **options
             )
             self.total, self.stage = total, Stage.SUMMING
-        if not uncoordinated:
-            self._agreed(total)
         total.admit(microbatch, batch.indices)
-        total.begin(last=last)
         return total
 
-    def _agreed(self, total: ClippedSum) -> ClippedSum:
+    def _agreed(self, total: ClippedSum | None) -> ClippedSum:
+        """No rank has failed, and all have the same logical batch. Only then may anything be reduced."""
+        assert total is not None
+        self.retries.on_any_rank()
         if not total.agreed:
             noise_multiplier, stream = self.settings.noise_multiplier, self.ledger.next_stream
             agreement.confirm(self.mechanism.hosts, total, noise_multiplier, stream)
@@ -301,8 +314,11 @@ class Stepper:
             spending.tie(self.tracker.root, self.ledger)
             self.tied = total.indices
         logical_batch = total.logical_batch
+        self.replicas.confirm(self.steps_here + 1)
         try:
-            bound = release(total, settings.noise_multiplier, settings.expected_batch_size, self.mechanism)
+            self._next_bound = release(
+                total, settings.noise_multiplier, settings.expected_batch_size, self.mechanism
+            )
             if logical_batch is not None and source is not None:
                 self.position = logical_batch.index.position + 1
                 source.stepped_on(logical_batch)
@@ -313,8 +329,6 @@ class Stepper:
             raise
         self.total, self.stage = None, Stage.RELEASED
         self.steps, self.steps_here = self.steps + 1, self.steps_here + 1
-        if bound is not None:
-            self.settings = dataclasses.replace(settings, clipping=settings.clipping.with_bound(bound, []))
 
     # Refusing
 
@@ -376,8 +390,21 @@ class Stepper:
                 self.tracker.discard()
             self.forward_passes.forget()
             if isinstance(error, PrivacyError) and type(error) is not PrivacyError:
-                raise self.refusal(str(error), earlier=isinstance(error, Unsampled)) from None
+                plain = self.refusal(str(error), earlier=isinstance(error, Unsampled))
+                plain.__suppress_context__, plain.__notes__ = True, getattr(error, "__notes__", [])
+                self._raise_on_all_ranks(plain)
+            self._raise_on_all_ranks(error)
+
+    def _raise_on_all_ranks(self, error: BaseException) -> NoReturn:
+        try:
+            self.retries.tell(error)
+            raise error
+        except PrivacyError as refusal:
+            if _VOID in str(refusal):  # It may be another rank's.
+                self.ledger.void(self.mechanism.randomness.name)
             raise
+        finally:
+            del error  # Its traceback holds this frame.
 
     def _drop_pending(self) -> None:
         self.passes.gradients(held=False)

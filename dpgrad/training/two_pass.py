@@ -147,9 +147,9 @@ def _run_twice(
         batch.held, batch.measured = {}, {}
         raise
     first.end()
-    wanted = _to_repeat(summer.strategy, call, first)
-    if wanted is None:
+    if (repeated := _to_repeat(summer.strategy, call, first)) is None:
         return
+    wanted, units = repeated
     # A reentrant checkpoint refuses a pass to chosen nodes, and FSDP2 would not recover from an exception.
     nodes = _nodes_behind(edges)
     reentrant = any(map(torch_private.is_reentrant_checkpoint, nodes)) or not nodes >= {*first.nodes.values()}
@@ -170,7 +170,7 @@ def _run_twice(
         weights_LB = total.weigh(batch.measures(), batch.scale, batch.real)
         total.done([index for index in batch.indices if index not in waiting])
         try:
-            with batch.diverted(emit), call.repeated():
+            with batch.diverted(emit), call.repeated(), torch_private.prefetching_in_backward(units):
                 torch.autograd.backward(edges, seeds, retain_graph=True, inputs=ends)
         except _FarEnough:
             summer.tracker.finish_backward()
@@ -186,13 +186,16 @@ def _run_twice(
             )
 
 
-def _to_repeat(strategy: Strategy, call: FollowedCall, first: _FirstPass) -> list[int] | None:
-    """The parameters that a second pass must reach, if there is one.
+def _to_repeat(
+    strategy: Strategy, call: FollowedCall, first: _FirstPass
+) -> tuple[list[int], list[Any]] | None:
+    """The parameters that a second pass must reach, if there is one, and the FSDP2 units on its way.
 
-    Ranks in lockstep run the same FSDP2 units, so all go to the end of the last that any of them needs.
+    Ranks in lockstep run the same units, so all go to the end of the last that any of them needs. FSDP2 has
+    forgotten their order by now.
     """
     if not call.structure.topology.in_lockstep:
-        return list(first.sketches) or None
+        return (list(first.sketches), []) if first.sketches else None
     places, depths = call.structure.topology.places, dict[int, float]()
     # Parameters outside every unit are each a stop of their own.
     runs = itertools.groupby(call.plan.arrivals, lambda i: (i,) if places[i].unit is None else places[i].unit)
@@ -200,7 +203,9 @@ def _to_repeat(strategy: Strategy, call: FollowedCall, first: _FirstPass) -> lis
         for index in run:
             depths.setdefault(index, depth)
     deepest = strategy.highest(max((depths.get(index, math.inf) for index in first.sketches), default=-1))
-    return None if deepest < 0 else [i for i in first.nodes if depths.get(i, math.inf) <= deepest]
+    numbers = (places[index].unit for index, depth in depths.items() if depth <= deepest)
+    units = dict.fromkeys(call.structure.topology.unit_modules[n] for n in numbers if n is not None)
+    return None if deepest < 0 else ([i for i in first.nodes if depths.get(i, math.inf) <= deepest], [*units])
 
 
 def _nodes_behind(edges: list[GradientEdge]) -> set[Any]:

@@ -349,3 +349,19 @@ def test_the_checks_run_no_more_rows_than_the_microbatch_has():
     model = linears(lambda s, x: (rows.append(len(x)), F.mse_loss(s.last(x), x[..., :2]))[1])
     reference.private_sum(model, lambda m, b: m(**b), records(), 1.0, max_physical_batch_size=2)
     assert max(rows) == 2
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate")]
+)
+@pytest.mark.parametrize(("rows", "failing"), [(1, 2), (5, 1)], ids=["a record twice", "a record alone"])
+def test_a_trial_that_ran_out_of_memory_does_not_count_as_passed(rows, failing, error):
+    def forward(s, x):
+        if len(x) == failing:
+            raise error
+        return s.layer(x)
+
+    batch = {"x": torch.randn(rows, 4)}
+    made = reference.made_private(Net(forward, layer=nn.Linear(4, 3)), batch, max_physical_batch_size=rows)
+    with pytest.raises(type(error)):
+        reference.run_epoch(*made, squares)

@@ -127,3 +127,23 @@ def test_the_tails_of_two_billion_values():
         found = sum(int((part.abs() > limit).sum()) for part in values.split(1 << 28))
         expected = 2 * stats.norm.sf(limit) * len(values)
         assert abs(found - expected) < 4 * expected**0.5
+
+
+@pytest.mark.parametrize("angle", [0, 1 << 30, -1 << 31])
+def test_the_highest_radius_word_and_a_right_angle_give_noise_too(angle):
+    radii, angles = (torch.full((2, 1, 1), word, dtype=torch.int32) for word in (-1, angle))
+    with mock.patch.object(
+        philox,
+        "words",
+        lambda _, counters: (
+            (radii, angles) if counters.ndim == 2 else (radii[:, 0].expand(2, len(counters)),) * 2
+        ),
+    ):
+        assert philox._normals(torch.zeros(22, 1), torch.arange(1)).all()
+
+
+def test_so_does_such_a_word_in_the_kernel(device):
+    stream, index = (13045, 0, 0, 0), 138  # Found by search.
+    assert np.float32(words(stream, index // 4)[index & 2]) == WORD
+    with mock.patch.object(philox, "streams_of", lambda _, names: [stream] * len(names)):
+        assert drawn(device, index + 2).all()

@@ -1,9 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
-from dpgrad.mechanism.noise import add_noise
+from dpgrad.mechanism.noise import add_noise, host
 from dpgrad.mechanism.randomness import Randomness
 
 
@@ -45,3 +47,22 @@ def test_the_name_and_the_key_alone_decide_the_noise():
         torch.set_num_threads(1)
     assert abs(np.corrcoef(first[:10_000], drawn(10_000, "b"))[0, 1]) < 0.05
     assert not np.array_equal(drawn(8), drawn(8, key=bytes(31) + b"\1"))
+
+
+def test_no_word_gives_noise_of_zero():
+    def fill(words):
+        words[:2], words[2:] = 2**32 - 1, 0
+
+    values, randomness = torch.zeros(4), Randomness(bytes(32), secure=False)
+    with mock.patch.object(randomness, "words", return_value=fill):
+        host.add_noise([("a", values)], 1.0, randomness)
+    assert values.all()
+
+
+def test_a_rank_of_torchrun_draws_with_its_share_of_the_cores(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(host.os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    with mock.patch.object(host, "ThreadPoolExecutor", wraps=host.ThreadPoolExecutor) as pool:
+        host.add_noise([("a", torch.zeros(1 << 18))], 1.0, Randomness(bytes(32), secure=True))
+    pool.assert_called_once_with(8)

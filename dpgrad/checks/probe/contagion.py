@@ -29,7 +29,7 @@ from dpgrad.checks.probe.independence import Outputs
 from dpgrad.checks.probe.recording import Observer
 from dpgrad.checks.probe.survey import Survey
 from dpgrad.checks.probe.trials import Trials
-from dpgrad.errors import PrivacyError
+from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.axes import CallAxes, Role
 from dpgrad.grad_sample.inputs import Picker
@@ -219,9 +219,10 @@ def _run(trials: Trials, survey: Survey, arguments: Any, rows: int, victim: int,
     observer = Tainted(survey, rows, victim, taint)
     try:
         output = trials.pruned(trials.observed(observer, observer.prepared(arguments)))
-    except (PrivacyError, torch.OutOfMemoryError):
+    except PrivacyError:
         raise
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         trials.topology.reshard()
         return None
     for name in observer.traced_stores:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dpgrad import trees
@@ -15,7 +14,7 @@ from dpgrad.checks.probe import independence
 from dpgrad.checks.probe.recording import Recording
 from dpgrad.checks.probe.survey import tolerance_for
 from dpgrad.checks.probe.trials import Trials
-from dpgrad.errors import PrivacyError
+from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.mechanism.sampling import Padding
 
@@ -47,9 +46,10 @@ def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding, seen:
         for shorter in lengths.without(padding, pick(records), inputs.dim, seen=seen):
             try:
                 runs = [trials.recorded(given, len(records)) for given in (shorter, pick(records))]
-            except (PrivacyError, torch.OutOfMemoryError):
+            except PrivacyError:
                 raise
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 failed = Trimmed(padding, {}, f"the model fails on a record without its padding, {_UNSEEN}")
                 continue
             again = functools.partial(trials.recorded, pick(records), len(records), trials.seed + 1)

@@ -1,6 +1,5 @@
 """Trial runs on a batch and on parts of it: they make the plan, and prove it before it is used."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,6 +9,7 @@ from dpgrad.checks.probe import contagion, independence
 from dpgrad.checks.probe.methods import MethodChoice
 from dpgrad.checks.probe.trials import Trials
 from dpgrad.checks.probe.verification import Verifier
+from dpgrad.errors import may_fail, raise_if_out_of_memory
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.inputs import Inputs, Picker, dims_of_rows, sizes_per_row
 from dpgrad.grad_sample.plan import Plan
@@ -89,7 +89,8 @@ class Probe:
                 self._independent(pick, batches, outputs)
         except independence.Unsound:
             raise
-        except Exception:
+        except Exception as error:
+            raise_if_out_of_memory(error)
             return
 
     def _independent(
@@ -127,7 +128,7 @@ class Probe:
         survey, trials = outputs.survey, self.trials
         place = outputs.depend_on_others()
         if place is None and self.rows > 2 and not trials.repeats:
-            with contextlib.suppress(Exception):  # The model may need two records.
+            with may_fail():  # The model may need two records.
                 place = outputs.differ_from(trees.leaves(trials.recorded(pick(batches[0][-1:]), 1).output))
         inner = independence.mixed_inside(survey, 10 * survey.tolerance, survey.first.rules, ("input",))
         if place is not None or inner is not None or outputs.of_kind(Kind.IRREGULAR):

@@ -16,7 +16,7 @@ from dpgrad import torch_private, trees
 from dpgrad.checks.probe.repeatable import Unwritten
 from dpgrad.distributed import tensor_parallel
 from dpgrad.distributed.topology import local_part
-from dpgrad.errors import PrivacyError
+from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.forms import wide
 from dpgrad.generators import generators_of, states_of
 from dpgrad.grad_sample import mean_losses
@@ -256,6 +256,7 @@ class Recording(Observer):
             except PrivacyError as error:
                 self.verified[module] = error
             except Exception as error:
+                raise_if_out_of_memory(error)
                 self.verified[module] = PrivacyError(
                     f"The sampler for {label} failed with {error!r}. Correct it, or remove it to use the "
                     "general fallback."

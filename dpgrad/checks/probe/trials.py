@@ -13,7 +13,7 @@ from dpgrad.checks.probe.recording import Observer, Recording, described
 from dpgrad.checks.probe.repeatable import refuse_replacements
 from dpgrad.checks.probe.survey import Survey
 from dpgrad.distributed.topology import local_part
-from dpgrad.errors import PrivacyError
+from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.grad_sample.plan import Path, Structure
 from dpgrad.grad_sample.taps.tap import Taps
@@ -139,9 +139,10 @@ class Trials:
             for batches in _partitions(rows):
                 try:
                     survey = self.surveyed(pick, batches)
-                except (PrivacyError, torch.OutOfMemoryError):
+                except PrivacyError:
                     raise
                 except Exception as error:
+                    raise_if_out_of_memory(error)
                     first_error = first_error or error
                     continue
                 if rows == 1 or min(survey.rows) > 1 or not survey.squeezes:

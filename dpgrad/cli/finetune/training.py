@@ -64,14 +64,12 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     seed = on_first_rank(lambda: saved_run(plan.output.folder)["id"])
     canaries = Canaries(options.audit or 0, loaded.vocabulary() if options.audit else [], job.length, seed)
     records, users = job.records + canaries.records(), plan.users and plan.users + canaries.users()
-    # Draws of records keep this order, so each microbatch holds records of about one length.
-    order = sorted(range(len(records)), key=lambda row: len(records[row].ids))
     model, optimizer, _ = engine.make_private_with_epsilon(
         module=loaded.module,
         optimizer=torch.optim.AdamW(
             [p for p in loaded.module.parameters() if p.requires_grad], options.lr, fused=True
         ),
-        data_loader=DataLoader([records[row] for row in order], plan.batch_size, collate_fn=batched),  # type: ignore[arg-type]
+        data_loader=DataLoader(records, plan.batch_size, collate_fn=batched),  # type: ignore[arg-type]
         target_epsilon=options.epsilon,
         target_delta=plan.delta,
         steps=plan.steps,
@@ -80,7 +78,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         max_physical_batch_size=options.micro_batch_size,
         max_held_bytes=options.max_held_bytes,
         pad_batches=options.compile,
-        user_ids=None if users is None else [users[row] for row in order],
+        user_ids=users,
         max_records_per_user=plan.most_records,
     )
     losses = functools.partial(

@@ -64,7 +64,11 @@ def tapped(call: Call, inputs: Targeted, weight: Tensor, index: int) -> Tensor:
 
     def receive(call: Call, saved: list[Tensor], backprop: Tensor) -> None:
         if call.rows and backprop.numel():
-            form, each = head_form(*saved, backprop[..., LOSS]), len(backprop) // call.rows
+            hidden, weight, targets, log_sums = saved
+            form, each = (
+                head_form(hidden, weight, targets, log_sums, backprop[..., LOSS]),
+                len(backprop) // call.rows,
+            )
             call.add(index, form if each == 1 else grouped(form, each))
 
     return call.tapped(lambda: scores, [hidden, weight, inputs.targets, scores[..., LOG_SUM]], receive)

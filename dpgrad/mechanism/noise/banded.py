@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Total, full_precision
+from dpgrad.kernels import uploaded
 from dpgrad.mechanism.noise import Shard, noised
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Cyclic, LogicalBatch
@@ -97,7 +98,7 @@ def _carry_over(buffers: Iterable[Tensor], row: int, weights: list[float]) -> No
     placed: dict[tuple[torch.device, torch.dtype], Tensor] = {}
     for kept in buffers:
         if (kind := (kept.device, kept.dtype)) not in placed:
-            placed[kind] = kept.new_tensor(weights)
+            placed[kind] = uploaded(weights, kept.dtype, kept.device)
         own = weights[row]
         with full_precision(kept.device):
             for others in (slice(0, row), slice(row + 1, len(weights))):

@@ -19,6 +19,7 @@ _ROUNDS, _COARSE = tl.constexpr(philox.ROUNDS), tl.constexpr(host.COARSE)
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, philox.MULTIPLIERS)
 _STEP_0, _STEP_1 = map(tl.constexpr, philox.KEY_STEPS)
 _RADIANS, _FRACTION = tl.constexpr(math.pi / 2**31), tl.constexpr(2.0**-32)
+_UNIT = tl.constexpr(host.UNIT)
 
 
 def noised(
@@ -68,10 +69,10 @@ def _fraction(word: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tensor:
 @triton.jit
 def _pair(radius: tl.tensor, fraction: tl.tensor, angle: tl.tensor) -> Any:
     """Two normal values. The card's own approximate functions are avoided: they may differ between cards."""
-    length = tl.sqrt_rn(-2.0 * tl.log((radius.to(tl.float32) + fraction) * _FRACTION))
+    length = tl.sqrt_rn(-2.0 * tl.log((radius.to(tl.float32) + fraction) * _UNIT))
     # The nearest quarter turn, and Taylor series in what is left, which are exact to float32.
     quarter = (angle + (1 << 29)) >> 30
-    x = (angle - (quarter << 30)).to(tl.int32).to(tl.float32) * _RADIANS
+    x = ((angle | 1) - (quarter << 30)).to(tl.int32).to(tl.float32) * _RADIANS
     y = x * x
     sine = x + x * y * (-1 / 6 + y * (1 / 120 + y * (-1 / 5040 + y * (1 / 362880))))
     cosine = 1 + y * (-1 / 2 + y * (1 / 24 + y * (-1 / 720 + y * (1 / 40320))))

@@ -1,5 +1,6 @@
 """Gaussian noise from AES, drawn on the CPU and added in place."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,8 @@ _PIECE = 1 << 20
 _BLOCK = 1 << 17
 # Below this, a 32-bit word is too coarse a uniform value, and gets a fraction of its own.
 COARSE = 1 << 12
+# Turns a word into a uniform value. With 2^-32, float32 would round the highest to 1, and their noise to 0.
+UNIT = 2.0**-32 * (1 - 2.0**-24)
 
 
 def add_noise(named: Sequence[tuple[object, Tensor]], std: float, randomness: Randomness) -> None:
@@ -42,8 +45,14 @@ def _fill(pieces: list[tuple[object, NDArray[np.floating]]], std: float, randomn
         for name, values in pieces:
             add(name, values, std, randomness)
         return
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(_threads()) as pool:
         list(pool.map(lambda piece: add(piece[0], piece[1], std, randomness), pieces))
+
+
+def _threads() -> int:
+    """torchrun gives each rank one thread, which would take minutes over a large model's secure noise."""
+    ranks, threads = int(os.environ.get("LOCAL_WORLD_SIZE") or 0), torch.get_num_threads()
+    return max(threads, (os.cpu_count() or 1) // ranks) if ranks and threads == 1 else threads
 
 
 def _add_fast(name: object, values: NDArray[np.floating], std: float, randomness: Randomness) -> None:
@@ -62,11 +71,12 @@ def _add_fast(name: object, values: NDArray[np.floating], std: float, randomness
         if words[:half].min() < COARSE:  # 32 bits alone would cut the tails off at 6.8 deviations.
             tail = np.flatnonzero(words[:half] < COARSE)
             radii[tail] = words[tail] + randomness.uniforms(name, start)(len(tail))
-        radii *= 2.0**-32
+        radii *= UNIT
         np.log(radii, out=radii)
         radii *= -2.0
         np.sqrt(radii, out=radii)
         radii *= std
+        words[-half:] |= 1  # The sine of an angle of 0 would be no noise.
         np.multiply(
             words[-half:].view(np.int32), np.pi / 2**31, out=angles, dtype=np.float32, casting="unsafe"
         )

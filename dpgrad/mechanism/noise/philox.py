@@ -2,7 +2,7 @@
 
 Counter c gives four words: a radius and an angle for elements 4c and 4c + 1, and the same for the next two.
 A radius word below `COARSE` gets 64 more bits, from the counter with its top bit set. So the tails reach
-11.6 deviations, where 32 bits alone would stop at 6.8.
+11.6 deviations, where 32 bits alone would stop at 6.8. An angle's lowest bit is set, so that no value is 0.
 
 Torch's own generator will not do: it maps counters to elements by the card's number of multiprocessors.
 G tensors, N counters.
@@ -20,7 +20,7 @@ from torch import Tensor
 from dpgrad.forms import Total
 from dpgrad.forms.sums import Tensors, example_weights
 from dpgrad.kernels import Kernel, Random, uploaded
-from dpgrad.mechanism.noise.host import COARSE
+from dpgrad.mechanism.noise.host import COARSE, UNIT
 from dpgrad.mechanism.randomness import Randomness
 
 ROUNDS = 10
@@ -73,8 +73,8 @@ def _normals(constants_KG: Tensor, counters_N: Tensor) -> Tensor:
     coarse = unsigned_2GN[pair, group, place]
     fractions = torch.where(coarse < COARSE, (high + (low + 0.5) * 2.0**-32) * 2.0**-32, 0.5)
     uniforms_2GN[pair, group, place] = coarse + fractions
-    lengths_2GN = uniforms_2GN.mul_(2.0**-32).log_().mul_(-2).sqrt_()
-    turned_2GN = angles_2GN.float().mul_(math.pi / _TOP)
+    lengths_2GN = uniforms_2GN.mul_(UNIT).log_().mul_(-2).sqrt_()
+    turned_2GN = angles_2GN.bitwise_or_(1).float().mul_(math.pi / _TOP)
     normals_GN22 = lengths_2GN.new_empty((*lengths_2GN.shape[1:], 2, 2))
     for out, function in zip(normals_GN22.permute(3, 2, 0, 1), (torch.cos, torch.sin), strict=True):
         torch.mul(function(turned_2GN), lengths_2GN, out=out)

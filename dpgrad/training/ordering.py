@@ -1,0 +1,86 @@
+"""Finds the records' lengths, so that a microbatch holds records of about one length and little padding."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, default_collate
+
+from dpgrad import trees
+from dpgrad.generators import generators_in, seeded
+from dpgrad.mechanism.randomness import Randomness
+
+
+class Lengths:
+    """Each record is fetched for this once, in the loop's own process.
+
+    Records that are `stored` cost little to fetch, and are the same on every rank. So each may measure all.
+    """
+
+    def __init__(self, dataset: Any, randomness: Randomness) -> None:
+        self._dataset, self._randomness, self.stored = dataset, randomness, _is_stored(dataset)
+        self._known = np.zeros(len(dataset), np.int64)  # Each length plus 1.
+        self._is_text = True
+
+    @staticmethod
+    def of(loader: DataLoader[Any], randomness: Randomness) -> "Lengths | None":
+        """None if nothing is padded, or if a record may be meant to be read by a worker only."""
+        pads = loader.collate_fn is not default_collate
+        possible = _is_stored(loader.dataset) or (not loader.num_workers and not _has_batches(loader.dataset))
+        return Lengths(loader.dataset, randomness) if pads and possible else None
+
+    def __deepcopy__(self, memo: object) -> "Lengths":
+        """A copy of a loader has the same records, and the key cannot be copied."""
+        return self
+
+    def __call__(self, records: Sequence[int]) -> list[int]:
+        """All are equal where it would mean reading pictures or sounds twice."""
+        if unknown := [record for record in records if not self._known[record] and self._is_text]:
+            generators = [random, np.random, *generators_in([_innermost(self._dataset)])]
+            with seeded(torch.device("cpu"), generators, self._randomness.seed("lengths", unknown[0])):
+                for record in unknown:
+                    values, letters, is_text = _sizes(self._dataset[record])
+                    self._known[record], self._is_text = 1 + (values or letters), is_text or self.stored
+                    if not self._is_text:
+                        break
+        return (self._known[list(records)] * self._is_text).tolist()
+
+
+def _sizes(item: Any) -> tuple[int, int, bool]:
+    """The numbers in its sequences, the letters in its texts, and whether it holds only tokens and labels."""
+    if isinstance(item, str):
+        return 0, len(item), True
+    if isinstance(item, (Tensor, np.ndarray)):
+        size = int(np.prod(item.shape)) if item.ndim else 0
+        return size, 0, not size or "int" in str(item.dtype).replace("uint8", "") or "bool" in str(item.dtype)
+    if (
+        isinstance(item, (list, tuple, bytes))
+        and item
+        and all(type(end) is int for end in (item[0], item[-1]))
+    ):
+        return len(item), 0, not isinstance(item, bytes)
+    if (parts := trees.children(item)) is None:
+        return 0, 0, isinstance(item, (int, float, np.number, type(None)))
+    values, letters, are_text = zip((0, 0, True), *map(_sizes, parts.values()), strict=True)
+    return sum(values), sum(letters), all(are_text)
+
+
+def _innermost(dataset: Any) -> Any:
+    return _innermost(dataset.dataset) if type(dataset) is Subset else dataset
+
+
+def _has_batches(dataset: Any) -> bool:
+    return bool(getattr(_innermost(dataset), "__getitems__", None))
+
+
+def _is_stored(dataset: Any) -> bool:
+    """A list, or a table of Hugging Face's that computes nothing when a row is read."""
+    dataset, datasets = _innermost(dataset), sys.modules.get("datasets")
+    if datasets is not None and type(dataset) is getattr(datasets, "Dataset", None):
+        decodes = any(map(datasets.features.features.require_decoding, dataset.features.values()))
+        return not decodes and dataset.format["type"] != "custom"
+    return type(dataset) in (list, tuple)
