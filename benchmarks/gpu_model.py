@@ -1,7 +1,8 @@
 """Predicts the H100 time of a private and of a plain step of Llama-3.2-1B, without a GPU.
 
 The step runs on fake tensors that answer `is_cuda`, so dpgrad takes its GPU branches and launches its
-kernels, and `benchmarks.gpu.meter` prices what it does. The exit status is 1 if a goal is missed.
+kernels, and `benchmarks.gpu.meter` prices what it does. A step takes at least the host's time too, which
+`benchmarks.host_time` measures on this machine. The exit status is 1 if a goal is missed.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 import dpgrad
+from benchmarks import host_time
 from benchmarks.gpu.llama import FULL, LAYERS, MOST_LAUNCHES, NARROW, ROWS, Row, llama
 from benchmarks.gpu.meter import Cost, Meter, cause
 from benchmarks.simulated_8b import borrow_plan
@@ -97,16 +99,22 @@ def main() -> None:
     parser.add_argument("--two-pass", action="store_true", help="checkpoint both steps, and take two passes")
     parser.add_argument("--no-kernels", action="store_true", help="price the torch path")
     options = parser.parse_args()
-    lines, missed = [], []
+    lines, missed, variant = [], [], "checkpointed" if options.two_pass else "all weights"
+    host = host_time.measured(variant, (host_time.UPDATES,))[host_time.UPDATES]
+    usual = host.usual * options.layers / LAYERS
+    print(f"This host takes {usual * 1e3:.0f} ms for a plain step, and {host.ratio:.2f} of it privately.\n")
     for row in ROWS:
         plain, private = (simulate(row, options, private=flag) for flag in (False, True))
         print_profile(row, plain, private)
         time, launches = private.finished / plain.finished, private.total.launches / plain.total.launches
-        lines.append(f"| {row} | {time:.3f} | {row.goal:.2f} | {launches:.2f} | {MOST_LAUNCHES} |")
+        here, slow = (
+            max(private.finished, k * usual * host.ratio) / max(plain.finished, k * usual) for k in (1, 2)
+        )
+        cells = f"{time:.3f} | {row.goal:.2f} | {here:.3f} | {slow:.3f} | {launches:.2f} | {MOST_LAUNCHES}"
+        lines.append(f"| {row} | {cells} |")
         missed += [str(row)] if time > row.goal or launches > MOST_LAUNCHES else []
-    print(
-        "| Predicted, over non-private | Time | Goal | Launches | Goal |", "|---" * 5 + "|", *lines, sep="\n"
-    )
+    titles = "Time | Goal | With this host | With one half as fast | Launches | Goal"
+    print(f"| Predicted, over non-private | {titles} |", "|---" * 7 + "|", *lines, sep="\n")
     if missed:
         sys.exit(f"Goals missed: {'; '.join(missed)}.")
 

@@ -37,7 +37,7 @@ def _backward_passes() -> bool:
 def _hooks() -> bool:
     module = nn.Module()
     module.weight = weight = nn.Parameter(torch.zeros(1))
-    module.part = nn.Identity()
+    module.part, module.count = nn.Identity(), nn.Buffer(torch.zeros(1))
     module.register_forward_pre_hook(print)
     module.register_forward_hook(print)
     weight.register_hook(print)
@@ -46,11 +46,12 @@ def _hooks() -> bool:
         saving = torch_private.saving_hooks()
     tables = (
         torch_private.own_parameters(module),
+        torch_private.own_buffers(module),
         torch_private.own_modules(module),
         *torch_private.forward_hooks(module),
     )
     counted = [*map(len, tables), len(torch_private.gradient_hooks(weight))]
-    return counted == [1, 1, 1, 1, 2] and saving == (torch.clone, torch.detach)
+    return counted == [1, 1, 1, 1, 1, 2] and saving == (torch.clone, torch.detach)
 
 
 def _modes() -> bool:

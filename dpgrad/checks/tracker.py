@@ -30,6 +30,7 @@ from dpgrad.grad_sample.validator import ModuleValidator
 # Global, because an optimizer has only its parameters by which to find their model.
 # By the parameter's id, which holds while its tracker does. A weak reference to it would stop `model.to`.
 _trackers: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
+_attached: "weakref.WeakSet[Tracker]" = weakref.WeakSet()  # The same, each once.
 
 
 def tracker_of(parameter: Tensor) -> "Tracker | None":
@@ -49,8 +50,7 @@ def first_tracker(parameters: Iterable[Tensor]) -> "Tracker | None":
 
 def waiting_trackers() -> "list[Tracker]":
     """Those with per-record gradients that no step has taken."""
-    trackers = dict.fromkeys(_trackers.values())
-    return [t for t in trackers if t.latest is not None and t.latest.phase in (Phase.REACHED, Phase.SUMMED)]
+    return [t for t in _attached if t.latest is not None and t.latest.phase in (Phase.REACHED, Phase.SUMMED)]
 
 
 class Owner(Protocol):
@@ -115,6 +115,7 @@ class Tracker:
     def _attach(self) -> list[Callable[[], object]]:
         parameters = self.topology.parameters
         _trackers.update((id(parameter), self) for parameter in parameters)
+        _attached.add(self)
         hooks = [
             self.root.register_forward_pre_hook(
                 _Hook(self._telling(self._before)), with_kwargs=True, prepend=True
@@ -146,6 +147,7 @@ class Tracker:
         while self._undo:
             self._undo.pop()()
         self.taps.clear()
+        _attached.discard(self)
         self.serve(None)
         for parameter in self.topology.parameters:
             _trackers.pop(id(parameter), None)

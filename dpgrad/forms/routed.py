@@ -4,19 +4,21 @@ B records, E experts, S routed rows. A segment is the rows of one record at one 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, measures_of
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, Term, add_together, grouped, measures_of, sketch_of
 from dpgrad.forms.outer import OuterForm, dense_is_cheaper
 from dpgrad.forms.products import on_tensor_cores, signs, wide, widen
 from dpgrad.forms.sums import Weights, add_in_runs
+from dpgrad.kernels import Kernel, Random, on_gpu
 
 # Segments are padded to a power of two between these, and longer ones to a multiple of the second.
 _SHORT, _LONG = 8, 256
 # The values that are copied for that at a time. An accelerator takes more, to save launches.
-_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 22
+_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 21
 
 
 class RoutedForm(Form):
@@ -102,3 +104,97 @@ class RoutedForm(Form):
 
     def _held(self) -> tuple[Tensor, Tensor]:
         return self._left, self._right
+
+
+def routed_form(
+    left_SP: Tensor, right_SD: Tensor, ends_E: Tensor, owners_S: Tensor, sizes: tuple[int, ...]
+) -> Form:
+    """A `RoutedForm` from where each expert's rows end. Any rows after the last belong to none."""
+    suited = left_SP.dtype == right_SD.dtype in (torch.float32, torch.bfloat16) and on_gpu(right_SD)
+    kind = _Unread if suited and len(owners_S) and ROUTED.serves(left_SP) else _read
+    return kind(left_SP, right_SD, ends_E, owners_S, sizes)
+
+
+def _read(
+    left_SP: Tensor, right_SD: Tensor, ends_E: Tensor, owners_S: Tensor, sizes: tuple[int, ...]
+) -> RoutedForm:
+    """This waits for the device."""
+    counts = ends_E.diff(prepend=ends_E.new_zeros(1)).tolist()
+    return RoutedForm(left_SP[: sum(counts)], right_SD[: sum(counts)], counts, owners_S[: sum(counts)], sizes)
+
+
+class _Unread(Form):
+    """The host does not learn the routing, as long as the kernel can do what is asked."""
+
+    def __init__(
+        self, left_SP: Tensor, right_SD: Tensor, ends_E: Tensor, owners_S: Tensor, sizes: tuple[int, ...]
+    ) -> None:
+        self._rows, self._sizes = (left_SP, right_SD, ends_E, owners_S), sizes
+
+    def _read(self) -> RoutedForm:
+        return _read(*self._rows, self._sizes)
+
+    def dense(self) -> Tensor:
+        return self._read().dense()
+
+    def _measure(self) -> tuple[Tensor, Tensor]:
+        squares_B = ROUTED.attempt(self._rows[0], *self._rows, self._sizes[0], None)
+        return measures_of(self._read()) if squares_B is None else (squares_B, squares_B.sqrt())
+
+    def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
+        arguments = *self._rows, self._sizes[0], (out, weights, overwrite)
+        if ROUTED.attempt(self._rows[0], *arguments) is None:
+            _by_torch(*arguments)
+
+    def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
+        records, *shape = self._sizes
+        if not isinstance(rows, slice) or len(range(records)[rows]) < records:
+            return grouped(self._read(), size, rows)
+        return _Unread(*self._rows[:3], self._rows[3] // size, (records // size, *shape))
+
+    def _sketch(self) -> Tensor:
+        return sketch_of(self._read())
+
+    def _held(self) -> tuple[Tensor, ...]:
+        return self._rows[:2]
+
+
+def _by_torch(
+    left_SP: Tensor,
+    right_SD: Tensor,
+    ends_E: Tensor,
+    owners_S: Tensor,
+    records: int,
+    into: tuple[Tensor, Weights, bool] | None,
+) -> Tensor:
+    """The squared norms; or the weighted sum, added `into` a tensor or overwriting it."""
+    form = _read(
+        left_SP, right_SD, ends_E, owners_S, (records, len(ends_E), left_SP.shape[1], right_SD.shape[1])
+    )
+    if into is None:
+        return form.squared_norms()
+    add_together([Term(form, *into)])
+    return into[0]
+
+
+def _example(
+    random: Random, sizes: tuple[int, ...], overwrite: bool | None, dtype: torch.dtype = torch.bfloat16
+) -> Any:
+    records, experts, count, *widths = sizes
+    left_SP, right_SD = (random(experts * count + 3, width, dtype=dtype) for width in widths)
+    places = torch.arange(len(left_SP), device=left_SP.device)
+    out, weights_B = random(experts, *widths, dtype=torch.float32), random(records, dtype=torch.float32).exp()
+    into = None if overwrite is None else (out, Weights(weights_B), overwrite)
+    return left_SP, right_SD, (places[:experts] + 1).int() * count, places**2 % 101 % records, records, into
+
+
+ROUTED = Kernel(
+    "experts",
+    "dpgrad.forms.fused.routed:routed",
+    _by_torch,
+    lambda random: _example(random, (8, 32, 256, 1024, 1024), None),
+    lambda random: [
+        _example(random, (2, 2, 90, 70, 150), *options)
+        for options in ((None,), (False,), (None, torch.float32), (True, torch.float32))
+    ],
+)

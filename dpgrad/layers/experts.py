@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
 from dpgrad.forms import Form
-from dpgrad.forms.routed import RoutedForm
+from dpgrad.forms.routed import routed_form
+from dpgrad.kernels import uploaded
 from dpgrad.layers.confirming import LARGE, NARROW, Bench, on_bench, own_shapes
 from dpgrad.layers.reading import reads_of
 from dpgrad.layers.registry import Rule, recogniser, trainable
@@ -64,7 +65,7 @@ def experts(build: _Build, layer: Any, activations: list[Any], backprops: Tensor
         hidden_SI = build.activation(layer, raised_SM.requires_grad_())
     (backprops_SM,) = torch.autograd.grad(hidden_SI, raised_SM, _by_expert(backprops_SH, down_EHI, counts))
 
-    routes = counts, owners_S, len(tokens_NH)
+    routes = uploaded([*itertools.accumulate(counts)], torch.int64, owners_S.device), owners_S, len(tokens_NH)
     forms = projection_forms(layer, build.up, build.transposed, inputs_SH, backprops_SM, *routes)
     forms |= projection_forms(layer, build.down, build.transposed, hidden_SI.detach(), backprops_SH, *routes)
     return {getattr(layer, name): form for name, form in forms.items()}
@@ -76,7 +77,7 @@ def projection_forms(
     transposed: bool,
     inputs: Tensor,
     backprops: Tensor,
-    counts: list[int],
+    ends_E: Tensor,
     owners_S: Tensor,
     records: int,
 ) -> dict[str, Form]:
@@ -84,7 +85,7 @@ def projection_forms(
     factors = {name: (inputs, backprops) if transposed else (backprops, inputs)}
     factors[f"{name}_bias"] = backprops, backprops.new_ones(len(backprops), 1)
     return {
-        own: RoutedForm(left, right, counts, owners_S, (records, *getattr(layer, own).shape))
+        own: routed_form(left, right, ends_E, owners_S, (records, *getattr(layer, own).shape))
         for own, (left, right) in factors.items()
         if trainable(layer, own)
     }

@@ -25,9 +25,12 @@ def test_without_spills_and_on_tensor_cores(capability, shared_bytes):
         "_affine",
         "_noise",
         "_thin",
+        "_routed",
         "_statistics",
         "_deltas",
     }
     assert [k for k in found if k["spilled"] or k["serialised"] or k["shared"] > shared_bytes] == []
-    found = [kernel for kernel in found if kernel["name"] != "_thin"]  # It takes float32 too.
+    found = [
+        kernel for kernel in found if kernel["name"] not in ("_thin", "_routed")
+    ]  # They take float32 too.
     assert all(kernel["tensor_cores"] == (kernel["name"] in with_products) for kernel in found)

@@ -1,10 +1,13 @@
 """Whole steps on the GPU's two paths."""
 
+import copy
+import sys
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
@@ -13,6 +16,7 @@ from dpgrad.cli.finetune.models import checkpoint_activations
 from dpgrad.forms import head
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism import clipping
+from dpgrad.mechanism.clipping import AdaptiveBound
 from dpgrad.training import two_pass
 from tests.support import models, reference, units
 from tests.support.interpreter import DEVICE, gpu_path
@@ -178,6 +182,80 @@ def test_a_head_without_logits(device, tied):
 
     model = models.one_block(tied, vocab_size=100).float()
     reference.assert_exact(model, loss, models.tokens(2, 3), 1e-4, parallelise=lambda m: m.to(device))
+
+
+def mixture():
+    sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 4}
+    return models.causal("qwen3_moe", num_hidden_layers=1, **sizes).float()
+
+
+def on_its_device(model, batch):
+    return models.own_loss(model, {name: values.to(model.device) for name, values in batch.items()})
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2], [0, 0, 1, 1], [0, 1, 1]], ids=["records", "equal", "unequal"])
+@without_allowance
+def test_experts(device, ids):
+    model = mixture()
+    eager = copy.deepcopy(model)
+    eager.set_experts_implementation("eager")  # A grouped product takes no float64.
+    with mock.patch.object(
+        copy, "deepcopy", lambda x, *memo, plain=copy.deepcopy: plain(eager if x is model else x, *memo)
+    ):
+        units.assert_exact(
+            model, on_its_device, models.tokens(len(ids), 4), ids, 1e-4, parallelise=lambda m: m.to(device)
+        )
+
+
+class Waits(TorchDispatchMode):
+    """Notes the library's lines that read a tensor's values, or make a tensor whose size goes by them."""
+
+    def __init__(self):
+        super().__init__()
+        self.lines = set()
+
+    def note(self):
+        frame = sys._getframe(2)
+        while "/torch/" in frame.f_code.co_filename:
+            frame = frame.f_back
+        if "/dpgrad/" in frame.f_code.co_filename and frame.f_globals["__name__"].startswith("dpgrad"):
+            self.lines.add(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        masked = func is torch.ops.aten.index.Tensor and any(
+            i is not None and i.dtype == torch.bool for i in args[1]
+        )
+        tags = torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
+        if masked or (func is not torch.ops.aten.index.Tensor and any(tag in func.tags for tag in tags)):
+            self.note()
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="The next test asks the GPU itself.")
+@pytest.mark.parametrize("kind", ["experts", "head", "adaptive"])
+def test_no_value_is_read_from_backward_to_the_update(kind):
+    """Adaptive clipping reads the last step's count, and only when this step's backward is under way."""
+    model = mixture() if kind == "experts" else models.one_block().float()
+    loss_fn, waits = dpgrad.lm_loss if kind == "head" else models.own_loss, Waits()
+    options = {"clipping": "adaptive"} if kind == "adaptive" else {}
+    private, optimizer, loader = reference.made_private(
+        model, models.tokens(2, 3), noise_multiplier=0.01, **options
+    )
+    for _ in range(2):
+        reference.run_epoch(private, optimizer, loader, loss_fn)
+    read = mock.patch.object(
+        torch.Tensor, "tolist", lambda t, plain=torch.Tensor.tolist: waits.note() or plain(t)
+    )
+    with gpu_path(), read, mock.patch.object(AdaptiveBound, "updated", return_value=1.0) as moved:
+        for rows in loader:
+            optimizer.zero_grad()
+            loss = loss_fn(private, rows)
+            with waits:
+                loss.backward()
+                assert not moved.called
+                optimizer.step()
+    assert waits.lines == ({"dpgrad.mechanism.release._next_bound"} if options else set())
+    assert moved.call_count == len(options)
 
 
 @pytest.mark.cuda

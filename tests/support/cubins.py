@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import dpgrad.engine  # noqa: F401 - It imports every kernel.
 from dpgrad import kernels
 from dpgrad.forms import Total, Weights, ghost, normalised, sums
 from dpgrad.forms.fused import launching

@@ -4,9 +4,11 @@ Their writes to the weights are undone, and what was written is kept for compari
 """
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,7 +19,7 @@ from dpgrad.checks.flow.trace import storage_of
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
 from dpgrad.generators import (
-    generators_of,
+    generators_in,
     seed_with,
     undisturbed,
 )
@@ -53,19 +55,19 @@ class WithoutRandomness(TorchFunctionMode):
 @contextlib.contextmanager
 def restoring(model: nn.Module, device: torch.device, seed: int = 0) -> Iterator[None]:
     """Seed every random state. Afterwards put them back, and the model's buffers, flags and counters too."""
+    modules = list(model.modules())
+    named = ((module, torch_private.own_buffers(module).items()) for module in modules)
     buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
+        (m, name, buffer, buffer.clone()) for m, own in named for name, buffer in own if buffer is not None
     ]
     numbers = [
         (
             vars(module),
             {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)},
         )
-        for module in model.modules()
+        for module in modules
     ]
-    generators = generators_of(model)
+    generators = [random, np.random, *generators_in(modules)]
     try:
         with undisturbed(device, generators):
             for generator in (*generators, torch.default_generator):

@@ -68,11 +68,9 @@ class GroupedProducts(TorchFunctionMode):
         def receive(call: Call, saved: list[Tensor], backprops: Tensor) -> None:
             if _are_both(seen):
                 inputs, tokens_S, ends_E = saved
-                counts = ends_E.diff(prepend=ends_E.new_zeros(1)).tolist()
-                inputs, backprops, tokens_S = (t[: sum(counts)] for t in (inputs, backprops, tokens_S))
                 owners_S = tokens_S % call.rows if time_first else tokens_S // each
                 forms = projection_forms(
-                    layer, name, transposed, inputs, backprops, counts, owners_S, call.rows
+                    layer, name, transposed, inputs, backprops, ends_E, owners_S, call.rows
                 )
                 for _, own, index in covered:
                     if own in forms:
