@@ -26,7 +26,8 @@ Import these names from `dpgrad`, unless a section says otherwise. Results such 
 `help()` and your editor show the same text. Unknown keyword arguments raise `TypeError`."""
 
 _SECTIONS = {
-    "Training": "PrivacyEngine DPOptimizer Update GradSampleModule PrivacyError declare_rows shard "
+    "Training": "PrivacyEngine DPOptimizer Update GradSampleModule PrivacyError lm_loss declare_rows "
+    "shard "
     "clip_grad_norm_",
     "Testing a model": "check CheckResult ModuleValidator",
     "Accounting": "get_noise_multiplier IAccountant PLDAccountant PRVAccountant RDPAccountant "

@@ -47,7 +47,7 @@ without_dispatch_modes = _found("torch.utils._python_dispatch:_disable_current_m
 real_tensors = _found("torch._subclasses.fake_tensor:unset_fake_temporarily")
 
 # What is asked for every layer of every step is no function of ours, as calling one would take longer.
-# The module's live table of parameters, which accepts plain tensors too; and those of its buffers and children.
+# The module's live table of parameters, which accepts plain tensors too; and those of its other members.
 own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")

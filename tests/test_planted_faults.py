@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import Phase
 
-from dpgrad import PrivacyError
+from dpgrad import PrivacyError, errors
 from dpgrad.accounting import auditing, groups
 from dpgrad.checkpoint import earlier
 from dpgrad.checks import matching, outputs, owned_loss, plain_loop
@@ -26,6 +26,8 @@ from dpgrad.checks.probe.probe import Probe
 from dpgrad.checks.probe.trials import Trials
 from dpgrad.checks.side_modules import SideModules
 from dpgrad.distributed import Topology
+from dpgrad.distributed.replicas import Replicas
+from dpgrad.forms.head import HeadForm, head_form
 from dpgrad.forms.routed import RoutedForm
 from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.batch import Batch
@@ -36,7 +38,7 @@ from dpgrad.layers.confirming import Bench
 from dpgrad.mechanism import agreement, clipping, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
-from dpgrad.mechanism.noise import IndependentNoise, banded
+from dpgrad.mechanism.noise import IndependentNoise, banded, host
 from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
@@ -59,15 +61,17 @@ from tests.checks import (
     test_soundness,
 )
 from tests.checks.flow import test_losses
-from tests.distributed import test_agreement, test_layouts, test_traffic
+from tests.distributed import test_agreement, test_failures, test_layouts, test_traffic
 from tests.layers import test_experts, test_look_alikes
-from tests.mechanism import test_banded_noise, test_sampling
+from tests.mechanism import test_banded_noise, test_noise, test_sampling
 from tests.support import layouts
 from tests.support.ranks import run_on_ranks
 from tests.training import (
     test_careless_user,
     test_held_bytes,
+    test_lm_loss,
     test_optimizer,
+    test_ordering,
     test_spending,
     test_step,
     test_two_passes,
@@ -131,6 +135,34 @@ bands_are_right = case(test_banded_noise.test_the_covariance_is_the_strategys, 3
 
 # The function, what it reads, what it is made to read, and the test that must then fail.
 FAULTS = {
+    "a head's chunks forget the tied embedding": (
+        *(HeadForm._inner, "torch.stack(inners).sum(0)", "0 * inners[0]"),
+        case(test_lm_loss.in_small_chunks, test_lm_loss.test_a_step_equals_the_loop, "tied"),
+    ),
+    "a head's form shares its weight": (
+        *(head_form, "weight_VD.clone()", "weight_VD"),
+        case(
+            test_lm_loss.in_small_chunks,
+            test_lm_loss.test_a_weight_that_changes_before_the_step_does_not_change_the_sum,
+        ),
+    ),
+    "the first microbatch has no padding": (
+        *(shares._by_length, "order[-ranks:] + order[:-ranks]", "order"),
+        case(test_ordering.test_the_checks_see_the_most_padding_first),
+    ),
+    "a trial without memory passes": (
+        *(errors.raise_if_out_of_memory, "raise error", "pass"),
+        case(
+            test_probe.test_a_trial_that_ran_out_of_memory_does_not_count_as_passed,
+            5,
+            1,
+            torch.OutOfMemoryError(),
+        ),
+    ),
+    "noise of zero": (
+        *(host._add_fast, "radii *= UNIT", "radii *= 2.0**-32"),
+        test_noise.test_no_word_gives_noise_of_zero,
+    ),
     "bands in the wrong order": (BandedNoise.add, "(row - other - 1)", "(other - row)", bands_are_right),
     "banded noise too small": (BandedNoise.add, "named, 1 / first", "named, 1", bands_are_right),
     "banded noise reused": (BandedNoise.add, '"noise", step', '"noise", 0', bands_are_right),
@@ -554,6 +586,14 @@ FAULTS = {
 
 same_noise_on_shards = Topology.shard_name, "index, shard,", "index, 0,"
 ON_RANKS = {
+    "replicas never compared": (
+        *(Replicas.confirm, "if size(topology.replicas) == 1 or self._hosts.alone", "if True"),
+        case(test_failures.check_replicas, "plain"),
+    ),
+    "steps are void on one rank only": (
+        *(Stepper._raise_on_all_ranks, "if _VOID in str(refusal)", "if False"),
+        test_failures.check_steps_that_are_void_on_all_ranks,
+    ),
     "shards share their noise": (*same_noise_on_shards, case(test_layouts.check_noise, layouts.by_block)),
     "shards share it under one seed": (*same_noise_on_shards, test_optimizer.check_noise_on_ranks),
     "replicas differ in noise": (

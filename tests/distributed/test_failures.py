@@ -64,7 +64,7 @@ def check_a_crash_in_updates(parallelise):
     torch.testing.assert_close(*program.train().sums)
 
 
-def check_steps_that_are_void_on_one_rank():
+def check_steps_that_are_void_on_all_ranks():
     program = Program(
         PLAIN, loops.table(8), layouts.ddp(loops.classifier()), batch_size=7, noise_multiplier=1.0
     )
@@ -75,7 +75,7 @@ def check_steps_that_are_void_on_one_rank():
         pytest.raises(PrivacyError, match="no finite"),
     ):
         program.train()
-    assert program.epsilon == float("inf")
+    assert on_all_ranks(program.epsilon) == [float("inf")] * 2
 
 
 def check_replicas(loop):
@@ -132,7 +132,7 @@ def check_all():
         check_a_plain_loop_that_catches_refusals(parallelise, faulty, limit)
     check_a_crash_in_updates(layouts.ddp)
     check_a_crash_in_updates(sharded)
-    check_steps_that_are_void_on_one_rank()
+    check_steps_that_are_void_on_all_ranks()
     check_replicas(PLAIN)
     check_replicas(UPDATES)
     check_the_card_of_object_collectives()

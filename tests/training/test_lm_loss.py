@@ -22,11 +22,19 @@ WORDS = 200
 FLOAT32 = 1e-5
 
 
+# The vocabulary takes four chunks, none of which is kept.
+SMALL_CHUNKS = {"_CHUNK": 64, "_CHUNK_ON_CPU": 64, "_KEPT": 0}
+
+
 @pytest.fixture(autouse=True)
 def small_chunks():
-    """The vocabulary takes four chunks, none of which is kept."""
-    with mock.patch.multiple(head, _CHUNK=64, _CHUNK_ON_CPU=64, _KEPT=0):
+    with mock.patch.multiple(head, **SMALL_CHUNKS):
         yield
+
+
+@mock.patch.multiple(head, **SMALL_CHUNKS)
+def in_small_chunks(test, *arguments):
+    test(*arguments)
 
 
 def llama(tied=True, **config):

@@ -107,6 +107,12 @@ def test_the_sum_is_the_same(loop):
     )
 
 
+def test_the_checks_see_the_most_padding_first():
+    first, *others = (np.asarray(batch["ids"]) for batch in loader_over(records(), batch_size=512))
+    assert first.shape[1] == max(LENGTHS) and np.count_nonzero(first, 1).min() == min(LENGTHS)
+    assert [ids.shape[1] for ids in others] == sorted((ids.shape[1] for ids in others), reverse=True)
+
+
 @loops.in_both_loops
 def test_the_checks_see_padding_though_records_of_one_length_fill_microbatches(loop):
     program = loops.Program(
