@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import pickle
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,17 +69,28 @@ def states_of(generators: list[Any]) -> bytes:
     return pickle.dumps([_state(g) for g in generators if not isinstance(g, torch.Generator)])
 
 
+def rewinder(device: torch.device, generators: Sequence[Any]) -> Callable[[], None]:
+    """A function that puts the states of these generators and of torch's back to what they are now."""
+    states = [(generator, _state(generator)) for generator in (*generators, torch.default_generator)]
+    module = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+    on_device = module and module.get_rng_state(device)
+
+    def rewind() -> None:
+        for generator, state in states:
+            _set_state(generator, state)
+        if module is not None:
+            module.set_rng_state(on_device, device)
+
+    return rewind
+
+
 @contextlib.contextmanager
 def undisturbed(device: torch.device, generators: Sequence[Any] = (random, np.random)) -> Iterator[None]:
-    """Put the states of these generators and of torch's back afterwards."""
-    states = [_state(generator) for generator in generators]
-    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    rewind = rewinder(device, generators)
     try:
-        with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-            yield
+        yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            _set_state(generator, state)
+        rewind()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import operator
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -324,7 +324,7 @@ def keywords_of_running_call() -> dict[str, Any]:
     return dict(frame.f_locals["kwargs"])
 
 
-def forward_hooks(module: nn.Module) -> tuple[Sized, Sized]:
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """The module's live tables of forward hooks."""
     return module._forward_pre_hooks, module._forward_hooks
 

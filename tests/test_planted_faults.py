@@ -43,7 +43,7 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.training import spending, step, two_pass
+from dpgrad.training import lm_loss, spending, step, two_pass
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
 from dpgrad.training.strategy import ByLayer
@@ -145,6 +145,10 @@ FAULTS = {
             test_lm_loss.in_small_chunks,
             test_lm_loss.test_a_weight_that_changes_before_the_step_does_not_change_the_sum,
         ),
+    ),
+    "the scores are not sealed": (
+        *(lm_loss._Scoring._seal, "scores.as_subclass(_Sealed)", "scores"),
+        case(test_lm_loss.test_a_model_that_reads_its_logits_only_in_some_calls, lambda s, _: s.weight),
     ),
     "the first microbatch has no padding": (
         *(shares._by_length, "order[-ranks:] + order[:-ranks]", "order"),

@@ -65,8 +65,9 @@ def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Ter
         _Term(
             "which batch this is, so a record could be counted twice",
             drawn,
-            "Give every rank the same records, and take the same batches from the private loader on each, "
-            "with the same num_workers. To look at a batch on one rank, take it from the original loader.",
+            "Take the same batches from the private loader on every rank, with the same num_workers. To look "
+            "at a batch on one rank, take it from the original loader. A batch is sorted by length, so each "
+            "rank needs the same records too: crop them in __getitem__, and not in a list of its own.",
             False,
         ),
         _Term(

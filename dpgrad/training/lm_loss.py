@@ -1,8 +1,8 @@
 """A causal language model's own loss, without its logits.
 
 For one call, hooks give the head the next tokens, so that it returns their scores, and the model's
-`loss_function` averages those. That is the same loss only if the head's output reaches that function
-untouched, which each call confirms. Any other model is called in the usual way.
+`loss_function` averages those. That is the same loss only if nothing else reads the head's output. So that is
+sealed until the model returns, and a model that touches it is called again, in the usual way.
 """
 
 import contextlib
@@ -15,23 +15,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private, trees
 from dpgrad.checks.flow import watch
-from dpgrad.checks.probe.repeatable import restoring
 from dpgrad.checks.tracker import first_tracker
-from dpgrad.errors import raise_if_out_of_memory
+from dpgrad.errors import may_fail
 from dpgrad.forms.head import IGNORED, LOSS
+from dpgrad.generators import rewinder
+from dpgrad.grad_sample.axes import VALUE_GETTERS
 from dpgrad.grad_sample.mean_losses import outermost_models
 from dpgrad.grad_sample.taps.head import NotCovered, Targeted
 from dpgrad.layers.registry import BUILT_IN, rule_for
 
 # An argument of the call, because the checks repeat that on parts of the batch, and plan for each kind.
 _METRICS = "scores_with_metrics"
-_HARMLESS = {"__get__", "size", "dim", "float", "to", "contiguous"}  # The last three may change nothing.
-# What each head's first trial showed. Global, because a loss function has only the model to go by.
-_covered: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+# The heads that had to give their logits, outside private training and in it: only there do all ranks learn
+# that together. Global, because a loss function has only the model to go by.
+_uncovered: "dict[bool, weakref.WeakSet[nn.Module]]" = {False: weakref.WeakSet(), True: weakref.WeakSet()}
 
 
 def lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -62,91 +62,100 @@ def lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 
 def scored(model: nn.Module, batch: Mapping[str, Any], *, metrics: bool = False) -> Any:
     """The model's output, whose `logits` are the scores of `forms/head.py`. None if it is not covered."""
-    tracker, inner = first_tracker(model.parameters()), outermost_models(model)
-    lm: Any = inner[0] if len(inner) == 1 else None
-    head = None if lm is None else lm.get_output_embeddings()
-    if not (isinstance(head, nn.Linear) and _covered.get(head, True) and _is_plain(lm, head, batch)):
+    tracker, models = first_tracker(model.parameters()), outermost_models(model)
+    lm: Any = models[0] if len(models) == 1 else None
+    head = None
+    with may_fail():
+        head = lm.get_output_embeddings()
+    uncovered = _uncovered[tracker is not None and torch.is_grad_enabled()]
+    if not isinstance(head, nn.Linear) or head in uncovered or not _is_plain(model, lm, head, batch):
         return None
-    scoring = _Scoring(model if tracker is None else tracker.root, lm, head)
-    if head not in _covered:
-        with watch.paused():
-            _covered[head] = scoring.passes_trial(model, batch)
+    with watch.paused():
+        rewind = rewinder(head.weight.device, tracker.plans.generators() if tracker else ())
     try:
-        with scoring.installed():
-            return model(**batch, **{_METRICS: metrics}) if _covered[head] else None
+        with _Scoring(model if tracker is None else tracker.root, lm, head).installed():
+            return model(**batch, **{_METRICS: metrics})
     except NotCovered:
-        _covered[head] = False
-        _recover(model)
-        return None
+        uncovered.add(head)
+    with watch.paused():
+        rewind()
+        torch_private.recover([module for module in model.modules() if isinstance(module, FSDPModule)])
+    return None
 
 
-def _is_plain(lm: Any, head: nn.Linear, batch: Mapping[str, Any]) -> bool:
+def _is_plain(model: nn.Module, lm: Any, head: nn.Linear, batch: Mapping[str, Any]) -> bool:
+    """A hook may keep the logits for later, and compiled code would not call ours."""
     usual = getattr(sys.modules.get("transformers.loss.loss_utils"), "ForCausalLMLoss", None)
-    hooked = any(torch_private.forward_hooks(head)) and not isinstance(head, FSDPModule)
+    around = [*_down_to(lm, model), head]
+    hooks = [hook for module in around for hook in torch_private.forward_hooks(module)[1].values()]
+    hooks += torch_private.forward_hooks(head)[0].values()
     return (
         isinstance(batch.get("labels"), Tensor)
-        and (head.bias is None and not hooked and type(head).forward is nn.Linear.forward)
-        and (rule_for(head) is BUILT_IN[nn.Linear])
-        and lm.loss_function is usual
+        and (head.bias is None and type(head).forward is nn.Linear.forward)
+        and (rule_for(head) is BUILT_IN[nn.Linear] and lm.loss_function is usual)
+        and all(
+            getattr(hook, "__module__", "").startswith(("dpgrad.", "torch.distributed.fsdp."))
+            for hook in hooks
+        )
+        and not any(map(torch_private.is_compiled, around))
     )
 
 
-def _recover(model: nn.Module) -> None:
-    torch_private.recover([module for module in model.modules() if isinstance(module, FSDPModule)])
+def _down_to(lm: nn.Module, module: nn.Module) -> list[nn.Module]:
+    if module is lm:
+        return [lm]
+    return next(([module, *rest] for child in module.children() if (rest := _down_to(lm, child))), [])
 
 
-class _Scoring(TorchFunctionMode):
-    """`root` gets the call's arguments, `lm` is the transformers model in it, and `head` its last layer.
+class _Sealed(Tensor):
+    """It tells what it is, and may be asked to become what it is already. Nothing can be computed from it."""
 
-    In the trial it is a mode too, which stops the model before it computes with the scores. On a GPU, an
-    index beyond them would end the process.
-    """
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        tells = name == "__get__" and getattr(func.__self__, "__name__", "") not in VALUE_GETTERS
+        if tells or name in (
+            "size",
+            "dim",
+            "is_floating_point",
+            "register_hook",
+            "float",
+            "to",
+            "contiguous",
+        ):
+            with torch_private.without_subclass_dispatch():
+                result = func(*args, **(kwargs or {}))
+            if tells or result is args[0] or not isinstance(result, Tensor):
+                return result
+        raise NotCovered
+
+
+class _Scoring:
+    """`root` gets the call's arguments, `lm` is the transformers model in it, and `head` its last layer."""
 
     def __init__(self, root: nn.Module, lm: Any, head: nn.Linear) -> None:
-        super().__init__()
         self._root, self._lm, self._head = root, lm, head
         self._labels: Any = None
         self._targets: Any = None
-        self._made: tuple[Tensor, int] | None = None  # The head's output, and its version.
-        self._metrics = self._in_trial = False
-
-    def passes_trial(self, model: nn.Module, batch: Mapping[str, Any]) -> bool:
-        """One forward pass, so that the checks never see a model that makes something else of the scores."""
-        if any(torch_private.is_compiled(m) and self._head in m.modules() for m in model.modules()):
-            return False
-        self._in_trial = True
-        try:
-            with torch.no_grad(), restoring(model, self._head.weight.device), self.installed(), self:
-                output = model(**batch, **{_METRICS: False})
-                return self._is_untouched(output["logits"]) and output["loss"] is not None
-        except Exception as error:  # If the fault is the model's own, the usual way shows it.
-            raise_if_out_of_memory(error)
-            _recover(model)
-            return False
-        finally:
-            self._in_trial = False
-            for module in model.modules():
-                module.reshard() if isinstance(module, FSDPModule) else None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = trees.leaves((args, kwargs)) if self._made and func.__name__ not in _HARMLESS else ()
-        if any(self._made and leaf is self._made[0] for leaf in given):
-            raise NotCovered
-        return func(*args, **(kwargs or {}))
+        self._scores: Any = None
+        self._sealed: Any = None
+        self._version, self._metrics, self._has_loss = 0, False, False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
             self._root.register_forward_pre_hook(self._take_labels, with_kwargs=True),
             self._head.register_forward_pre_hook(self._aim),
-            self._head.register_forward_hook(self._note, prepend=True),
+            self._head.register_forward_hook(self._seal),
             torch_private.with_loss_function(self._lm, self._loss),
+            self._root.register_forward_hook(self._unseal, prepend=True),
         ):
             yield
 
     def _take_labels(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
-        self._metrics, self._labels, self._made = kwargs.pop(_METRICS), kwargs["labels"], None
+        self._metrics, self._labels = kwargs.pop(_METRICS), kwargs["labels"]
+        self._scores, self._sealed, self._has_loss = None, None, False
         return args, kwargs
 
     def _aim(self, _: nn.Module, args: Any) -> Any:
@@ -155,7 +164,7 @@ class _Scoring(TorchFunctionMode):
         fits = type(hidden) is Tensor and hidden.ndim == 3 and labels.ndim == 2 and labels.dtype == torch.long
         if (
             not fits
-            or self._made is not None
+            or self._scores is not None
             or len(hidden) != len(labels)
             or hidden.shape[1] < labels.shape[1]
         ):
@@ -164,28 +173,40 @@ class _Scoring(TorchFunctionMode):
         self._targets = _next(F.pad(labels, (hidden.shape[1] - labels.shape[1], 0), value=IGNORED)).to(
             hidden.device
         )
+        self._version = 0 if labels.is_inference() else torch_private.version(labels)
         return Targeted.of(hidden, self._targets, metrics=self._metrics)
 
-    def _note(self, _: nn.Module, __: Any, output: Tensor) -> None:
-        self._made = output, torch_private.version(output)
-
-    def _is_untouched(self, logits: Any) -> bool:
-        made = self._made
-        return made is not None and logits is made[0] and torch_private.version(logits) == made[1]
+    def _seal(self, _: nn.Module, __: Any, scores: Tensor) -> Tensor:
+        if scores.element_size() < 4:  # FSDP2 has rounded them to its `output_dtype`.
+            raise NotCovered
+        self._sealed = scores.as_subclass(_Sealed)
+        with torch_private.without_subclass_dispatch():  # So that backward meets FSDP2's hooks on it.
+            self._scores = self._sealed.as_subclass(Tensor)
+        return self._sealed
 
     def _loss(self, logits: Any, labels: Any, vocab_size: int | None = None, **options: Any) -> Tensor:
         others = (options.get(name) for name in ("shift_labels", "num_items_in_batch", "ignore_index"))
-        if not self._is_untouched(logits) or any(other is not None for other in others):
+        if logits is not self._sealed or any(other is not None for other in others):
             raise NotCovered
-        targets = _next(labels).to(logits.device)
-        if targets.shape != self._targets.shape or (
-            self._in_trial and not torch.equal(targets, self._targets)
-        ):
+        targets = _next(labels).to(self._targets.device)
+        known = targets.shape == self._targets.shape and self._are_as_given(labels)
+        if not (known or torch.equal(targets, self._targets)):
             raise NotCovered
-        if self._in_trial:
-            return torch.zeros(())
+        self._has_loss = True
         # As a loss over one class, so that it is averaged within each record, as the model's own would be.
-        return F.nll_loss(-logits[..., LOSS].reshape(-1, 1), targets.clamp(max=0).flatten())
+        return F.nll_loss(-self._scores[..., LOSS].reshape(-1, 1), targets.clamp(max=0).flatten())
+
+    def _are_as_given(self, labels: Tensor) -> bool:
+        """Comparing their values would wait for a GPU."""
+        with torch_private.without_torch_function():
+            places = [(t.shape, t.stride(), t.storage_offset()) for t in (labels, self._labels)]
+            same = torch_private.is_view_of(labels, self._labels) and places[0] == places[1]
+            return same and not labels.is_inference() and torch_private.version(labels) == self._version
+
+    def _unseal(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if not (self._has_loss and isinstance(output, Mapping) and output.get("logits") is self._sealed):
+            raise NotCovered
+        return trees.mapped(lambda leaf: self._scores if leaf is self._sealed else leaf, output)
 
 
 def _next(labels: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from dpgrad import trees
+from dpgrad.errors import may_fail
 from dpgrad.generators import generators_in, seeded
 from dpgrad.mechanism.randomness import Randomness
 
@@ -24,7 +25,7 @@ class Lengths:
     def __init__(self, dataset: Any, randomness: Randomness) -> None:
         self._dataset, self._randomness, self.stored = dataset, randomness, _is_stored(dataset)
         self._known = np.zeros(len(dataset), np.int64)  # Each length plus 1.
-        self._is_text = True
+        self._goes_on = True
 
     @staticmethod
     def of(loader: DataLoader[Any], randomness: Randomness) -> "Lengths | None":
@@ -38,16 +39,24 @@ class Lengths:
         return self
 
     def __call__(self, records: Sequence[int]) -> list[int]:
-        """All are equal where it would mean reading pictures or sounds twice."""
-        if unknown := [record for record in records if not self._known[record] and self._is_text]:
+        """All are equal where it would mean reading pictures or sounds twice, or where measuring fails."""
+        if self._goes_on and (unknown := [record for record in records if not self._known[record]]):
             generators = [random, np.random, *generators_in([_innermost(self._dataset)])]
-            with seeded(torch.device("cpu"), generators, self._randomness.seed("lengths", unknown[0])):
-                for record in unknown:
-                    values, letters, is_text = _sizes(self._dataset[record])
-                    self._known[record], self._is_text = 1 + (values or letters), is_text or self.stored
-                    if not self._is_text:
-                        break
-        return (self._known[list(records)] * self._is_text).tolist()
+            self._goes_on = False
+            with (
+                may_fail(),
+                seeded(torch.device("cpu"), generators, self._randomness.seed("lengths", unknown[0])),
+            ):
+                self._goes_on = all(
+                    map(self._measure, [unknown] if self.stored else ([one] for one in unknown))
+                )
+        return (self._known[list(records)] * self._goes_on).tolist()
+
+    def _measure(self, records: list[int]) -> bool:
+        many = getattr(self._dataset, "__getitems__", None)
+        found = [_sizes(item) for item in (many(records) if many else [self._dataset[at] for at in records])]
+        self._known[records] = [1 + (values or letters) for values, letters, _ in found]
+        return self.stored or all(is_text for _, _, is_text in found)
 
 
 def _sizes(item: Any) -> tuple[int, int, bool]:

@@ -314,7 +314,7 @@ class Stepper:
             spending.tie(self.tracker.root, self.ledger)
             self.tied = total.indices
         logical_batch = total.logical_batch
-        self.replicas.confirm(self.steps_here + 1)
+        self.replicas.confirm(self.steps_here + 1, total.indices)
         try:
             self._next_bound = release(
                 total, settings.noise_multiplier, settings.expected_batch_size, self.mechanism

@@ -211,5 +211,18 @@ def check_a_head_without_logits():
         assert spy.called == (name != "tensor")
 
 
+def check_a_loss_that_one_rank_has_tried():
+    for model in (models.one_block(), models.causal("cohere", num_hidden_layers=1)):
+        with torch.no_grad():
+            dpgrad.lm_loss(model, models.tokens()) if torch.distributed.get_rank() else None
+        _, optimizer, _ = reference.made_private(layouts.ddp(model), models.tokens(4))
+        assert len(list(optimizer.updates(dpgrad.lm_loss))) == 1
+
+
+def check_heads():
+    check_a_head_without_logits()
+    check_a_loss_that_one_rank_has_tried()
+
+
 def test_a_head_without_logits():
-    run_on_ranks(check_a_head_without_logits, 2)
+    run_on_ranks(check_heads, 2, timeout=120)

@@ -212,6 +212,63 @@ def test_a_soft_cap_that_is_switched_on_later():
     )
 
 
+class WithPenalty(torch.nn.Module):
+    def __init__(self, when):
+        super().__init__()
+        self.lm, self.when, self.weight = llama(), when, 0.0
+
+    def forward(self, input_ids, attention_mask, labels):
+        output = self.lm(input_ids, attention_mask=attention_mask, labels=labels)
+        if self.when(self, output.logits):
+            output["loss"] = output.loss + output.logits[:, 0].logsumexp(1).square().mean()
+        return output
+
+
+@pytest.mark.parametrize(
+    "when",
+    [lambda s, _: s.training, lambda _, logits: logits.requires_grad, lambda s, _: s.weight],
+    ids=["training", "gradient", "later"],
+)
+def test_a_model_that_reads_its_logits_only_in_some_calls(when):
+    model, batch = WithPenalty(when), with_prompts()
+    with torch.no_grad():
+        assert scored(model.eval(), batch) is not None
+    made = reference.made_private(model.train(), batch)
+    reference.run_epoch(*made, dpgrad.lm_loss)
+    model.weight = 1.0
+    reference.run_epoch(*made, dpgrad.lm_loss)
+    found = {name: 4 * gradient for name, gradient in reference.gradients_of(made[0]).items()}
+    gradients = reference.record_gradients(made[0].to_standard_module(), models.own_loss, batch)
+    reference.assert_close(found, reference.clipped_sum(gradients, 1.0), FLOAT32)
+
+
+def test_a_model_that_changes_its_labels_for_some_batches():
+    model, batch = llama(), with_prompts()
+    model.forward = lambda labels, usual=model.forward, **given: usual(labels=labels.clamp(max=100), **given)
+    assert scored(model, batch | {"labels": batch["labels"].clamp(max=100)}) is not None
+    assert dpgrad.lm_loss(model, batch) == model(**batch).loss
+
+
+def test_a_hook_on_the_model_gets_the_logits():
+    model, seen = llama(), []
+    dpgrad.lm_loss(model, with_prompts())
+    model.register_forward_hook(lambda _, __, output: seen.append(output.logits))
+    dpgrad.lm_loss(model, with_prompts())
+    assert [logits.shape[-1] for logits in seen] == [WORDS]
+
+
+def test_taking_the_usual_way_draws_no_other_dropout():
+    model = decoder("gemma2", final_logit_softcapping=2.0, head_dim=4, attention_dropout=0.5)
+    _, optimizer, _ = reference.made_private(model, with_prompts())
+    assert len(list(optimizer.updates(dpgrad.lm_loss))) == 1  # It would seem to keep state.
+
+
+def test_a_model_that_does_not_name_its_head():
+    model = llama()
+    model.get_output_embeddings = mock.Mock(side_effect=NotImplementedError)
+    assert dpgrad.lm_loss(model, with_prompts()) == model(**with_prompts()).loss
+
+
 def test_it_trains_a_plain_model_too_and_leaves_it_as_it_was():
     model, batch, found = llama(), with_prompts(), []
     names = [set(vars(module)) for module in model.modules()]

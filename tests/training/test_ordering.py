@@ -76,7 +76,7 @@ def padding_in(loader):
         (list, {"workers": 1}),
         (Computed, {}),
         (datasets.Dataset.from_list, {}),
-        (lambda own: Subset(own, range(400)), {}),
+        (lambda own: Subset(datasets.Dataset.from_list(own), torch.arange(400)), {}),
         (list, {"user_ids": list(range(512)), "max_records_per_user": 1}),
     ],
 )
@@ -91,6 +91,15 @@ def test_a_record_is_measured_once_and_pictures_or_sounds_are_not_read_twice():
         dataset.fetched = 0
         assert [sum(1 for _ in loader) for _ in range(2)] == [32, 32]
         assert dataset.fetched == 2 * 512 + extra
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_records_that_cannot_be_measured_stay_as_they_come():
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    assert (
+        padding_in(loader_over([record | {"other": nested} for record in records()[:64]], batch_size=64))
+        > 0.2
+    )
 
 
 def test_records_that_workers_compute_are_left_to_them():

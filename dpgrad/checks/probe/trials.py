@@ -16,6 +16,7 @@ from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.grad_sample.plan import Path, Structure
+from dpgrad.grad_sample.taps.head import NotCovered
 from dpgrad.grad_sample.taps.tap import Taps
 from dpgrad.layers import rule_for
 
@@ -139,7 +140,7 @@ class Trials:
             for batches in _partitions(rows):
                 try:
                     survey = self.surveyed(pick, batches)
-                except PrivacyError:
+                except (PrivacyError, NotCovered):
                     raise
                 except Exception as error:
                     raise_if_out_of_memory(error)

@@ -18,7 +18,12 @@ from dpgrad.grad_sample.taps.usual import autocast
 
 
 class NotCovered(Exception):
-    """This head has to give its logits."""
+    """This head has to give its logits. Users see it only if their model kept those for later."""
+
+    def __str__(self) -> str:
+        return (
+            "These logits were never computed, as lm_loss does without them. Use model(**batch).loss instead."
+        )
 
 
 class Targeted(Tensor):
