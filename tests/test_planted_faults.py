@@ -222,18 +222,18 @@ FAULTS = {
     "noise ignores the bound": (release, "* clipping.bound / total", "/ total", noise_has_its_scale),
     "noise reused by steps": (IndependentNoise.add, '"noise", step', '"noise", 0', steps_have_fresh_noise),
     "noise reused by parameters": (
-        Randomness.seed,
+        Randomness.seeds,
         "repr(name)",
         "repr(name[0][0][:2])",
         test_optimizer.test_equal_layers_have_their_own_noise,
     ),
-    "noise ignores the key": (Randomness.seed, "key=self._secret()[0], ", "", steps_have_fresh_noise),
+    "noise ignores the key": (Randomness.seeds, "key=key, ", "", steps_have_fresh_noise),
     "noise reused after a fork": (
         *(Randomness._secret, "self._process != os.getpid()", "False"),
         case(test_spending.test_a_forked_process_has_its_own_noise_and_draws, None),
     ),
     "votes without noise": (
-        *(release, "votes)], votes_std", "votes)], 0"),
+        *(release, "(stream, votes_std, by.randomness)", "(stream, 0, by.randomness)"),
         test_optimizer.test_the_adaptive_count_has_the_noise_that_is_accounted,
     ),
     "votes not paid for": (

@@ -72,10 +72,10 @@ def check_sequence_parallelism():
 
 
 def check_agreement():
-    """The hosts compare a few numbers twice in a step, and twice in each forward pass of a sharded model."""
+    """The hosts compare a few numbers twice in a step, and thrice for each microbatch of a sharded model."""
     with mock.patch.object(Hosts, "extremes", autospec=True, side_effect=Hosts.extremes) as extremes:
         private_traffic(layouts.by_block, max_physical_batch_size=2)
-    assert extremes.call_count == 3 * (2 + 2 * 2)
+    assert extremes.call_count == 3 * (2 + 2 * 3)
     with Traffic() as traffic:
         Hosts.extremes(*extremes.call_args.args)
     assert not traffic.counts

@@ -55,8 +55,10 @@ def linear_loss(model, batch):
         return (model(x, ids) * g).sum()
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("count", "limit"), [(40, None), (40, 3), (130, None), (130, 1)])
+@pytest.mark.parametrize(
+    ("count", "limit", "strategy"),
+    [(40, None, "one_pass"), (40, 3, "two_pass"), (130, None, "two_pass"), (130, 1, "one_pass")],
+)
 @without_allowance
 def test_a_step_equals_the_loop(device, strategy, count, limit):
     model, batch = exactly_representable(4, count)

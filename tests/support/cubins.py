@@ -47,10 +47,7 @@ def launch_all():
     for width in (64, 768, 8192):
         for centred in (True, False):
             normalised.AFFINE.by_triton([empty(2, 64, width)], [empty(2, 64, width)], 1e-5, centred)
-    for rank in (8, 64):
-        thin, wide = (empty(8, 512, width, dtype=torch.float32) for width in (rank, 2048))
-        sums.THIN.by_triton([thin], [wide])
-        sums.THIN.by_triton([wide], [thin])
+    sums.THIN.by_triton(*([empty(8, 512, width, dtype=torch.float32)] for width in (2048, 64)))
     rows = torch.empty(8, 4096), weights
     for total in (Total(torch.empty(4096)), Total(None, rows), Total(torch.empty(4096), rows)):
         philox.NOISE.by_triton([total], [(1, 2, 3, 4)], 1.0, torch.bfloat16)

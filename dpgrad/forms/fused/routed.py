@@ -11,7 +11,11 @@ from torch import Tensor
 
 from dpgrad.forms.sums import Weights
 
-_TILES = {"P": 64, "D": 128, "T": 32, "num_warps": 8}
+# Without tensor cores, a product needs more registers.
+_TILES = {
+    torch.bfloat16: {"P": 64, "D": 128, "T": 32, "num_warps": 8},
+    torch.float32: {"P": 64, "D": 64, "T": 16, "num_warps": 8},
+}
 
 
 def routed(
@@ -27,7 +31,8 @@ def routed(
     experts_S = torch.searchsorted(ends_E.long(), places[: len(owners_S)], right=True)
     sorted_S, order_S = (experts_S * records + owners_S).sort(stable=True)
     starts = torch.searchsorted(sorted_S, places[: experts * records + 1])
-    tiles = -(-rows // _TILES["P"]) * -(-columns // _TILES["D"])
+    sizes = _TILES[left_SP.dtype]
+    tiles = -(-rows // sizes["P"]) * -(-columns // sizes["D"])
     out = left_SP.new_empty((experts * tiles, records), dtype=torch.float32) if into is None else into[0]
     _routed[(tiles, experts)](
         out,
@@ -42,7 +47,7 @@ def routed(
         *left_SP.stride(),
         *right_SD.stride(),
         OVERWRITE=into is None or into[2],
-        **_TILES,
+        **sizes,
     )
     return out.sum(0, dtype=torch.float64).float() if into is None else out
 

@@ -91,7 +91,8 @@ def _scores(
         else contextlib.nullcontext()
     ):
         found = scores_of(hidden.flatten(0, 1), weight, targets.flatten(), metrics=metrics, slopes=slopes)
-    return found[0].unflatten(0, targets.shape), found[1].view(hidden.shape if slopes else (0,))
+    # FSDP2 warns of an output that is a view.
+    return found[0].unflatten(0, targets.shape).clone(), found[1].view(hidden.shape if slopes else (0,))
 
 
 @_scores.register_fake
