@@ -1,7 +1,7 @@
 """Tries the private interfaces on which a check rests, so that no new torch switches one off unnoticed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import torch
 from torch import nn
@@ -44,7 +44,7 @@ def _hooks() -> bool:
     weight.register_post_accumulate_grad_hook(print)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
         saving = torch_private.saving_hooks()
-    tables = (
+    tables: tuple[Sized, ...] = (
         torch_private.own_parameters(module),
         torch_private.own_buffers(module),
         torch_private.own_modules(module),
