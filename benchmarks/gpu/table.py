@@ -140,7 +140,7 @@ def run(device: torch.device, record: Callable[[str, Any], None]) -> None:
 
 
 def _contenders(device: torch.device) -> Iterator[tuple[Row, Contender, Contender]]:
-    for row in ROWS:
+    for row in ROWS if device.type == "cuda" else ROWS[::3]:  # Two have both shapes and both precisions.
         pair = [Contender(row, device, private=flag) for flag in (False, True)]
         yield row, pair[0], pair[1]
         for contender in pair:  # The caller still holds them while the next two are built.

@@ -1,8 +1,10 @@
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dpgrad.cli.finetune.models import checkpoint_activations
 from tests.support import losses, models, reference, units
@@ -48,7 +50,9 @@ def test_users_share_one_graph_however_their_records_are_grouped():
 
 
 def test_the_default_backend():
-    assert_exact_compiled(models.llama(use_cache=False), "inductor")
+    """torch 2.11 declares a result of fused attention as float32, even where it is float64."""
+    with sdpa_kernel(SDPBackend.MATH) if torch.__version__ < "2.12" else contextlib.nullcontext():
+        assert_exact_compiled(models.llama(use_cache=False), "inductor")
 
 
 def test_poisson_batches_cause_no_recompilation():
