@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from dpgrad import torch_private
 
@@ -55,14 +54,10 @@ def _seed_wholly(generator: Any, seed: bytes) -> None:
         seed_with(generator, number)
 
 
-def generators_in(holders: Iterable[Any]) -> list[Any]:
+def generators_of(holders: Iterable[Any]) -> list[Any]:
+    """Python's and NumPy's global generators, and those that these objects keep."""
     values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
-    return list({id(value): value for value in values if type(value) in _GENERATORS}.values())
-
-
-def generators_of(model: nn.Module) -> list[Any]:
-    """Python's and NumPy's global generators, and those that the model's modules keep."""
-    return [random, np.random, *generators_in(model.modules())]
+    return [random, np.random, *{id(value): value for value in values if type(value) in _GENERATORS}.values()]
 
 
 def states_of(generators: list[Any]) -> bytes:

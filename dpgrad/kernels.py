@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from dpgrad import torch_private
+from dpgrad.errors import PrivacyError
 from dpgrad.precision import full_precision
 
 SWITCH = "DPGRAD_KERNELS"
@@ -53,6 +54,9 @@ class Kernel(Generic[_P, _R]):
 
     `typical` makes the arguments on which the two are timed, and `awkward` small ones with ragged sizes.
     `agrees(arguments, found, expected)` compares their results on all of these.
+
+    A kernel that `repeats` computes gradients once to measure them and again to release them. The torch path
+    rounds otherwise, so it cannot step in between, and the first choice stands.
     """
 
     name: str
@@ -61,6 +65,7 @@ class Kernel(Generic[_P, _R]):
     typical: Callable[[Random], tuple[Any, ...]]
     awkward: Callable[[Random], Iterable[tuple[Any, ...]]]
     agrees: Callable[[Any, Any, Any], bool] = close
+    repeats: bool = False
     verdicts: dict[torch.device, KernelChoice] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -87,6 +92,12 @@ class Kernel(Generic[_P, _R]):
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # Other sizes are compiled anew, and the compiler raises many kinds.
+            if self.repeats:
+                raise PrivacyError(
+                    f"A GPU kernel ({self.name}) failed at these sizes: {_last_line(error)}. Torch's own "
+                    "operations would not give the very gradients that it measures, so this step was not "
+                    f"taken. Set {SWITCH}=0."
+                ) from error
             self.verdicts[tensor.device] = _failed(self.name, error)
             return None
 
@@ -150,7 +161,7 @@ def random_on(device: torch.device) -> Random:
 
 def uploaded(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Numbers as a tensor on the device, without waiting for it."""
-    host = torch.tensor(np.array(values), dtype=dtype, device="cpu")  # torch is slow to read a list.
+    host = torch.from_numpy(np.array(values)).to(dtype)  # torch is slow to read a list.
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
@@ -184,8 +195,7 @@ def _is_nvidia(device: torch.device) -> bool:
 
 def _failed(name: str, error: Exception) -> KernelChoice:
     """One warning for each kind of failure: a missing compiler stops every kernel alike."""
-    lines = str(error).strip().splitlines() or [repr(error)]
-    reason = lines[-1][:200]
+    reason = _last_line(error)
     if not any(known.failure is type(error) for kernel in KERNELS for known in kernel.verdicts.values()):
         warnings.warn(
             f"A GPU kernel ({name}) cannot be used: {reason}. Torch's own operations take its place, with "
@@ -194,6 +204,10 @@ def _failed(name: str, error: Exception) -> KernelChoice:
             stacklevel=2,
         )
     return KernelChoice(False, reason, type(error))
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [repr(error)])[-1][:200]
 
 
 def _seconds(function: Callable[..., Any], arguments: Any, device: torch.device, calls: int) -> float:

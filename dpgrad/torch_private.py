@@ -51,6 +51,9 @@ real_tensors = _found("torch._subclasses.fake_tensor:unset_fake_temporarily")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 own_modules: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+# The same from a module's `vars`, which takes half the time.
+parameters_in: Callable[[dict[str, Any]], dict[str, Any]] = operator.itemgetter("_parameters")
+modules_in: Callable[[dict[str, Any]], dict[str, Any]] = operator.itemgetter("_modules")
 # How often the tensor was changed in place.
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 # Another for each backward pass, and -1 outside them.

@@ -8,6 +8,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+if not torch.cuda.is_available():  # Triton reads this when it is imported, as it is with dpgrad's checks.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from dpgrad.checks.flow import watch
 from tests.support.keys import seeded_keys
 
@@ -26,8 +29,6 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that is built.
 os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start. Each core has a worker already.
 torch.set_num_threads(1)
-if not torch.cuda.is_available():  # Triton reads this when it is imported.
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -27,12 +27,15 @@ from dpgrad.checks.probe.trials import Trials
 from dpgrad.checks.side_modules import SideModules
 from dpgrad.distributed import Topology
 from dpgrad.distributed.replicas import Replicas
-from dpgrad.forms.head import HeadForm, head_form
-from dpgrad.forms.routed import RoutedForm
+from dpgrad.forms import measure_together
+from dpgrad.forms.head import DELTAS, HeadForm, head_form
+from dpgrad.forms.routed import RoutedForm, _Unread
 from dpgrad.grad_sample import mean_losses
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.grad_sample.taps.tap import Taps
+from dpgrad.grad_sample.taps.usual import Usual
+from dpgrad.kernels import Kernel
 from dpgrad.layers import experts
 from dpgrad.layers.confirming import Bench
 from dpgrad.mechanism import agreement, clipping, sampling, shares
@@ -44,6 +47,7 @@ from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
 from dpgrad.training import lm_loss, spending, step, two_pass
+from dpgrad.training.retries import Retries
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
 from dpgrad.training.strategy import ByLayer
@@ -62,9 +66,11 @@ from tests.checks import (
 )
 from tests.checks.flow import test_losses
 from tests.distributed import test_agreement, test_failures, test_layouts, test_traffic
+from tests.gpu import test_rounding, test_steps
 from tests.layers import test_experts, test_look_alikes
 from tests.mechanism import test_banded_noise, test_noise, test_sampling
 from tests.support import layouts
+from tests.support.interpreter import gpu_path
 from tests.support.ranks import run_on_ranks
 from tests.training import (
     test_careless_user,
@@ -588,6 +594,50 @@ FAULTS = {
     ),
 }
 
+
+def on_the_gpu_path(test, *arguments):
+    with gpu_path() as device:
+        test(device, *arguments)
+
+
+equal_layers = case(on_the_gpu_path, test_steps.test_equal_layers_that_share_their_launches, 5, 1, 0.5)
+ON_THE_GPU_PATH = {
+    "the experts' rows go to other records": (
+        *(_Unread._by_kernel, "*self._rows, self", "*self._rows[:3], self._rows[3].flip(0), self"),
+        case(on_the_gpu_path, test_steps.test_experts, [0, 1, 2]),
+    ),
+    "a user's rows at an expert are measured apart": (
+        *(_Unread._grouped, "self._rows[3] // size", "self._rows[3] % size"),
+        case(on_the_gpu_path, test_steps.test_experts, [0, 0, 1, 1]),
+    ),
+    "equal layers swap their forms": (
+        Usual.deliver_all,
+        "(indices, forms",
+        "(indices[::-1], forms",
+        equal_layers,
+    ),
+    "equal layers swap their norms": (
+        measure_together,
+        "for k in keys]",
+        "for k in keys[::-1]]",
+        equal_layers,
+    ),
+    "torch sums what a kernel has measured": (
+        *(Kernel.attempt, "if self.repeats:", "if False:"),
+        case(test_steps.test_a_kernel_that_fails_between_measuring_and_summing_releases_nothing, DELTAS),
+    ),
+    "a head's chunks have no allowance": (
+        *(
+            HeadForm._measure,
+            "[measures_of(form) for",
+            "[(form.squared_norms(), 0 * form.squared_norms()) for",
+        ),
+        case(
+            test_rounding.test_a_heads_record_whose_terms_cancel_is_released_within_the_bound, "torch", False
+        ),
+    ),
+}
+
 same_noise_on_shards = Topology.shard_name, "index, shard,", "index, 0,"
 ON_RANKS = {
     "replicas never compared": (
@@ -595,7 +645,7 @@ ON_RANKS = {
         case(test_failures.check_replicas, "plain"),
     ),
     "steps are void on one rank only": (
-        *(Stepper._raise_on_all_ranks, "if _VOID in str(refusal)", "if False"),
+        *(Retries._exchange, "if void:", "if False:"),
         test_failures.check_steps_that_are_void_on_all_ranks,
     ),
     "shards share their noise": (*same_noise_on_shards, case(test_layouts.check_noise, layouts.by_block)),
@@ -643,6 +693,13 @@ def test_a_fault_is_caught(name):
 )
 def test_the_careless_user_finds_a_fault(name):
     assert_caught(*FAULTS[name][:3], case(test_careless_user.play, phases=[Phase.generate]))
+
+
+@pytest.mark.parametrize("name", ON_THE_GPU_PATH)
+def test_a_fault_on_the_gpu_path_is_caught(name):
+    """Each test runs unbroken in tests/gpu."""
+    pytest.importorskip("triton")
+    assert_caught(*ON_THE_GPU_PATH[name])
 
 
 def test_the_generated_programs_find_a_fault():

@@ -37,7 +37,7 @@ class _EveryRecord(Cyclic):
         return self.population.records()
 
 
-def _band(optimizer: Any, bands: int) -> None:
+def banded_on_every_record(optimizer: Any, bands: int) -> None:
     run = run_behind(optimizer)
     run.band(Banding(Goal(8, 1e-5, 1 / bands, 1024), strategy(bands, 1024), optimizer.noise_multiplier))
     run.source.sampling = _EveryRecord(run.source.sampling.population, optimizer.expected_batch_size, bands)
@@ -69,7 +69,7 @@ def stepper(contender: str, workload: Workload, device: torch.device) -> Callabl
     if contender in (OURS, PLAIN_LOOP, BANDED):
         model, optimizer, loader = dpgrad.PrivacyEngine().make_private(**shared, **options)
         if contender == BANDED:
-            _band(optimizer, 8)
+            banded_on_every_record(optimizer, 8)
     elif contender in PEERS:
         import opacus
 

@@ -46,6 +46,7 @@ class Form(ABC):
     _measured: tuple[Tensor, Tensor] | None = None
     # On a GPU, forms with the same group can go through `_measure_all` and `_add_all` together.
     _group: Hashable = None
+    _meets_rows = False  # Whether its cross term with a tied embedding needs no further tensor built.
 
     @abstractmethod
     def dense(self) -> Tensor:
@@ -120,6 +121,8 @@ class DenseForm(Form):
         values: `[B, *shape]`.
     """
 
+    _meets_rows = True
+
     def __init__(self, values: Tensor) -> None:
         self._values = values = widen(values)
         if on_gpu(values) and values.is_contiguous():
@@ -191,6 +194,15 @@ def measures_of(form: Form) -> tuple[Tensor, Tensor]:
 
 def inner_products(form: Form, other: Form) -> tuple[Tensor, Tensor | float]:
     return form._inner(other)
+
+
+def meets_rows(form: Form) -> bool:
+    return form._meets_rows
+
+
+def of_parts(squares: Tensor, magnitudes: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The measures of a gradient, from those of parts that fill different entries of it."""
+    return squares.sum(dim), magnitudes.square().sum(dim).sqrt()
 
 
 def grouped(form: Form, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import opt_einsum
 from torch import Tensor
 
-from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, measures_of, sketched
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, measures_of, of_parts, sketched
 from dpgrad.forms.outer import OuterForm
 from dpgrad.forms.products import signs, widen
 from dpgrad.forms.sums import Weights
@@ -41,7 +41,7 @@ class HeadsForm(Form):
 
     def _measure(self) -> tuple[Tensor, Tensor]:
         squares_BH, magnitudes_BH = (m.view(self._left.shape[:2]) for m in measures_of(self._by_head()))
-        return squares_BH.sum(1), magnitudes_BH.square().sum(1).sqrt()
+        return of_parts(squares_BH, magnitudes_BH, 1)
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         left, right = self._left * weights.values_B.view(-1, 1, 1, 1), self._right.to(out.dtype)

@@ -22,6 +22,7 @@ from dpgrad.forms.base import (
     in_runs,
     inner_products,
     measures_of,
+    of_parts,
     sketched,
 )
 from dpgrad.forms.outer import OuterForm
@@ -100,6 +101,8 @@ def head_form(
 class HeadForm(Form):
     """The `parts` are the hidden states `[B, T, D]`, and the targets, log-sums and scales `[B, T]`."""
 
+    _meets_rows = True
+
     def __init__(self, weight_VD: Tensor, *parts: Tensor) -> None:
         self._weight, self._by_position = weight_VD, parts
 
@@ -156,9 +159,8 @@ class HeadForm(Form):
 
 
 def _of_all(measures: Any) -> tuple[Tensor, Tensor]:
-    """Each chunk fills other rows of the gradient, so their squares add up."""
-    squares_KB, magnitudes_KB = (torch.stack(side) for side in zip(*measures, strict=True))
-    return squares_KB.sum(0), magnitudes_KB.square().sum(0).sqrt()
+    squares_KB, magnitudes_KB = map(torch.stack, zip(*measures, strict=True))
+    return of_parts(squares_KB, magnitudes_KB, 0)
 
 
 def _deltas_for(
@@ -242,4 +244,5 @@ DELTAS = Kernel(
     _deltas_by_torch,
     lambda random: _example(random, 4096, 1 << 14),
     lambda random: [_example(random, 7, 2001), _example(random, 7, 2001, torch.float32)],
+    repeats=True,
 )

@@ -33,6 +33,8 @@ class OuterForm(Form):
         shape: The parameter's, if it is not `[P, D]`. It must have as many elements.
     """
 
+    _meets_rows = True
+
     def __init__(self, left: Tensor, right: Tensor, shape: Sequence[int] | None = None) -> None:
         left_shape, right_shape = tuple(left.shape), tuple(right.shape)
         if len(left_shape) < 2 or left_shape[:-1] != right_shape[:-1]:

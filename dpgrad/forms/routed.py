@@ -9,16 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, Term, add_together, grouped, measures_of, sketch_of
+from dpgrad.forms.base import (
+    EVERY_ROW,
+    DenseForm,
+    Form,
+    Term,
+    add_together,
+    grouped,
+    measures_of,
+    of_parts,
+    sketch_of,
+)
 from dpgrad.forms.outer import OuterForm, dense_is_cheaper
 from dpgrad.forms.products import on_tensor_cores, signs, wide, widen
 from dpgrad.forms.sums import Weights, add_in_runs
 from dpgrad.kernels import Kernel, Random, on_gpu
 
 # Segments are padded to a power of two between these, and longer ones to a multiple of the second.
-_SHORT, _LONG = 8, 256
+_SHORT, _LONG = 16, 256
 # The values that are copied for that at a time. An accelerator takes more, to save launches.
-_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 21
+_COPIED, _COPIED_ON_CPU = 1 << 26, 1 << 22
 
 
 class RoutedForm(Form):
@@ -67,13 +77,11 @@ class RoutedForm(Form):
         return values.view(self._records, *self._shape)
 
     def _measure(self) -> tuple[Tensor, Tensor]:
-        """Each segment fills other entries of the gradient, so their squares add up."""
         measures = self._zeros(2, self._records * len(self._counts))
         for places_N, form in self._segments():
-            squares_N, magnitudes_N = measures_of(form)
-            measures[:, places_N] = torch.stack([squares_N, magnitudes_N.square()])
-        squares_B, squared_magnitudes_B = measures.view(2, self._records, len(self._counts)).sum(2)
-        return squares_B, squared_magnitudes_B.sqrt()
+            measures[:, places_N] = torch.stack(measures_of(form))
+        squares_BE, magnitudes_BE = measures.view(2, self._records, len(self._counts))
+        return of_parts(squares_BE, magnitudes_BE, 1)
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
         by_row = weights._replace(values_B=weights.values_B[self._owners])
@@ -138,13 +146,16 @@ class _Unread(Form):
         return self._read().dense()
 
     def _measure(self) -> tuple[Tensor, Tensor]:
-        squares_B = ROUTED.attempt(self._rows[0], *self._rows, self._sizes[0], None)
-        return measures_of(self._read()) if squares_B is None else (squares_B, squares_B.sqrt())
+        squares_B = self._by_kernel(None)
+        return squares_B, squares_B.sqrt()
 
     def _add_to(self, out: Tensor, weights: Weights, *, overwrite: bool) -> None:
-        arguments = *self._rows, self._sizes[0], (out, weights, overwrite)
-        if ROUTED.attempt(self._rows[0], *arguments) is None:
-            _by_torch(*arguments)
+        self._by_kernel((out, weights, overwrite))
+
+    def _by_kernel(self, into: tuple[Tensor, Weights, bool] | None) -> Tensor:
+        found = ROUTED.attempt(self._rows[0], *self._rows, self._sizes[0], into)
+        assert found is not None
+        return found
 
     def _grouped(self, size: int, rows: slice | Tensor = EVERY_ROW) -> Form:
         records, *shape = self._sizes
@@ -197,4 +208,5 @@ ROUTED = Kernel(
         _example(random, (2, 2, 90, 70, 150), *options)
         for options in ((None,), (False,), (None, torch.float32), (True, torch.float32))
     ],
+    repeats=True,
 )

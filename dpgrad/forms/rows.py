@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, sketched, tensors_of, twins
+from dpgrad.forms.base import EVERY_ROW, DenseForm, Form, in_runs, inner_products, sketched, tensors_of, twins
 from dpgrad.forms.outer import OuterForm, positions
 from dpgrad.forms.products import lengths, loss_per_term, product, signs, widen
 from dpgrad.forms.sums import Weights
@@ -44,6 +44,8 @@ class RowsForm(Form):
         if isinstance(other, DenseForm):
             rows_BSD = other.dense().gather(1, ids_BS[..., None].expand_as(values_BSD))
             return rows_BSD.mul_(values_BSD).sum((1, 2)), 0.0
+        if not isinstance(other, (OuterForm, RowsForm)):
+            return inner_products(other, self)
         if not isinstance(other, OuterForm) or other.shape != (self.num_rows, tensors_of(other)[1].shape[2]):
             return super()._inner(other)
         left_BTP, right_BTD = tensors_of(other)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from dpgrad.forms.base import DenseForm, Form, cheapest, inner_products, measures_of, tensors_of
-from dpgrad.forms.head import HeadForm
+from dpgrad.forms.base import DenseForm, Form, cheapest, inner_products, measures_of, meets_rows, tensors_of
 from dpgrad.forms.outer import OuterForm
 from dpgrad.forms.products import ROUNDING
 from dpgrad.forms.rows import RowsForm
@@ -26,7 +25,7 @@ def merge(forms: list[Form]) -> list[Form]:
         table = [cheapest(RowsForm(ids, values, rows[0].num_rows))]
     if table and isinstance(table[0], DenseForm):
         table, others = [], table + others
-    if len(others) > 1 or not all(isinstance(form, (OuterForm, DenseForm, HeadForm)) for form in others):
+    if len(others) > 1 or not all(map(meets_rows, others)):
         others = [DenseForm(sum((form.dense() for form in others[1:]), others[0].dense()))]
     return table + others
 
@@ -35,8 +34,7 @@ def measure(merged: list[Form]) -> tuple[Tensor, Tensor]:
     """Per record: the squared norm of the forms' total, and its magnitude."""
     squares_B, magnitudes_B = measures_of(merged[0])
     for other in merged[1:]:
-        pair = (other, merged[0]) if isinstance(other, HeadForm) else (merged[0], other)
-        inner_B, losses_B = inner_products(*pair)
+        inner_B, losses_B = inner_products(merged[0], other)
         other_squares_B, other_magnitudes_B = measures_of(other)
         squares_B = squares_B + other_squares_B + 2 * inner_B
         magnitudes_B = ((magnitudes_B + other_magnitudes_B).square() + 2 * losses_B / ROUNDING).sqrt()

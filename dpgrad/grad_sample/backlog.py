@@ -16,6 +16,7 @@ MOST_VALUES = 1 << 28  # In the inputs and backprops that wait.
 
 class Layer(Protocol):
     kind: Hashable  # Equal for layers whose rule can take them together.
+    receiver: Any  # Applies the rule to this layer alone.
 
     def deliver_all(
         self, call: Any, layers: Sequence[Any], inputs: Sequence[Tensor], backprops: Sequence[Tensor]

@@ -115,7 +115,7 @@ class Call:
         with full_precision(backprop.device):
             receiver(self, inputs, backprop)
 
-    def deliver_soon(self, layer: Layer, receiver: Receiver, inputs: Tensor, backprop: Tensor) -> None:
+    def deliver_soon(self, layer: Layer, inputs: Tensor, backprop: Tensor) -> None:
         """`deliver`, which on a GPU may wait for a few more layers."""
         on_gpu, backlog, overwrites = backprop.is_cuda, self.batch.backlog, self.plan.overwrites_gradients
         if on_gpu and self.verifying:
@@ -124,7 +124,7 @@ class Call:
             backprop = backprop.clone()
         waits = on_gpu and self.batch.receiver is None and torch_private.stream_of(backprop) == backlog.place
         if self.verifying or not waits:
-            self.deliver(receiver, [inputs], backprop)
+            self.deliver(layer.receiver, [inputs], backprop)
             return
         self.on_backward(self)
         backlog.open(self)

@@ -57,16 +57,18 @@ class Structure:
         for module in self.names:
             for child in _keys_below(module):
                 self.parents.setdefault(child, module)
-        self._children = [torch_private.own_modules(module).copy() for module in self.names]
+        self._attributes = list(map(vars, self.names))
+        self._children = [table.copy() for table in map(torch_private.modules_in, self._attributes)]
         slots = (slot for slots in self.own.values() for slot in slots)
         self._unsharded = [slot for slot in slots if topology.places[slot[2]].unit is None]
+        self._homes = [vars(module) for module, _, _ in self._unsharded]
 
     def _is_member(self, module: nn.Module) -> bool:
         return module is self.root or _is_key(module)
 
     def with_other_children(self) -> nn.Module | None:
         """A module in which another has been replaced. Each step asks first, so a GPU waits for this."""
-        if list(map(torch_private.own_modules, self.names)) == self._children:
+        if list(map(torch_private.modules_in, self._attributes)) == self._children:
             return None
         if list(filter(self._is_member, self.root.modules())) == list(self.names):
             return None
@@ -74,8 +76,9 @@ class Structure:
         return next(module for module, children in pairs if torch_private.own_modules(module) != children)
 
     def replaced_slots(self) -> list[Slot]:
-        parameters, table = self.topology.parameters, torch_private.own_parameters
-        return [slot for slot in self._unsharded if table(slot[0]).get(slot[1]) is not parameters[slot[2]]]
+        parameters, tables = self.topology.parameters, map(torch_private.parameters_in, self._homes)
+        pairs = zip(self._unsharded, tables, strict=True)
+        return [slot for slot, table in pairs if table.get(slot[1]) is not parameters[slot[2]]]
 
     def label(self, module: nn.Module) -> str:
         name = self.names[module]

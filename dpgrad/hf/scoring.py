@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dpgrad.checks.flow import watch
 from dpgrad.forms import head
 from dpgrad.forms.head import IGNORED
-from dpgrad.training.lm_loss import scored
+from dpgrad.training.lm_loss import loss_from, next_tokens, scored
 
 
 class Scores(NamedTuple):
@@ -51,12 +51,9 @@ class Scorer:
         by_head = self.outputs is not None
         self.outputs = self.outputs if by_head else self._model(**inputs)
         values = self.outputs.logits
-        if values.shape[1] > labels.shape[1]:  # Prompt tuning puts its own tokens in front.
-            labels = F.pad(labels, (values.shape[1] - labels.shape[1], 0), value=IGNORED)
-        # Shifting the labels, and not the logits, saves a copy of those.
-        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+        targets = next_tokens(labels, values.shape[1])  # Shifting the logits would copy them.
         losses, squares, metrics = (_from_scores if by_head else _from_logits)(values, targets, self._squares)
-        mask = labels[:, 1:] != IGNORED
+        mask = targets[:, :-1] != IGNORED
         with watch.paused():
             metrics = [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in metrics]
         squares = None if squares is None else squares[:, :-1] * mask
@@ -67,9 +64,7 @@ class Scorer:
 def _from_scores(
     scores: Tensor, targets: Tensor, squares: bool
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    losses = F.nll_loss(
-        -scores[..., head.LOSS].reshape(-1, 1), targets.clamp(max=0).flatten(), reduction="none"
-    )
+    losses = loss_from(scores, targets, "none")
     with watch.paused():
         entropy, mean, is_top = (
             scores.detach()[..., at] for at in (head.ENTROPY, head.MEAN_LOGIT, head.IS_TOP)

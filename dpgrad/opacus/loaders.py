@@ -95,8 +95,8 @@ class DPDataLoader(PrivateLoader):
     ) -> None:
         secrets = [new_secret(generator)]
         cut = Cut(dist.get_rank(), dist.get_world_size()) if distributed else Cut()
-        if distributed:
-            dist.broadcast_object_list(secrets)
+        if distributed:  # NCCL would send it through the current GPU, which may not be this rank's yet.
+            dist.broadcast_object_list(secrets, group=dist.new_group(backend="gloo"))
         sampling = sampling_for(template, poisson=True)
         if rate is not None:
             sampling = Poisson(sampling.population, rate * sampling.population.size)

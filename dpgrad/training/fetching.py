@@ -1,16 +1,14 @@
 """Fetches and collates a microbatch in one call, with secret random draws. Workers run this."""
 
-import random
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import Subset
 
 from dpgrad.checks.collation import Collated, Collation
-from dpgrad.generators import generators_in, seeded, undisturbed
+from dpgrad.generators import generators_of, seeded, undisturbed
 
 Collate = Callable[[list[Any]], Any]
 _CPU = torch.device("cpu")
@@ -28,9 +26,7 @@ class Fetcher:
     """
 
     def __init__(self, dataset: Any, collate: Collate, rows: int | None) -> None:
-        inner = dataset
-        while type(inner) is Subset:
-            inner = inner.dataset
+        inner = innermost(dataset)
         vars(self).update(
             _dataset=dataset,
             _holders=[inner, collate],
@@ -46,7 +42,7 @@ class Fetcher:
                 trials = {count: dataset.__getitems__(indices[:1] * count) for count in (1, 2)}
             lists = all(isinstance(items, list) and len(items) == count for count, items in trials.items())
             vars(self)["_lists_records"] = lists
-        with seeded(_CPU, [random, np.random, *generators_in(self._holders)], request.seed):
+        with seeded(_CPU, generators_of(self._holders), request.seed):
             if not self._lists_records:
                 return self._by_index(indices)
             many = getattr(dataset, "__getitems__", None)
@@ -62,6 +58,10 @@ class Fetcher:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._dataset, name, value)
+
+
+def innermost(dataset: Any) -> Any:
+    return innermost(dataset.dataset) if type(dataset) is Subset else dataset
 
 
 def _fetched(dataset: Any, collate: Collate, indices: list[int]) -> Any:

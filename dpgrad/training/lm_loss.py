@@ -169,10 +169,7 @@ class _Scoring:
             or hidden.shape[1] < labels.shape[1]
         ):
             raise NotCovered
-        # Prompt tuning puts its own tokens in front.
-        self._targets = _next(F.pad(labels, (hidden.shape[1] - labels.shape[1], 0), value=IGNORED)).to(
-            hidden.device
-        )
+        self._targets = next_tokens(labels, hidden.shape[1]).to(hidden.device)
         self._version = 0 if labels.is_inference() else torch_private.version(labels)
         return Targeted.of(hidden, self._targets, metrics=self._metrics)
 
@@ -188,13 +185,12 @@ class _Scoring:
         others = (options.get(name) for name in ("shift_labels", "num_items_in_batch", "ignore_index"))
         if logits is not self._sealed or any(other is not None for other in others):
             raise NotCovered
-        targets = _next(labels).to(self._targets.device)
+        targets = next_tokens(labels, labels.shape[1]).to(self._targets.device)
         known = targets.shape == self._targets.shape and self._are_as_given(labels)
         if not (known or torch.equal(targets, self._targets)):
             raise NotCovered
         self._has_loss = True
-        # As a loss over one class, so that it is averaged within each record, as the model's own would be.
-        return F.nll_loss(-self._scores[..., LOSS].reshape(-1, 1), targets.clamp(max=0).flatten())
+        return loss_from(self._scores, targets)
 
     def _are_as_given(self, labels: Tensor) -> bool:
         """Comparing their values would wait for a GPU."""
@@ -209,5 +205,11 @@ class _Scoring:
         return trees.mapped(lambda leaf: self._scores if leaf is self._sealed else leaf, output)
 
 
-def _next(labels: Tensor) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+def next_tokens(labels: Tensor, positions: int) -> Tensor:
+    """Each position's target. Prompt tuning puts positions of its own in front, which have none."""
+    return F.pad(labels, (positions - labels.shape[1], 1), value=IGNORED)[:, 1:].contiguous()
+
+
+def loss_from(scores: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """As a loss over one class, so that a mean is taken within each record, as a cross-entropy's would be."""
+    return F.nll_loss(-scores[..., LOSS].reshape(-1, 1), targets.clamp(max=0).flatten(), reduction=reduction)

@@ -1,6 +1,5 @@
 """Finds the records' lengths, so that a microbatch holds records of about one length and little padding."""
 
-import random
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from dpgrad import trees
 from dpgrad.errors import may_fail
-from dpgrad.generators import generators_in, seeded
+from dpgrad.generators import generators_of, seeded
 from dpgrad.mechanism.randomness import Randomness
+from dpgrad.training.fetching import innermost
 
 
 class Lengths:
@@ -41,7 +41,7 @@ class Lengths:
     def __call__(self, records: Sequence[int]) -> list[int]:
         """All are equal where it would mean reading pictures or sounds twice, or where measuring fails."""
         if self._goes_on and (unknown := [record for record in records if not self._known[record]]):
-            generators = [random, np.random, *generators_in([_innermost(self._dataset)])]
+            generators = generators_of([innermost(self._dataset)])
             self._goes_on = False
             with (
                 may_fail(),
@@ -78,17 +78,13 @@ def _sizes(item: Any) -> tuple[int, int, bool]:
     return sum(values), sum(letters), all(are_text)
 
 
-def _innermost(dataset: Any) -> Any:
-    return _innermost(dataset.dataset) if type(dataset) is Subset else dataset
-
-
 def _has_batches(dataset: Any) -> bool:
-    return bool(getattr(_innermost(dataset), "__getitems__", None))
+    return bool(getattr(innermost(dataset), "__getitems__", None))
 
 
 def _is_stored(dataset: Any) -> bool:
     """A list, or a table of Hugging Face's that computes nothing when a row is read."""
-    dataset, datasets = _innermost(dataset), sys.modules.get("datasets")
+    dataset, datasets = innermost(dataset), sys.modules.get("datasets")
     if datasets is not None and type(dataset) is getattr(datasets, "Dataset", None):
         decodes = any(map(datasets.features.features.require_decoding, dataset.features.values()))
         return not decodes and dataset.format["type"] != "custom"

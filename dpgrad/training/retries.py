@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dpgrad.distributed import Hosts, Topology
 from dpgrad.errors import PrivacyError, is_out_of_memory
@@ -32,9 +32,17 @@ class Retry(BaseException):
 
 
 class Retries:
-    def __init__(self, hosts: Hosts, topology: Topology) -> None:
-        self._hosts, self._topology = hosts, topology
+    """`void` takes the finite epsilon from the run's steps so far, and says whether there were any."""
+
+    def __init__(self, hosts: Hosts, topology: Topology, void: Callable[[], bool]) -> None:
+        self._hosts, self._topology, self._void = hosts, topology, void
         self.is_local, self._inside = hosts.alone, False
+        self._voided = False  # Since the last exchange.
+
+    def void(self) -> bool:
+        """The other ranks follow at the next exchange, whichever rank's error is then raised."""
+        self._voided = self._void()
+        return self._voided
 
     def on_any_rank(self, *flags: bool) -> list[bool]:
         """Every rank asks at the same point, unless it has failed. That failure is then raised here."""
@@ -74,19 +82,22 @@ class Retries:
     ) -> list[bool]:
         """If the wait is `limited`, a rank that has failed gives up at its end, and raises its own error."""
         trigger, rows, found = own.trigger, own.rows, list(flags)
+        voided, self._voided = self._voided, False
         if not self.is_local:
-            values = [own.trigger, own.rows, *(*flags, False, False, False)[:3]]
+            values = [own.trigger, own.rows, voided, *(*flags, False, False, False)[:3]]
             waits = _PATIENCE_SECONDS if error is not None and limited else None
             try:
-                (_, highest), (rows, _), *others = self._hosts.extremes(values, _TAG, waits)
+                (_, highest), (rows, _), (_, void), *others = self._hosts.extremes(values, _TAG, waits)
             except RuntimeError as silence:
                 raise error or silence from None
             trigger, found = Trigger(int(highest)), [bool(high) for _, high in others[: len(flags)]]
+            if void:
+                self._void()
         if trigger is Trigger.NONE:
             return found
         reason = own.reason
         if not self.is_local and trigger is not Trigger.MEMORY:
-            reason = self._topology.highest(own.trigger, own.reason)[1]
+            reason = self._topology.highest(own.trigger + voided / 2, own.reason)[1]
         if trigger in (Trigger.MEMORY, Trigger.UNPROVEN):
             raise _Again(trigger, reason, rows)
         if (

@@ -73,7 +73,7 @@ class Run(Stepper):
             ForwardPasses(tracker, passes, program, source.made if source else None, as_written=as_written),
             None if as_written else PlainLoop(lambda: name in ledger.suspended, trusted=trust_loss),
             Strategy(strategy, max_held_bytes, tracker, hosts),
-            Retries(hosts, topology),
+            Retries(hosts, topology, lambda: ledger.void(name)),
             Replicas(topology, hosts),
             SecretSeeds(tracker, randomness, ledger),
             defer_reduction,

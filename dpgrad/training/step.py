@@ -350,7 +350,7 @@ class Stepper:
 
     def refusal(self, reason: str, *, earlier: bool) -> PrivacyError:
         """If the reason holds for `earlier` steps too, the ledger now has no finite epsilon for them."""
-        voided = earlier and self.ledger.void(self.mechanism.randomness.name)
+        voided = earlier and self.retries.void()
         return PrivacyError(f"{reason} {_VOID}" if voided else reason)
 
     def _refuse_misuse(self) -> None:
@@ -399,10 +399,6 @@ class Stepper:
         try:
             self.retries.tell(error)
             raise error
-        except PrivacyError as refusal:
-            if _VOID in str(refusal):  # It may be another rank's.
-                self.ledger.void(self.mechanism.randomness.name)
-            raise
         finally:
             del error  # Its traceback holds this frame.
 

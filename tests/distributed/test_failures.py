@@ -65,17 +65,16 @@ def check_a_crash_in_updates(parallelise):
 
 
 def check_steps_that_are_void_on_all_ranks():
-    program = Program(
-        PLAIN, loops.table(8), layouts.ddp(loops.classifier()), batch_size=7, noise_multiplier=1.0
-    )
-    program.train()
-    verdict = checks.Verdict("It was unsound." if dist.get_rank() else None, earlier=bool(dist.get_rank()))
-    with (
-        mock.patch.object(checks, "verdict", return_value=verdict),
-        pytest.raises(PrivacyError, match="no finite"),
-    ):
-        program.train()
-    assert on_all_ranks(program.epsilon) == [float("inf")] * 2
+    for first in (checks.Verdict(), checks.Verdict("Only this step is unsound.")):
+        model = layouts.ddp(loops.classifier())
+        program = Program(PLAIN, loops.table(8), model, batch_size=7, noise_multiplier=1.0).train()
+        verdict = checks.Verdict("It was unsound.", earlier=True) if dist.get_rank() else first
+        with (
+            mock.patch.object(checks, "verdict", return_value=verdict),
+            pytest.raises(PrivacyError, match="no finite"),
+        ):
+            program.train()
+        assert on_all_ranks(program.epsilon) == [float("inf")] * 2
 
 
 def check_replicas(loop):

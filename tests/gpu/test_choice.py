@@ -92,6 +92,14 @@ def test_a_later_failure_to_compile_falls_back_too():
     assert not kernel.serves(VALUES)
 
 
+def test_one_that_measures_and_releases_is_never_replaced_in_between():
+    kernel = doubling(lambda x: broken(x) if len(x) == 3 else 2 * x)
+    kernel.repeats = True
+    with pytest.raises(dpgrad.PrivacyError, match="C compiler.*DPGRAD_KERNELS=0"):
+        kernel.attempt(VALUES, VALUES)
+    assert kernel.attempt(VALUES, VALUES[:2]).tolist() == [2, 2]
+
+
 def test_the_switch(monkeypatch):
     by_triton = mock.Mock()
     monkeypatch.setenv("DPGRAD_KERNELS", "0")

@@ -1,12 +1,13 @@
 """The rounding allowance bounds records built against it, and leaves ordinary ones alone."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from dpgrad.forms import OuterForm, RowsForm, Weights, measure, merge
+from dpgrad.forms import OuterForm, RowsForm, Term, Weights, add_together, head, measure, merge
 from dpgrad.forms.products import ROUNDING
 from dpgrad.mechanism.clipping import safe_norms
 from tests.support import reference
@@ -74,6 +75,29 @@ def test_the_released_sum_of_such_a_record_stays_within_the_bound(path):
         out = torch.empty(8192, 16, device=form._left.device)
         form._add_to(out, Weights(1 / clipping_norm([form])), overwrite=True)
     assert 0.01 < out.norm() <= 1
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("tied", [False, True])
+@mock.patch.multiple(head, _CHUNK=64 * 32, _CHUNK_ON_CPU=64 * 32, _KEPT=0)
+def test_a_heads_record_whose_terms_cancel_is_released_within_the_bound(path, tied):
+    """Its positions have nearly one hidden state and opposite signs, and a tied row takes the rest away."""
+    hidden = (4 * torch.randn(64)).bfloat16().float().repeat(1, 32, 1)
+    hidden[0, 0, 0] *= 1 + 2**-6
+    weight, targets, scales = torch.randn(200, 64) / 32, torch.full((1, 32), 70), torch.ones(1, 32)
+    scales[0, ::2] = -1
+    with on(path) as placed:
+        hidden, weight = placed(hidden), placed(weight)
+        targets, scales = targets.to(hidden.device), scales.to(hidden.device)
+        log_sums = (hidden.float() @ weight.float().T).logsumexp(2)
+        forms = [head.head_form(hidden, weight, targets, log_sums, scales)]
+        assert type(forms[0]) is head.HeadForm
+        if tied:
+            forms.insert(0, RowsForm(targets[:, :1], -forms[0].dense()[:, 70:71], 200))
+        weights, out = Weights(1 / clipping_norm(forms)), torch.zeros(200, 64, device=hidden.device)
+        for form in forms:
+            add_together([Term(form, out, weights, False)])
+    assert 1e-3 < out.norm() <= 1
 
 
 def one_by_one(first, second):

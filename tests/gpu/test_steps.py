@@ -12,8 +12,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 import dpgrad
+from benchmarks.step.contenders import banded_on_every_record
+from dpgrad.checks.tracker import first_tracker
 from dpgrad.cli.finetune.models import checkpoint_activations
-from dpgrad.forms import head
+from dpgrad.forms import head, routed
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.mechanism import clipping
 from dpgrad.mechanism.clipping import AdaptiveBound
@@ -207,6 +209,24 @@ def test_experts(device, ids):
         units.assert_exact(
             model, on_its_device, models.tokens(len(ids), 4), ids, 1e-4, parallelise=lambda m: m.to(device)
         )
+    # A rule that fails the checks gives way to a fallback, which would be exact too.
+    assert "fallback" not in str(first_tracker(model.parameters()).plans.methods())
+
+
+@pytest.mark.parametrize("kernel", [routed.ROUTED, head.DELTAS], ids=["experts", "head"])
+@mock.patch.multiple(head, _CHUNK=64, _KEPT=0)
+def test_a_kernel_that_fails_between_measuring_and_summing_releases_nothing(kernel):
+    batch = {name: values.to(DEVICE) for name, values in models.tokens(2, 3).items()}
+    with gpu_path():
+        private, optimizer, loader = reference.made_private(mixture().to(DEVICE), batch)
+        dpgrad.lm_loss(private, next(iter(loader))).backward()
+        assert private.per_sample_gradient_norms.all()
+        with (
+            mock.patch.object(kernel, "by_triton", side_effect=RuntimeError("out of registers")),
+            pytest.raises(dpgrad.PrivacyError, match="out of registers"),
+        ):
+            optimizer.step()
+    assert optimizer.steps == 0
 
 
 class Waits(TorchDispatchMode):
@@ -234,7 +254,7 @@ class Waits(TorchDispatchMode):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="The next test asks the GPU itself.")
-@pytest.mark.parametrize("kind", ["experts", "head", "adaptive"])
+@pytest.mark.parametrize("kind", ["experts", "head", "adaptive", "bands"])
 def test_no_value_is_read_from_backward_to_the_update(kind):
     """Adaptive clipping reads the last step's count, and only when this step's backward is under way."""
     model = mixture() if kind == "experts" else models.one_block().float()
@@ -243,6 +263,8 @@ def test_no_value_is_read_from_backward_to_the_update(kind):
     private, optimizer, loader = reference.made_private(
         model, models.tokens(2, 3), noise_multiplier=0.01, **options
     )
+    if kind == "bands":
+        banded_on_every_record(optimizer, 2)
     for _ in range(2):
         reference.run_epoch(private, optimizer, loader, loss_fn)
     read = mock.patch.object(

@@ -134,13 +134,10 @@ def backward(
             if scope.memory is not None:
                 _judge(scope, loss, trace, note_of(whole), start)
                 stack.callback(setattr, scope, "running", None)
-        if (
-            scope is not None
-            and len(losses) == 1
-            and given is None
-            and (seed := _boost(scope, losses[0], leaves))
-        ):
-            args, kwargs = args[:1], {**kwargs, name: seed[0]}
+        if scope is not None and len(losses) == 1 and given is None:
+            with follower.standing(aside=True):
+                if seed := _boost(scope, losses[0], leaves):
+                    args, kwargs = args[:1], {**kwargs, name: seed[0]}
         with running(scope is not None and scope.recomputes):
             result = func(*args, **kwargs)
     if scope is not None:

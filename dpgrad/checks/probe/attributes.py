@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpgrad import torch_private
-from dpgrad.generators import generators_in
+from dpgrad.generators import generators_of
 from dpgrad.grad_sample.plan import callable_among
 
 _PLAIN = (bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType, functools.partial)
@@ -32,12 +32,12 @@ class Attributes:
         self._hooks = [
             table for module in callable_among(modules) for table in torch_private.forward_hooks(module)
         ]
-        self.generators = generators_in(modules)
-        for module in modules:
-            self._watch(vars(module), deep=True)
-            for cls in type(module).__mro__:
-                if not cls.__module__.startswith(("torch.", "builtins")):
-                    self._watch(vars(cls), deep=True)
+        self.generators = generators_of(modules)
+        for table in self._tables:
+            self._watch(table, deep=True)
+        for cls in dict.fromkeys(cls for kind in dict.fromkeys(map(type, modules)) for cls in kind.__mro__):
+            if not cls.__module__.startswith(("torch.", "builtins")):
+                self._watch(vars(cls), vars(cls), deep=True)
         self._values, self._sizes = self._read(), self._counted()
         self._lengths = list(map(len, self._tables))
         self.numbers = tuple(value for value in self._values if type(value) is float and value == value)
@@ -67,7 +67,7 @@ class Attributes:
 
     def _watch(self, table: Any, names: Iterable[Any] | None = None, *, deep: bool) -> None:
         if names is None:
-            if id(table) in self._seen and type(table) is not types.MappingProxyType:
+            if id(table) in self._seen:
                 return
             self._seen.add(id(table))
             names = range(len(table)) if isinstance(table, list) else table

@@ -1,12 +1,10 @@
 """Keeps one plan for each kind of call of a model, has one made when none fits, and repeats the checks."""
 
 import contextlib
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -76,7 +74,7 @@ class PlanCache:
     def generators(self) -> list[Any]:
         """Those that the model may draw from, other than torch's."""
         self.attributes = self.attributes or Attributes(self.structure.names)
-        return [random, np.random, *self.attributes.generators]
+        return self.attributes.generators
 
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""

@@ -193,7 +193,7 @@ class Recording(Observer):
                 kind: Seen(described(leaves), [], bool(self._routing_depths(leaves)))
                 for kind, leaves in calls.items()
             }
-        generators = [] if self.stack else generators_of(module)
+        generators = [] if self.stack else generators_of(module.modules())
         states = states_of(generators)
         self._grad_modes.append(torch.is_grad_enabled())
         try:

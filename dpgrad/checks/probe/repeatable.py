@@ -4,11 +4,9 @@ Their writes to the weights are undone, and what was written is kept for compari
 """
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,11 +16,7 @@ from dpgrad import torch_private, trees
 from dpgrad.checks.flow.trace import storage_of
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError
-from dpgrad.generators import (
-    generators_in,
-    seed_with,
-    undisturbed,
-)
+from dpgrad.generators import generators_of, seed_with, undisturbed
 from dpgrad.grad_sample.axes import name_of
 from dpgrad.grad_sample.plan import Structure
 from dpgrad.grad_sample.taps.copies import OPENED, in_place
@@ -67,7 +61,7 @@ def restoring(model: nn.Module, device: torch.device, seed: int = 0) -> Iterator
         )
         for module in modules
     ]
-    generators = [random, np.random, *generators_in(modules)]
+    generators = generators_of(modules)
     try:
         with undisturbed(device, generators):
             for generator in (*generators, torch.default_generator):

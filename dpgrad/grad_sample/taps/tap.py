@@ -333,7 +333,7 @@ class Taps(Switch):
     def __init__(self, modules: list[nn.Module]) -> None:
         super().__init__()
         self.installed: dict[nn.Module, Tap] = {}
-        self._modules, self._plan = modules, Plan([])
+        self._modules, self._attributes, self._plan = modules, list(map(vars, modules)), Plan([])
         self._seen: list[Any] = []  # `_forwards` when every tap was last known to be in place.
         self._functions = {module: _functions(module) for module in modules}
 
@@ -383,7 +383,7 @@ class Taps(Switch):
     def _forwards(self) -> list[Any]:
         """Quick, because each step begins with it."""
         classes: list[Any] = list(map(type, self._modules))
-        own = map(dict.get, map(vars, self._modules), itertools.repeat("forward"))
+        own = map(dict.get, self._attributes, itertools.repeat("forward"))
         return [*own, *classes, *(kind.forward for kind in dict.fromkeys(classes))]
 
     def activate(self, call: Call | None) -> None:

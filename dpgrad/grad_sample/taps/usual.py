@@ -130,7 +130,7 @@ class Usual:
         ):
             backlog.add(call, self, inputs, backprop)
         else:
-            call.deliver_soon(self, self.receiver, inputs, backprop)
+            call.deliver_soon(self, inputs, backprop)
 
     def deliver_all(
         self, call: Call, layers: Sequence["Usual"], inputs: Sequence[Tensor], backprops: Sequence[Tensor]

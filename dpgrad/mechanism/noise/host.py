@@ -15,7 +15,7 @@ from dpgrad.mechanism.randomness import Randomness
 # Each piece of this many values has a stream of its own, so the thread count never changes the noise.
 _PIECE = 1 << 20
 # Values drawn at a time: few enough to stay in the cache until they are added.
-_BLOCK = 1 << 17
+_BLOCK = 1 << 18
 # Below this, a 32-bit word is too coarse a uniform value, and gets a fraction of its own.
 COARSE = 1 << 12
 # Turns a word into a uniform value. With 2^-32, float32 would round the highest to 1, and their noise to 0.
@@ -41,7 +41,7 @@ def _pieces(name: object, tensor: Tensor) -> list[tuple[object, NDArray[np.float
 
 def _fill(pieces: list[tuple[object, NDArray[np.floating]]], std: float, randomness: Randomness) -> None:
     add = _add_secure if randomness.secure else _add_fast
-    if sum(len(values) for _, values in pieces) < 2 * _BLOCK:
+    if sum(len(values) for _, values in pieces) < _BLOCK:
         for name, values in pieces:
             add(name, values, std, randomness)
         return
