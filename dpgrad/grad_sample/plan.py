@@ -57,7 +57,7 @@ class Structure:
         for module in self.names:
             for child in _keys_below(module):
                 self.parents.setdefault(child, module)
-        self._attributes = list(map(vars, self.names))
+        self._attributes = [vars(module) for module in self.names]
         self._children = [table.copy() for table in map(torch_private.modules_in, self._attributes)]
         slots = (slot for slots in self.own.values() for slot in slots)
         self._unsharded = [slot for slot in slots if topology.places[slot[2]].unit is None]
