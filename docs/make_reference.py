@@ -13,8 +13,9 @@ import dpgrad
 from dpgrad import hf, lightning
 from dpgrad.accounting.auditing import Audit
 from dpgrad.checking import CheckResult
+from dpgrad.training.evaluation import Estimate
 from dpgrad.training.module import Hooks
-from dpgrad.training.optimizer import Update
+from dpgrad.training.update import Update
 
 PAGE = Path(__file__).with_name("reference.md")
 _HEAD = """\
@@ -26,9 +27,8 @@ Import these names from `dpgrad`, unless a section says otherwise. Results such 
 `help()` and your editor show the same text. Unknown keyword arguments raise `TypeError`."""
 
 _SECTIONS = {
-    "Training": "PrivacyEngine DPOptimizer Update GradSampleModule PrivacyError lm_loss declare_rows "
-    "shard "
-    "clip_grad_norm_",
+    "Training": "PrivacyEngine DPOptimizer Update Estimate GradSampleModule PrivacyError lm_loss "
+    "declare_rows shard clip_grad_norm_",
     "Testing a model": "check CheckResult ModuleValidator",
     "Accounting": "get_noise_multiplier IAccountant PLDAccountant PRVAccountant RDPAccountant "
     "create_accountant register_accountant audit Audit",
@@ -40,7 +40,7 @@ _SECTIONS = {
     "For Opacus scripts": "BatchMemoryManager wrap_data_loader DPDataLoader Hooks FSDP2Wrapper "
     "DifferentiallyPrivateDistributedDataParallel DPLSTM DPGRU DPRNN DPMultiheadAttention",
 }
-_RESULTS = {cls.__name__: cls for cls in (Audit, CheckResult, Hooks, Update)}
+_RESULTS = {cls.__name__: cls for cls in (Audit, CheckResult, Estimate, Hooks, Update)}
 
 
 def public() -> Iterator[tuple[str, str, Any]]:

@@ -7,6 +7,7 @@ without torch. The frameworks' adapters are in `dpgrad.hf` and `dpgrad.lightning
 import lazy_loader
 
 from dpgrad import pickled_names
+from dpgrad.checkpoint import roads
 
 __getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 # Without the adapters, so that `import *` and `help` work where their frameworks are not installed.
@@ -14,3 +15,4 @@ __all__ = [name for name in _names if name not in ("hf", "lightning")]
 __dir__ = __all__.copy
 
 pickled_names.register()
+roads.register()

@@ -18,17 +18,18 @@ from dpgrad.accounting import IAccountant, create_accountant, get_noise_multipli
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import Goal
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import planned_steps
-from dpgrad.accounting.report import privacy_report
-from dpgrad.checkpoint import contents, earlier, pretrained
+from dpgrad.accounting.calibration import evaluation_noise
+from dpgrad.accounting.history import planned_steps, require_delta, without
+from dpgrad.checkpoint import carried, contents, earlier, pretrained
 from dpgrad.checkpoint.disk import FileLike
 from dpgrad.checkpoint.weights import hashes_of
 from dpgrad.checks.plain_loop import UNCONFIRMED
 from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
 from dpgrad.grad_sample.validator import ModuleValidator
-from dpgrad.mechanism.ledger import Ledger, Setup, Spent
-from dpgrad.training import banding, spending
+from dpgrad.mechanism.ledger import Ledger, Setup
+from dpgrad.training import banding, evaluation
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
+from dpgrad.training.evaluation import Estimate
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
 from dpgrad.training.module import GradSampleModule, Hooks, tracker_in
 from dpgrad.training.optimizer import DPOptimizer, FromEngine, give_loader, plain_optimizer, run_behind
@@ -68,9 +69,10 @@ class PrivacyEngine:
         3.0
     """
 
-    # For the report. An engine that an older dpgrad pickled has neither.
+    # For the report. An engine that an older dpgrad pickled has none of these.
     _model: str | None = None
     _earlier_units: tuple[str, ...] = ()
+    _evaluation_noise = evaluation.DEFAULT_NOISE
 
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         require_choice("secure_mode", secure_mode, (True, False))
@@ -228,7 +230,6 @@ class PrivacyEngine:
         run = run_behind(private)
         assert run.source is not None
         self._model = pretrained.name_of(run.tracker.root)
-        pretrained.forget_adapter_reports(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)
         loader = PrivateLoader(data_loader, Microbatches(run.source, cut), weakref.ref(run.tracker.topology))
         give_loader(private, loader)
@@ -246,6 +247,7 @@ class PrivacyEngine:
         steps: int | None = None,
         poisson_sampling: bool = True,
         noise_bands: int | str = 1,
+        evaluations: int = 0,
         **options: Any,
     ) -> tuple[Any, ...]:
         """`make_private`, with the least noise that keeps a run of this length within a budget.
@@ -262,6 +264,8 @@ class PrivacyEngine:
             poisson_sampling: As for `make_private`.
             noise_bands: Above 1, or `"auto"`, each step takes back some of the earlier steps' noise. See
                 docs/banded-noise.md.
+            evaluations: Leave room in the budget for so many calls of `evaluate`. The gradient then gets a
+                few percent more noise, however many they are.
             **options: The other arguments of `make_private`, apart from `noise_multiplier`.
 
         Returns:
@@ -275,6 +279,10 @@ class PrivacyEngine:
         sampling = sampling_for(data_loader, poisson=poisson_sampling, **users)
         count = planned_steps(sampling.steps_per_epoch, steps, epochs)
         inherited = self._inherit(options.get("module"))
+        history = tuple(self.accountant.history)
+        if require_count("evaluations", evaluations, least=0):
+            sigma = evaluation_noise(target_epsilon, target_delta, evaluations, self._mechanism)
+            history += ((sigma, 1.0, evaluations),)
         try:
             noise_multiplier = get_noise_multiplier(
                 target_epsilon=target_epsilon,
@@ -282,14 +290,13 @@ class PrivacyEngine:
                 sample_rate=sampling.rate,
                 steps=count,
                 accountant=self._mechanism,
-                history=list(self.accountant.history),
+                history=list(history),
             )
         except ValueError as error:
             if inherited:
                 raise PrivacyError(f"{error} {inherited}") from None
             raise
         budget = Budget(float(target_epsilon), float(target_delta))
-        history = tuple(self.accountant.history)
         goal = Goal(budget.epsilon, budget.delta, sampling.rate, count, self._mechanism, history)
         if (noise_bands := require_bands("noise_bands", noise_bands)) != 1:
             banding.require_options(noise_bands, goal, poisson=poisson_sampling, options=options)
@@ -303,6 +310,7 @@ class PrivacyEngine:
         if noise_bands != 1:
             self._band(made[0], made[1], noise_bands, goal)
         self._ledger.budget = budget
+        self._evaluation_noise = history[-1][0] if evaluations else evaluation.DEFAULT_NOISE
         return made
 
     def _band(self, model: Any, optimizer: DPOptimizer, bands: int | str, goal: Goal) -> None:
@@ -312,8 +320,58 @@ class PrivacyEngine:
         except Exception:
             model.cleanup() if isinstance(model, Hooks) else model.to_standard_module()
             raise
-        if run.banding is not None and history != goal.history:  # The optimizer came with a loaded state.
+        if run.banding is not None and without(
+            history, [goal.history]
+        ):  # The optimizer came with a loaded state.
             run.band(run.banding.resumed(list(history), run.steps))
+
+    def evaluate(
+        self,
+        metric_fn: Callable[[Any, Any], Any],
+        data_loader: DataLoader[Any],
+        *,
+        module: nn.Module,
+        bounds: tuple[float, float] = (0.0, 1.0),
+        noise_multiplier: float | None = None,
+        user_ids: Any = None,
+        target_epsilon: float | None = None,
+    ) -> Estimate:
+        """The mean of a bounded metric over private records, with noise. It adds to this engine's epsilon.
+
+        The model runs in eval mode, without gradients, on one record at a time. Every rank of a parallel
+        model calls this with all the records. One that would overspend raises `PrivacyError`. See
+        docs/metrics.md#evaluation.
+
+        Args:
+            metric_fn: `metric_fn(model, batch)` gets one record, collated and on the model's device, and
+                gives one number. It must keep nothing of the record.
+            data_loader: Over the records. They may be those of the training, or others.
+            module: The model.
+            bounds: Each value is clipped to this range. NaN counts as its middle.
+            noise_multiplier: The standard error is this times half the range, over the number of units. By
+                default it is 10, or what `make_private_with_epsilon` has planned for its `evaluations`.
+            user_ids: As for `make_private`. A user's value is the mean over all their records.
+            target_epsilon: Raises the budget of `make_private_with_epsilon` to this.
+
+        Example:
+            >>> import torch, dpgrad
+            >>> engine, model = dpgrad.PrivacyEngine(), torch.nn.Linear(4, 2)
+            >>> data = torch.utils.data.TensorDataset(torch.randn(500, 4), torch.randint(2, (500,)))
+            >>> def is_right(model, batch):
+            ...     return model(batch[0]).argmax(1) == batch[1]
+            >>> engine.evaluate(is_right, torch.utils.data.DataLoader(data), module=model).standard_error
+            0.01
+            >>> round(engine.get_epsilon(delta=1e-5), 2)
+            0.34
+        """
+        if target_epsilon is not None:
+            if self._ledger.budget is None:
+                raise ValueError("This engine has no budget for target_epsilon to raise. Leave it out.")
+            self._ledger.budget = Budget(target_epsilon, self._ledger.budget.delta)
+        self._inherit(module)
+        noise = self._evaluation_noise if noise_multiplier is None else noise_multiplier
+        options = {"user_ids": user_ids, "secure": self.secure_mode}
+        return evaluation.evaluate(self._ledger, metric_fn, data_loader, module, bounds, noise, **options)
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far. It is infinite if a step turned out to be unsound.
@@ -334,7 +392,7 @@ class PrivacyEngine:
         return epsilon
 
     def account_for(
-        self, report: str | os.PathLike[str] | Mapping[str, Any], *, disjoint_data: bool = False
+        self, report: str | os.PathLike[str] | Mapping[str, Any] | nn.Module, *, disjoint_data: bool = False
     ) -> None:
         """Count the private steps that the starting weights have taken.
 
@@ -343,18 +401,22 @@ class PrivacyEngine:
         docs/accounting.md#training-on-from-a-tuned-model.
 
         Args:
-            report: Their report, its file or its folder.
+            report: Their report, its file or its folder. Or a model, for what came with the weights that it
+                has loaded.
             disjoint_data: Those steps were on other people's data. They are listed, and not counted.
         """
         require_choice("disjoint_data", disjoint_data, (True, False))
-        found = earlier.report_at(report)
-        left_out = found.get("other_data", [])
-        if disjoint_data:
-            self._ledger.join(Spent([], other_data=(*left_out, earlier.summary(found))))
+        if isinstance(report, nn.Module):
+            if disjoint_data:
+                carried.leave_out(self._ledger, report)
+            self._ledger.inherit(carried.brought_by(report))
             return
-        self._ledger.join(earlier.spent_by(found))
+        found = earlier.report_at(report)
+        self._ledger.join(earlier.left_out(found) if disjoint_data else earlier.spent_by(found))
+        if disjoint_data:
+            return
         self._earlier_units += (found["unit"],)
-        if left_out:
+        if found.get("other_data"):
             warnings.warn(earlier.LEFT_OUT, stacklevel=2)
 
     def report(
@@ -382,18 +444,10 @@ class PrivacyEngine:
             if budget is None:
                 raise ValueError("This engine has no budget to take delta from. Pass delta.")
             delta = budget.delta
-        setup = setup.after(None) if self._ledger.foreign_steps else setup
-        setup = dataclasses.replace(setup, noise_bands=self._ledger.noise_bands)
-        report = privacy_report(
-            self.accountant,
-            delta,
-            unit=unit,
-            budget=budget,
-            model=self._model,
-            weights=None if weights is None else hashes_of(Path(weights)),
-            runs=self._ledger.runs,
-            other_data=self._ledger.other_data,
-            **vars(setup),
+        hashes = None if weights is None else hashes_of(Path(weights))
+        delta = require_delta("delta", delta)
+        report = carried.report_on(
+            self._ledger, delta, unit, budget=budget, model=self._model, weights=hashes
         )
         report["warnings"] += self._caveats_on_unit(setup) + [UNCONFIRMED] * bool(self._ledger.suspended)
         for caveat in earlier.unit_caveats(self._earlier_units, report["unit"]):
@@ -544,12 +598,12 @@ class PrivacyEngine:
 
     def _inherit(self, module: object) -> str | None:
         """Take over what the model has spent under other engines. Returns the warning, if there is one."""
-        if not isinstance(module, nn.Module) or not (steps := spending.inherit(self._ledger, module)):
+        if not isinstance(module, nn.Module) or not (steps := carried.inherit(self._ledger, module)):
             return None
         message = (
             f"The model brings {steps} private steps from an earlier engine, and this engine's epsilon and "
-            "target cover them. To start afresh, or on other people's records, use a newly built model, into "
-            "which you may load the weights."
+            "target cover them. If they were on other people's records, load the weights into a newly built "
+            "model, and call a new engine's account_for(model, disjoint_data=True)."
         )
         warnings.warn(message, stacklevel=3)
         return message
@@ -557,6 +611,10 @@ class PrivacyEngine:
 
 def ledger_of(engine: PrivacyEngine) -> Ledger:
     return engine._ledger
+
+
+def evaluation_noise_of(engine: PrivacyEngine) -> float:
+    return engine._evaluation_noise
 
 
 def _parts(optimizer: Any, noise: Any, bound: Any, lr: Any) -> dict[str, Any]:

@@ -46,7 +46,7 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.training import lm_loss, spending, step, two_pass
+from dpgrad.training import lm_loss, step, two_pass
 from dpgrad.training.retries import Retries
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
@@ -315,7 +315,7 @@ FAULTS = {
         case(test_plain_loops.test_a_new_iterator_for_each_step_is_refused_with_microbatches, "one_pass"),
     ),
     "spending forgotten": (
-        *(spending.inherit, "spent.streams or spent.history", "False"),
+        *(Ledger.inherit, "spent.streams or spent.history", "False"),
         test_spending.test_a_notebook_cell_that_is_run_again,
     ),
     "second pass trusted": (

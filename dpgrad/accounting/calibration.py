@@ -114,3 +114,11 @@ def _search(spent: Callable[[float], float], target: float, unused: float, start
             x = guess
         else:
             x = low + 1 if high == math.inf else high - 1 if low == -math.inf else (low + high) / 2
+
+
+def evaluation_noise(epsilon: float, delta: float, count: int, accountant: str = "pld") -> float:
+    """For each of a run's planned evaluations. By themselves they would spend a quarter of `epsilon`."""
+    require_number("target_epsilon", epsilon)
+    return get_noise_multiplier(
+        target_epsilon=epsilon / 4, target_delta=delta, sample_rate=1.0, steps=count, accountant=accountant
+    )

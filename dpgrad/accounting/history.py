@@ -1,5 +1,6 @@
 """What was spent: runs of `(noise_multiplier, sample_rate, steps)`, and the checks of their values."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -92,3 +93,35 @@ def grouped(history: Sequence[HistoryEntry], most: int = 2048) -> list[HistoryEn
 def _rounded(value: float, bits: int, direction: Callable[[float], int]) -> float:
     mantissa, exponent = math.frexp(value)
     return math.ldexp(direction(math.ldexp(mantissa, bits)), exponent - bits)
+
+
+class _Unset(float):
+    """The default of an argument. Unlike the same number from the user, it gives way to the data's size."""
+
+
+UNSET_DELTA: float = _Unset(1e-5)
+EVALUATION = "evaluation "  # How the name of a run begins that is one evaluation, and no training.
+
+
+def default_delta(units: int | None, given: float = UNSET_DELTA) -> float:
+    """Well below 1/N, at which publishing one unit whole would pass."""
+    return min(1e-5, 0.1 / (units or 1)) if isinstance(given, _Unset) else given
+
+
+def without(history: Sequence[HistoryEntry], others: Iterable[Sequence[HistoryEntry]]) -> list[HistoryEntry]:
+    """The steps of `history` that are not also those of the `others`."""
+    left, kept = Counter[tuple[float, float]](), list[HistoryEntry]()
+    for sigma, rate, count in itertools.chain(*others):
+        left[sigma, rate] += count
+    for sigma, rate, count in history:
+        left[sigma, rate] -= (taken := min(count, left[sigma, rate]))
+        if count > taken:
+            append(kept, (sigma, rate, count - taken))
+    return kept
+
+
+def of_training(
+    history: Sequence[HistoryEntry], runs: Mapping[str, Sequence[HistoryEntry]]
+) -> list[HistoryEntry]:
+    evaluations = [steps for name, steps in runs.items() if name.startswith(EVALUATION)]
+    return without(history, evaluations) if evaluations else list(history)

@@ -14,12 +14,12 @@ from msgspec import Meta
 from dpgrad._version import __version__
 from dpgrad.accounting.base import IAccountant
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import HistoryEntry, checked, require_delta
+from dpgrad.accounting.history import EVALUATION, HistoryEntry, checked, of_training, require_delta
 from dpgrad.accounting.registry import name_of
 from dpgrad.errors import require_choice, require_count, require_number
 
 FORMAT = "dpgrad privacy report"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 REPORT_NAME = "privacy.json"
 
 _MOST_BYTES = 1 << 27
@@ -116,7 +116,8 @@ def privacy_report(
         "noise_bands": noise_bands,
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
-        **_summary(history),
+        **_summary(of_training(history, runs or {})),
+        "evaluations": sum(name.startswith(EVALUATION) for name in runs or ()),
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
         "loss_checked": bool(loss_checked),
@@ -127,6 +128,7 @@ def privacy_report(
         "runs": {name: [list(run) for run in steps] for name, steps in (runs or {}).items()},
         "other_data": [dict(entry) for entry in other_data],
         "warnings": warnings,
+        "covered": _covered(history, runs or {}),
         "not_covered": _not_covered(protected, secure_mode, loss_checked) + [_OTHER_DATA] * bool(other_data),
     }
 
@@ -160,14 +162,30 @@ def _unit_statement(unit: str, most_records: int | None) -> str:
     )
 
 
+def _covered(history: list[HistoryEntry], runs: Mapping[str, list[HistoryEntry]]) -> list[str]:
+    steps, evaluations = (
+        _summary(of_training(history, runs))["steps"],
+        sum(n.startswith(EVALUATION) for n in runs),
+    )
+    stages = len(runs) - evaluations
+    items = [
+        f"Training: the weights after each of its steps ({steps:,}), and all that is computed from those.",
+        "The training loss and the clipped share, as dpgrad gives them, with noise.",
+    ]
+    items += [f"The evaluations with noise on private records ({evaluations:,})."] * bool(evaluations)
+    return items + [f"Earlier stages of private training, resumed ones included ({stages - 1:,})."] * (
+        stages > 1
+    )
+
+
 def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
     items = [
         f"Anyone or anything that spans more than one {unit}: that protection is weaker.",
         "The size of the data set, which is treated as public.",
-        "Losses, gradient norms, real batch sizes and other figures computed on the data during training.",
-        "Other uses of the same data that are not in the history, such as tuning, evaluation, "
+        "Losses, norms, real batch sizes and other figures that your own code computes without noise.",
+        "Other uses of the same data that are not in the history, such as tuning, evaluation without noise, "
         "preprocessing or building a vocabulary.",
-        "The data on which the starting weights were trained.",
+        "The data on which the starting weights were trained, apart from any earlier stages in the history.",
         "Code inside the model or the data set that keeps records, and schedules that go by figures without "
         "noise."
         if loss_checked
@@ -246,7 +264,7 @@ class _Report(_Versioned):
     def __post_init__(self) -> None:
         self.history = _as_lists(self.history)
         self.runs = {name: _as_lists(steps) for name, steps in self.runs.items()}
-        for key, value in _summary(self.history).items():
+        for key, value in _summary(of_training(self.history, self.runs)).items():
             if getattr(self, key) != value:
                 raise ValueError(f"its {key} is {getattr(self, key)!r}, but its history gives {value!r}")
         for path in map(PureWindowsPath, self.weights or ()):  # It knows both kinds of slash.

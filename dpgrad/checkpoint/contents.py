@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from dpgrad.accounting.history import checked as checked_history
-from dpgrad.checkpoint import disk
+from dpgrad.checkpoint import carried, disk
 from dpgrad.checkpoint.disk import FileLike
 from dpgrad.distributed.storage import Storage
 from dpgrad.errors import PrivacyError
@@ -43,7 +43,7 @@ def save(
     ranks = Storage(module)
     optimizer = given.get("optimizer")
     progress = progress_of(run_behind(optimizer)) if isinstance(optimizer, DPOptimizer) else None
-    spending.inherit(ledger, module)
+    carried.inherit(ledger, module)
     # A dict that load_checkpoint returned may be passed on: nothing of the older state is kept.
     content = {
         key: value
@@ -90,7 +90,7 @@ def load(
             warnings.warn(f"The checkpoint has no state for the {name}, which stays as it is.", stacklevel=3)
     _load_parts(given, content)
     ledger.join(spent)  # Before the weights, so that it is never behind them.
-    spending.inherit(ledger, module)
+    carried.inherit(ledger, module)
     spending.tie(module, ledger)
     if _VERSION not in content and isinstance(optimizer := given.get("optimizer"), DPOptimizer):
         optimizer.steps = sum(steps for _, _, steps in spent.history or [])

@@ -23,14 +23,17 @@ LEFT_OUT = (
 )
 
 
-def report_at(source: Any) -> Report:
-    """From a file, a folder that holds one, or a report itself. Its steps are filed by run."""
+def report_at(source: Any, *, hashed: bool = True) -> Report:
+    """From a file, a folder that holds one, or a report itself. Its steps are filed by run.
+
+    If `hashed`, the weights beside it must be those that it names.
+    """
     if isinstance(source, Mapping):
         report = parsed_report(dict(source), "The given report")
         return report if "runs" in report else _as_one_run(report, None)
     path = Path(source)
     report, folder = read_report(path), path if path.is_dir() else path.parent
-    if name := weights.changed(folder, report.get("weights") or {}):
+    if hashed and (name := weights.changed(folder, report.get("weights") or {})):
         raise ValueError(
             f"{folder / name} has changed since its report was written, which may leave out later steps. "
             f"Put the report of these weights beside them. {weights.UNTIE}"
@@ -60,16 +63,21 @@ def _as_one_run(report: Report, model: object) -> Report:
 
 def spent_by(report: Report) -> Spent:
     most = report.get("max_records_per_user")
+    bare = report.get("dataset_size", 0) is None  # The steps of optimizers that had no engine.
     try:
-        setup = Setup(
-            report["sampling"],
-            require_count("dataset_size", report.get("dataset_size")),
-            require_number("max_grad_norm", report.get("max_grad_norm")),
-            str(report.get("clipping")),
-            report.get("secure_mode") is True,
-            report.get("loss_checked") is True,
-            None if most is None else require_count("max_records_per_user", most),
-            int(report.get("noise_bands", 1)),
+        setup = (
+            None
+            if bare
+            else Setup(
+                report["sampling"],
+                require_count("dataset_size", report.get("dataset_size")),
+                require_number("max_grad_norm", report.get("max_grad_norm")),
+                str(report.get("clipping")),
+                report.get("secure_mode") is True,
+                report.get("loss_checked") is True,
+                None if most is None else require_count("max_records_per_user", most),
+                int(report.get("noise_bands", 1)),
+            )
         )
     except ValueError as error:
         raise ValueError(f"The earlier report is damaged. {error} Give the one that dpgrad wrote.") from None
@@ -81,7 +89,12 @@ def spent_by(report: Report) -> Spent:
 def summary(report: Report) -> Report:
     """What a later report says of this one, if that was about other people."""
     kept = {key: report.get(key) for key in ("model", "date", "delta", "unit", "steps")}
-    return {"epsilon": json_number(report["epsilon"]), **kept, "runs": sorted(report["runs"])}
+    return {"epsilon": json_number(float(report["epsilon"])), **kept, "runs": sorted(report["runs"])}
+
+
+def left_out(report: Report) -> Spent:
+    """Its steps were on other people's data. They are listed, and not counted."""
+    return Spent([], other_data=(*report.get("other_data", []), summary(report)))
 
 
 def is_left_out(report: Report, by: list[Report]) -> bool:

@@ -1,7 +1,4 @@
-"""Where a Hugging Face model says that it came from, and the reports that lie there.
-
-A whole model remembers its folder or id. An adapter does not, so its config carries a copy of its report.
-"""
+"""Where a Hugging Face model says that it came from, and the reports that lie there."""
 
 import contextlib
 import json
@@ -11,9 +8,7 @@ from typing import Any
 
 from dpgrad import files
 from dpgrad.accounting.report import REPORT_NAME
-
-# PEFT keeps this one field's dict as it is, and drops any key of the config that it does not know.
-_FIELD, _KEY = "auto_mapping", "dpgrad_privacy"
+from dpgrad.marks import ADAPTER_FIELD, KEY
 
 
 class Unreachable(Exception):
@@ -58,29 +53,12 @@ def report_file(origin: str) -> Path | None:
     raise Unreachable(f"Whether {origin} has a {REPORT_NAME} is unknown: {reason}.")
 
 
-def adapter_configs(model: Any) -> list[Any]:
-    found = (vars(module).get("peft_config") for module in model.modules())
-    return [config for configs in found if isinstance(configs, dict) for config in configs.values()]
-
-
-def adapter_reports(model: Any) -> list[dict[str, Any]]:
-    fields = (getattr(config, _FIELD, None) or {} for config in adapter_configs(model))
-    return [field[_KEY] for field in fields if _KEY in field]
-
-
-def forget_adapter_reports(model: Any) -> None:
-    """Training outdates them, and PEFT would save them again with the new weights."""
-    for config in adapter_configs(model):
-        if _KEY in (field := getattr(config, _FIELD, None) or {}):
-            setattr(config, _FIELD, {key: value for key, value in field.items() if key != _KEY} or None)
-
-
 def note_in_adapters(folder: Path, report: dict[str, Any], writer: int = 0) -> None:
     """Copy the report into the config of each adapter whose weights it names."""
     for name in report["weights"] or ():
         path = folder / name
         if path.stem == "adapter_model" and (file := path.with_name("adapter_config.json")).is_file():
             config = json.loads(file.read_bytes())
-            config[_FIELD] = {**(config.get(_FIELD) or {}), _KEY: report}
+            config[ADAPTER_FIELD] = {**(config.get(ADAPTER_FIELD) or {}), KEY: report}
             with files.replacing(file, writer) as stream:
                 stream.write(json.dumps(config, indent=2).encode())

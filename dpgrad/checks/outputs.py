@@ -21,7 +21,7 @@ from dpgrad.checks.flow.trace import Cause, Past, note_of, set_note
 from dpgrad.checks.flow.weights import TermWeight
 from dpgrad.checks.followed import FollowedCall
 from dpgrad.checks.lengths import Trimmed
-from dpgrad.grad_sample import inputs
+from dpgrad.grad_sample import inputs, pools
 from dpgrad.grad_sample.axes import Kind
 from dpgrad.grad_sample.plan import Output, Path
 from dpgrad.grad_sample.taps.copies import RecordCopies, expanded
@@ -119,6 +119,12 @@ def means_over_rows(call: FollowedCall, output: Any) -> set[Path]:
     }
 
 
+def pools_behind(output: Any) -> dict[int, list[Node] | None]:
+    """For each scalar, by its place among the leaves."""
+    leaves = enumerate(trees.leaves(output))
+    return {at: pools.outermost(leaf) for at, leaf in leaves if type(leaf) is Tensor and leaf.numel() == 1}
+
+
 def pooled_copies_expanded(call: FollowedCall, output: Any) -> Any:
     """A scalar that holds both the records' mean and a parameter's copies becomes an ordinary one."""
     if not any(isinstance(leaf, RecordCopies) for leaf in trees.leaves(output)):
@@ -139,6 +145,7 @@ def followed(
     leaves, paths, made = trees.leaves(output), trees.paths(output), {}
     for trimmed in trials:
         call.batch.scope.unproven = trimmed.unproven or call.batch.scope.unproven
+    call.batch.scope.tries_padding |= bool(trials)
     has_loss = any(isinstance(leaf, Tensor) and leaf.ndim == 0 for leaf in leaves)
     shapes = _shapes_in(output) if any(type(leaf) is int for leaf in leaves) else set()
     for place, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):

@@ -15,10 +15,11 @@ from dpgrad.checks.flow.places import Expression
 from dpgrad.checks.flow.recipes import Use
 from dpgrad.checks.followed import FollowedBatch, FollowedCall
 from dpgrad.checks.lengths import Trimmed
+from dpgrad.checks.probe import kept
 from dpgrad.checks.probe.plan_cache import ForwardPass, PlanCache
 from dpgrad.distributed import Topology, tensor_parallel
 from dpgrad.errors import PrivacyError
-from dpgrad.grad_sample import inputs
+from dpgrad.grad_sample import inputs, pools
 from dpgrad.grad_sample.batch import Phase
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.grouping import Grouping
@@ -147,6 +148,8 @@ class Tracker:
         while self._undo:
             self._undo.pop()()
         self.taps.clear()
+        for module in self.structure.names:
+            kept.clear(module)
         _attached.discard(self)
         self.serve(None)
         for parameter in self.topology.parameters:
@@ -255,6 +258,9 @@ class Tracker:
         self._source = self._source_of(batch.scope, arguments)
         if owner is not None:
             self._inside.enter_context(owner.forward_context())
+        call.metered = batch.scope.metered
+        if call.metered and plan.pools:
+            self._inside.enter_context(pools.InModel(plan.pools, call.order_to_mark))
         self.taps.activate(call)
         self._first_node = torch_private.autograd_nodes_so_far()
 
@@ -296,6 +302,7 @@ class Tracker:
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._at_output(call))
                 call.returned = True
+        inner = outputs.pools_behind(output) if call.metered else {}
         if self._owner is not None:
             output = self._owner.output_for(call, arguments, output)
         # Without a verdict to reach, only a parameter's copies need to know where the loss has the rows.
@@ -303,7 +310,10 @@ class Tracker:
             return output
         if not call.batch.scope.done:
             watch.begin(call.batch.scope)
-        return outputs.followed(call, source, output, self._trimmed, uneven) if call.rows else output
+        output = outputs.followed(call, source, output, self._trimmed, uneven) if call.rows else output
+        for place, found in inner.items():
+            pools.lead_to(trees.leaves(output)[place], found)
+        return output
 
     def _retried(self, call: FollowedCall, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""

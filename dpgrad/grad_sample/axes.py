@@ -92,6 +92,7 @@ _TRANSPARENT = (
     "torch._tensor",
     "torch._dynamo",
     "torch.nn.modules.module",
+    "torch.nn.modules.loss",  # Models build those anew in each call.
     "torch.utils._",
 )
 

@@ -35,6 +35,7 @@ class Call:
         self.structure, self.plan, self.batch, self.loss_reduction = structure, plan, batch, loss_reduction
         self.rows = batch.rows
         self.is_judged = False  # Whether its loss will get a verdict.
+        self.metered = False  # Whether each record's share of that loss is wanted.
         # Each row's record, by its place in the batch's scope.
         self.order: Sequence[int] = range(batch.rows) if batch.grouping is None else batch.grouping.records
         # Unless records have unequal numbers of rows, a mean over the rows is one over the records.
@@ -59,6 +60,10 @@ class Call:
         self._repeating = False
         self._watched: deque[tuple[Tensor, list[float]]] = deque()
         self._watched_values = 0
+
+    def order_to_mark(self) -> Sequence[int] | None:
+        """Each row's record, if a pool over the rows that are in view is to be marked."""
+        return self.order if self.metered and self.running and self.rows_in_view == self.rows else None
 
     def fail(self, indices: Iterable[int], module: nn.Module | None = None) -> None:
         for index in indices:

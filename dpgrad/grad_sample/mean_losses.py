@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private, trees
 from dpgrad.errors import PrivacyError
+from dpgrad.grad_sample import pools
 from dpgrad.grad_sample.axes import name_of
 
 _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
@@ -54,8 +55,9 @@ def per_record(
     arrangement: Arrangement,
     *,
     in_trial: bool = False,
+    order: Sequence[int] | None = None,
 ) -> Tensor:
-    """The mean over the records of each one's own mean."""
+    """The mean over the records of each one's own mean. With the records' `order`, it is marked as a pool."""
     target, weight = arguments["target"], arguments.get("weight")
     soft = target.is_floating_point()
     if soft:
@@ -64,12 +66,18 @@ def per_record(
         counted = target != arguments.get("ignore_index", -100)
     counts_B = _by_record(counted.long(), rows, arrangement)
     # Where it costs nothing to ask, a loss that this would not change stays the same to the bit.
-    free = not (in_trial or torch.compiler.is_compiling()) and type(target) is Tensor and target.is_cpu
+    free = (
+        not (in_trial or order or torch.compiler.is_compiling()) and type(target) is Tensor and target.is_cpu
+    )
     if free and counts_B.min() == counts_B.max() > 0 and (soft or weight is None or (weight == 1).all()):
         return function(**arguments)
     losses = function(**{**arguments, "reduction": "none"})
     sums_B = _by_record(losses.to(torch.promote_types(losses.dtype, torch.float32)), rows, arrangement)
-    return (sums_B / counts_B.clamp(min=1)).mean().to(losses.dtype)
+    means_B = sums_B / counts_B.clamp(min=1)
+    mean = means_B.mean().to(losses.dtype)
+    if order and not torch.compiler.is_compiling():
+        pools.mark_rows(mean, pools.Summands(means_B, [0], 1 / rows), order)
+    return mean
 
 
 def _by_record(values: Tensor, rows: int, arrangement: Arrangement) -> Tensor:
@@ -86,6 +94,7 @@ class Averaging(NamedTuple):
     in_trial: bool = True  # Then no shortcut is taken that holds only for this batch's values.
     records: Sequence[int] | None = None  # Each row's record, if some have several rows.
     made: list[tuple[Tensor, int]] | None = None  # Takes each loss averaged by record, and its version.
+    order: Sequence[int] | None = None  # Each row's record, if the pools are to be marked.
 
     @property
     def record_count(self) -> int:
@@ -104,6 +113,10 @@ def outermost_models(module: nn.Module) -> list[nn.Module]:
     ):
         return [module]
     return [model for child in module.children() for model in outermost_models(child)]
+
+
+def has_labels(args: Any) -> bool:
+    return any(isinstance(value, _Labels) for value in args)
 
 
 def is_free_mean(func: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
@@ -127,11 +140,12 @@ def in_order(func: Any, arguments: dict[str, Any], arrangement: str | None, by: 
             "records. Call it without labels, and compute the loss from its logits."
         )
     if by.records is None:
-        return per_record(func, arguments, by.rows, arrangement, in_trial=by.in_trial)
+        return per_record(func, arguments, by.rows, arrangement, in_trial=by.in_trial, order=by.order)
     each = math.prod(targets_shape(arguments)) // by.rows
     spread = np.repeat if arrangement == RECORDS_FIRST else np.tile
     records = spread(np.asarray(by.records, np.int32), each)
-    return by.noted(per_record(func, arguments, by.record_count, records, in_trial=by.in_trial))
+    order = by.order and range(by.record_count)
+    return by.noted(per_record(func, arguments, by.record_count, records, in_trial=by.in_trial, order=order))
 
 
 class PerRecord(TorchFunctionMode):
@@ -197,6 +211,8 @@ class _Labels(Tensor):
             return by.noted(mean * by.record_count) if by.reduction == "sum" else mean
         result = func(*args, **kwargs)
         if func in _EVEN_LOSSES:
+            if by.order and by.rows:
+                pools.mark_rows(result, pools.summands_of(func, args, kwargs, result), by.order)
             return (
                 result * by.record_count
                 if by.reduction == "sum" and kwargs.get("reduction") == "mean"

@@ -151,6 +151,7 @@ class Plan:
     shares_casts: bool = True  # Whether one cast of a parameter serves all records, as none is written to.
     outputs: dict[Path, Output] = field(default_factory=dict)  # Except constant ones.
     unsplit: set[Path] = field(default_factory=set)  # Lists of outputs that no trial has verified.
+    pools: dict[Any, int | None] = field(default_factory=dict)  # As `pools.InModel` takes them.
     reached: set[nn.Module] = field(default_factory=set)  # The modules that its trial runs called.
     checked_at: int = 0  # The last step at which the model was found not to mix records.
     states: list[Any] = field(default_factory=list)  # The latest attributes and numbers with which it was.
@@ -186,6 +187,7 @@ class Plan:
             shares_casts=earlier.shares_casts and self.shares_casts,
             written_out=earlier.written_out | self.written_out,
             outputs=earlier.outputs | self.outputs,
+            pools=earlier.pools | self.pools,
             reached=earlier.reached | self.reached,
         )
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dpgrad.accounting.history import UNSET_DELTA
 from dpgrad.errors import require_choice, require_count, require_number
 from dpgrad.training.banding import require_target_for_bands
 from dpgrad.training.strategy import require_strategy
@@ -15,7 +16,8 @@ class PrivacyArguments:
         noise_multiplier: As for `make_private`. Give this or `target_epsilon`.
         target_epsilon: The budget of the whole run, earlier steps included. The noise is calibrated to it,
             and it is enforced.
-        target_delta: The delta of the budget, of the epsilon that is shown, and of the report.
+        target_delta: The delta of the budget, of the epsilon that is shown, and of the report. Unless you
+            give it, it is at most a tenth of one over the number of records, or users.
         max_grad_norm: The bound on each record's gradient. The option of this name in `TrainingArguments`
             clips the noised one.
         unit: As for `PrivacyEngine.report`.
@@ -29,14 +31,16 @@ class PrivacyArguments:
         max_records_per_user: As for `make_private`.
         max_held_bytes: As for `make_private`.
         disjoint_data: The starting model was tuned privately, but on other people's data. Otherwise the
-            trainer adds to that model's history, which it cannot find after `merge_and_unload()`. See
+            trainer adds to that model's history. See
             docs/accounting.md#training-on-from-a-tuned-model.
         noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
+        private_eval: The evaluation records are private too. `evaluate` then gives only their loss, with
+            noise, and epsilon covers that. See docs/metrics.md#evaluation.
     """
 
     noise_multiplier: float | None = None
     target_epsilon: float | None = None
-    target_delta: float = 1e-5
+    target_delta: float = UNSET_DELTA
     max_grad_norm: float = 1.0
     unit: str = "record"
     accountant: str = "pld"
@@ -48,6 +52,7 @@ class PrivacyArguments:
     max_held_bytes: float | None = None
     disjoint_data: bool = False
     noise_bands: int | str = 1
+    private_eval: bool = False
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.target_epsilon is None):
@@ -61,6 +66,7 @@ class PrivacyArguments:
         require_number("max_grad_norm", self.max_grad_norm)
         require_choice("secure_mode", self.secure_mode, (True, False))
         require_choice("disjoint_data", self.disjoint_data, (True, False))
+        require_choice("private_eval", self.private_eval, (True, False))
         require_target_for_bands(self.noise_bands, self.target_epsilon)
         require_strategy(self.strategy, self.max_held_bytes)
         if not isinstance(self.user_ids, str | None):

@@ -1,47 +1,48 @@
-"""Keeps metrics of the training set, which have no noise, out of the Trainer's files."""
+"""Keeps whatever has no noise out of the Trainer's logs, and so out of its loggers, callbacks and files."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import math
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-# What the Trainer logs in training that is public or noised, and how long the run took.
-_STORABLE = {"epoch", "step", "epsilon", "learning_rate", "grad_norm", "total_flos"}
-_STORABLE |= {"train_runtime", "train_samples_per_second", "train_steps_per_second"}
+from dpgrad.training.update import UNKNOWN_LOSS
+
+# What the Trainer logs in training that is public or has noise, and how long the run took.
+_SAFE = {"loss", "train_loss", "epoch", "step", "epsilon", "learning_rate", "grad_norm", "total_flos"}
+_SAFE |= {"train_runtime", "train_samples_per_second", "train_steps_per_second"}
 
 
-class RawMetrics:
-    """Whatever else is logged counts as the training set's, unless it comes from evaluating another."""
+class LogFilter:
+    """Whatever else is logged counts as the training records', unless it comes from an evaluation."""
 
     def __init__(self) -> None:
-        # TRL logs its count of training tokens in evaluation too.
-        self._secret = {"loss", "train_loss", "eval_num_tokens"}
-        self._on_training_set: bool | None = None  # None outside an evaluation.
+        self._phase, self._said = "", set[str]()
 
     @contextlib.contextmanager
-    def evaluating(self, on_training_set: bool) -> Iterator[None]:
-        """An evaluation of several data sets holds one for each."""
-        outer = self._on_training_set
-        self._on_training_set = bool(outer) or on_training_set
+    def during(self, phase: str) -> Iterator[None]:
+        """A "step", in which even the loss has no noise, or an "evaluation"."""
+        outer, self._phase = self._phase, phase
         try:
             yield
         finally:
-            self._on_training_set = outer
+            self._phase = outer
 
-    def note(self, names: Iterable[str]) -> None:
-        """These were logged just now."""
-        if self._on_training_set is None:
-            names = [name for name in names if not name.startswith("eval_")]
-        if self._on_training_set is not False:
-            self._secret |= set(names) - _STORABLE
+    def apply(self, logs: dict[str, Any]) -> None:
+        """In place, as the Trainer goes on with the same dict."""
+        for name in list(logs):
+            is_safe = self._phase == "evaluation" or name in _SAFE or name.startswith("eval_")
+            if self._phase == "step" or not is_safe:
+                del logs[name]
+                self._say(
+                    f"The private trainer does not log {name!r}, which may come from the training records "
+                    "and has no noise. If it comes from public data, log it from a callback, under a name "
+                    "that begins with 'eval_'."
+                )
+            elif name == "loss" and math.isnan(logs[name]):
+                self._say(UNKNOWN_LOSS)
 
-    def storable(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in metrics.items() if name not in self._secret}
-
-    @contextlib.contextmanager
-    def hidden_in(self, state: Any) -> Iterator[None]:
-        history = state.log_history
-        state.log_history = [self.storable(entry) for entry in history]
-        try:
-            yield
-        finally:
-            state.log_history = history
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=4)

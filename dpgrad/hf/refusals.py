@@ -68,23 +68,10 @@ def in_arguments(args: Any) -> Iterator[str]:
         yield "include_num_input_tokens_seen stores an exact count of the sampled records' tokens. Remove it."
     if "underflow_overflow" in args.debug:
         yield "debug='underflow_overflow' prints activations, and stops by what the records hold. Remove it."
-    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
-        yield (
-            "hub_strategy would upload whole checkpoints, whose random state is not covered by the "
-            "guarantee. Use 'every_save' or 'end'."
-        )
-    if args.push_to_hub and "tensorboard" in args.report_to:
-        yield (
-            "push_to_hub with report_to='tensorboard' would upload the training losses, which have no noise. "
-            "Remove one of the two."
-        )
 
 
-def in_trainer(trainer: Any, *, on_training_set: bool) -> Iterator[str]:
-    """What shows in the Trainer's other arguments, or came from `accelerate launch`.
-
-    `on_training_set` says that it evaluates on the records that it trains on.
-    """
+def in_trainer(trainer: Any) -> Iterator[str]:
+    """What shows in the Trainer's other arguments, or came from `accelerate launch`."""
     args, accelerator, collator = trainer.args, trainer.accelerator, trainer.data_collator
     if trainer.is_deepspeed_enabled:
         yield f"deepspeed reduces gradients and steps by itself, without clipping. {_FSDP2}"
@@ -109,19 +96,13 @@ def in_trainer(trainer: Any, *, on_training_set: bool) -> Iterator[str]:
             f"The data_collator ({type(collator).__name__}) packs several records into one row, so they "
             "cannot be clipped apart. Use a collator that pads."
         )
-    if on_training_set and args.metric_for_best_model is not None:
+    if trainer.privacy.private_eval and trainer.compute_metrics is not None:
         yield (
-            "metric_for_best_model (or load_best_model_at_end, or a plateau schedule) would steer training "
-            "by the training set, without noise. Evaluate on records that are not private."
+            "With private_eval only the loss is given, with noise, and compute_metrics would have none. "
+            "Remove it, and call trainer.privacy_engine.evaluate for other metrics."
         )
 
 
 def _in_parallelism(config: Any) -> Iterator[str]:
     if config is not None and getattr(config, "non_data_parallel_size", None) != 1:
         yield f"parallelism_config may only replicate and shard through the Trainer. {_OWN_LOOP}"
-
-
-def is_among(dataset: Any, given: Any) -> bool:
-    """`given` is one data set, or a dict of them."""
-    sets = given.values() if isinstance(given, dict) else [given]
-    return dataset is not None and any(one is dataset for one in sets)

@@ -1,22 +1,22 @@
-"""The reports of a trainer's model: those that it brings, and those that are saved with it."""
+"""The reports of a trainer's model: those that it brings, and those in its output folder."""
 
-import contextlib
 import json
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
 from torch import nn
 
-from dpgrad.accounting.report import REPORT_NAME
-from dpgrad.checkpoint import earlier, pretrained, weights
+from dpgrad import marks
+from dpgrad.checkpoint import carried, earlier, folders, pretrained
 from dpgrad.distributed.topology import local_part
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
-from dpgrad.files import replacing
 from dpgrad.hf.arguments import PrivacyArguments
-from dpgrad.training import spending
+from dpgrad.training import privacy_state
 
 _OTHER_PEOPLE = "If nobody is in both runs' data, set disjoint_data=True in PrivacyArguments."
 _BY_HAND = (
@@ -38,13 +38,16 @@ class Start:
         """Of the model that trains, and of any that shapes its gradients, as DPO's reference does."""
         together, disjoint = nn.ModuleList(models), self._privacy.disjoint_data
         origins = [origin for origin in pretrained.origins(together) if origin not in self._origins]
-        self._reports += self._read([*self._files(origins), *pretrained.adapter_reports(together)])
+        brought = list(map(json.loads, marks.brought_by(together)))
+        self._reports += self._read([*self._files(origins), *filter(_is_report, brought)])
         self._origins.update(origins)
         known = len(self._engine.accountant)
         for report in self._reports:
             if disjoint or not earlier.is_left_out(report, self._reports):
                 self._engine.account_for(report, disjoint_data=disjoint)
                 self._brought.account_for(report, disjoint_data=disjoint)
+        for engine in (self._engine, self._brought):
+            engine.account_for(together, disjoint_data=disjoint)
         if (setup := ledger_of(self._engine).setup) is None or len(self._engine.accountant) == known:
             return
         if reason := earlier.other_unit(setup.by_users, self._privacy.user_ids is not None):
@@ -52,7 +55,7 @@ class Start:
                 f"The starting model {reason} Give user_ids to both or to none. {_OTHER_PEOPLE}"
             )
         warnings.warn(
-            f"The starting model's {REPORT_NAME} has {len(self._brought.accountant)} private steps, and this "
+            f"The starting model's history has {len(self._brought.accountant)} private steps, and this "
             f"trainer's epsilon and target cover them. {_OTHER_PEOPLE}",
             stacklevel=2,
         )
@@ -77,15 +80,38 @@ class Start:
                         f"What the starting model has spent is unknown. {error} {_OTHER_PEOPLE}"
                     ) from None
 
-    def check(self, model: nn.Module) -> None:
+    def count_folder(self, folder: Path, model: nn.Module, delta: float) -> None:
+        """Its report will have to cover the weights that it holds already. The first rank looks."""
+        found: list[Any] = [None]
+        if PartialState().is_main_process:
+            try:
+                found = [folders.spent_in(folder, model)]
+            except ValueError as error:
+                found = [f"output_dir cannot be used. {error}"]
+        if isinstance((found := broadcast_object_list(found))[0], str):
+            raise PrivacyError(found[0])
+        ledger, target = ledger_of(self._engine), self._privacy.target_epsilon
+        trial = carried.joined([privacy_state.decoded(privacy_state.encoded(ledger, None))[0]])
+        if not (steps := trial.inherit(found[0])):
+            return
+        other = (
+            f"{folder} holds weights with {steps} private steps of another run, or from after this checkpoint"
+        )
+        remedy = "Give another output_dir, or delete those weights if they were never shared."
+        if target and (reason := earlier.used_up(trial.history, target, delta)):
+            raise PrivacyError(f"{other}, and so {reason} {remedy}")
+        ledger.inherit(found[0])
+        warnings.warn(f"{other}, and this trainer's epsilon and target cover them. {remedy}", stacklevel=2)
+
+    def check(self, model: nn.Module, delta: float) -> None:
         """Before a training that is not resumed."""
-        target, delta = self._privacy.target_epsilon, self._privacy.target_delta
+        target = self._privacy.target_epsilon
         if target and (reason := earlier.used_up(self._brought.accountant.history, target, delta)):
             raise PrivacyError(
                 f"The starting model {reason} Raise target_epsilon, which covers both runs. {_OTHER_PEOPLE}"
             )
         by_hand = len(self._engine.accountant) > len(self._brought.accountant)
-        known = pretrained.adapter_reports(model) or spending.is_tied(model)
+        known = marks.on(model)
         if not (self._privacy.disjoint_data or by_hand or known) and _has_trained_adapter(model):
             warnings.warn(
                 f"The model has a trained adapter, and PEFT does not remember from which folder. {_BY_HAND}",
@@ -93,37 +119,14 @@ class Start:
             )
 
 
+def _is_report(fields: dict[str, Any]) -> bool:
+    return not carried.is_state(fields)
+
+
 def _has_trained_adapter(model: nn.Module) -> bool:
     """A new LoRA adapter is zero, unless its config asks for another start."""
-    starts = [getattr(config, "init_lora_weights", None) for config in pretrained.adapter_configs(model)]
+    starts = [getattr(config, "init_lora_weights", None) for config in marks.adapter_configs(model)]
     return all(start in (True, "gaussian") for start in starts) and any(
         ".lora_B." in name and not weight.is_meta and bool(local_part(weight.detach()).any())
         for name, weight in model.named_parameters()
     )
-
-
-@contextlib.contextmanager
-def beside_weights(folder: Path, report: dict[str, Any] | None, writer: int) -> Iterator[None]:
-    """The report comes first, so that it never lags the weights. Then it names those that the block saved."""
-    if report is None:
-        yield
-        return
-    before = _stamps(folder)
-    write(folder / REPORT_NAME, json.dumps(report, indent=2), writer)
-    yield
-    after = _stamps(folder)
-    saved = [path for path, stamp in after.items() if stamp != before.get(path)]
-    report = report | {"weights": weights.hashes(folder, saved) or None}
-    pretrained.note_in_adapters(folder, report, writer)
-    write(folder / REPORT_NAME, json.dumps(report, indent=2), writer)
-
-
-def write(path: Path, text: str, writer: int) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, writer) as file:
-        file.write(f"{text}\n".encode())
-
-
-def _stamps(folder: Path) -> dict[Path, tuple[int, ...]]:
-    found = {path: path.stat() for path in weights.files_in(folder)}
-    return {path: (stat.st_ino, stat.st_mtime_ns, stat.st_size) for path, stat in found.items()}

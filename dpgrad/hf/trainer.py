@@ -18,20 +18,21 @@ from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
 from dpgrad.accounting.base import supposing
+from dpgrad.accounting.history import default_delta
 from dpgrad.accounting.report import REPORT_NAME
-from dpgrad.checkpoint import pretrained
+from dpgrad.checkpoint import card, carried, folders, pretrained
 from dpgrad.checks.declared import with_copies
 from dpgrad.checks.probe.plan_cache import CHECKING
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
-from dpgrad.hf import refusals, reports, users
+from dpgrad.hf import evaluating, refusals, reports, users
 from dpgrad.hf.arguments import PrivacyArguments
-from dpgrad.hf.metrics import RawMetrics
+from dpgrad.hf.metrics import LogFilter
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
-from dpgrad.mechanism.sampling import Microbatch
-from dpgrad.training import privacy_state, spending
+from dpgrad.training import privacy_state
+from dpgrad.training.evaluation import Estimate
 from dpgrad.training.lm_loss import scored
 from dpgrad.training.module import GradSampleModule
 from dpgrad.training.optimizer import DPOptimizer, run_behind
@@ -68,6 +69,8 @@ class PrivateTrainer(ShardingTrainer):
 
     model: Any
     optimizer: Any
+    control: Any
+    _LOGGED = "The logged loss has noise."
 
     def __init__(
         self,
@@ -92,8 +95,8 @@ class PrivateTrainer(ShardingTrainer):
         self._private: GradSampleModule | None = None
         self._updates: Updates | None = None
         self._user_ids: list[Any] | None = None
-        self._user_count: int | None = None
-        self._raw_metrics = RawMetrics()
+        self._units: int | None = None  # The number of records, or of users.
+        self._logs, self._overlaps = LogFilter(), evaluating.Overlaps()
 
     def _finish_setting_up(self) -> None:
         self._refuse_options()
@@ -106,11 +109,22 @@ class PrivateTrainer(ShardingTrainer):
 
     def _refuse_options(self) -> None:
         refusals.refuse(refusals.in_arguments(self.args))
-        on_training_set = self._holds_training_set(self.eval_dataset)
-        refusals.refuse(refusals.in_trainer(self, on_training_set=on_training_set))
+        refusals.refuse(refusals.in_trainer(self))
+        self._refuse_overlap(self.eval_dataset)
 
-    def _holds_training_set(self, given: Any) -> bool:
-        return refusals.is_among(self.train_dataset, given)
+    def _refuse_overlap(self, given: Any) -> None:
+        if not self.privacy.private_eval and self._holds_training_records(given):
+            raise PrivacyError(evaluating.OVERLAP)
+
+    def _holds_training_records(self, given: Any) -> bool:
+        return self._overlaps.between(self.train_dataset, given)
+
+    @property
+    def _delta(self) -> float:
+        setup = ledger_of(self.privacy_engine).setup
+        return default_delta(
+            self._units or (setup.dataset_size if setup else None), self.privacy.target_delta
+        )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_options()
@@ -137,13 +151,15 @@ class PrivateTrainer(ShardingTrainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """A plain loader of logical batches over all ranks. Training draws Poisson samples in its place."""
-        dataset, args = self.train_dataset, self.args
-        collator = partial(with_copies, self._training_collator())  # The wrappers below copy the items.
-        if dataset is None:
+        if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
+        return self._loader_over(self.train_dataset, self._training_collator())
+
+    def _loader_over(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> DataLoader[Any]:
+        args, collator = self.args, partial(with_copies, collate)  # The wrappers below copy the items.
         if isinstance(dataset, torch.utils.data.IterableDataset):
             raise PrivacyError(
-                "train_dataset is an IterableDataset, which has no fixed list of records to sample from. "
+                "The data set is an IterableDataset, which has no fixed list of records to sample from. "
                 "Use a data set with __len__ and __getitem__."
             )
         if (name := self.privacy.user_ids) is not None:
@@ -175,18 +191,19 @@ class PrivateTrainer(ShardingTrainer):
                 f"get_train_dataloader must return a plain DataLoader with batch_size={expected}, the "
                 "logical batch over all ranks, and must not pass it to accelerate."
             )
-        steps = len(dataloader)
         if (name := self.privacy.user_ids) is not None:
-            self._user_ids, most = users.column(self.train_dataset, name), self.privacy.max_records_per_user
-            sampling = sampling_for(dataloader, poisson=True, user_ids=self._user_ids, most_records=most)
-            self._user_count, steps = sampling.population.size, sampling.steps_per_epoch
+            self._user_ids = users.column(self.train_dataset, name)
+        most = self.privacy.max_records_per_user
+        sampling = sampling_for(dataloader, poisson=True, user_ids=self._user_ids, most_records=most)
+        self._units, steps = sampling.population.size, sampling.steps_per_epoch
+        self._steps_per_epoch = steps
         slots = Slots(dataloader, args.gradient_accumulation_steps, steps)
         return super().set_initial_training_values(args, slots)
 
     def num_examples(self, dataloader: Any) -> int:
         """With users, their number. That of the records would show how many one of them has."""
-        if self._user_count is not None and isinstance(dataloader, Slots):
-            return self._user_count
+        if self._units is not None and isinstance(dataloader, Slots):
+            return self._units
         return super().num_examples(dataloader)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -207,13 +224,14 @@ class PrivateTrainer(ShardingTrainer):
     ) -> tuple[nn.Module, Slots]:
         self._count_start()  # Again, as the model or an adapter may have been replaced.
         if resume_from_checkpoint is None:
-            self._start.check(self.model)
+            self._start.check(self.model, self._delta)
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier evaluate() leaves this mark, and accelerate would then not apply DDP.
             self.model._is_accelerate_prepared = False
         model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
         if resume_from_checkpoint is not None and self.is_fsdp_enabled:  # Otherwise `train` has loaded it.
             self._load_from_checkpoint(resume_from_checkpoint, model)
+        self._start.count_folder(Path(self.args.output_dir), self.model, self._delta)
         self._private, optimizer, loader = self._made_private(
             model, train_dataloader, max_steps - self.state.global_step
         )
@@ -228,13 +246,12 @@ class PrivateTrainer(ShardingTrainer):
         optimizer.noise_multiplier = noise_multiplier  # The arguments outrank the checkpoint.
         if self.privacy.clipping != "adaptive":
             optimizer.max_grad_norm = self.privacy.max_grad_norm
-        optimizer.attach_step_hook(self._clip_noised)
+        optimizer.attach_step_hook(self._after_noise)
         self._noised_norm = torch.zeros((), device=self.args.device)
-        self._last_loss = torch.zeros((), device=self.args.device)
         self.callback_handler.train_dataloader = loader
         self._updates = Updates(run_behind(optimizer), loader)
         if self.is_world_process_zero():
-            print(CHECKING, flush=True)
+            print(CHECKING, self._LOGGED, flush=True)
         # Asking the loader itself for its length would look like a loop that stops at it.
         return model, Slots(loader, self.args.gradient_accumulation_steps, len(loader.batch_sampler))
 
@@ -252,16 +269,21 @@ class PrivateTrainer(ShardingTrainer):
             "user_ids": self._user_ids,
             "max_records_per_user": privacy.max_records_per_user,
         }
-        earlier = engine.accountant.history[-1][0] if len(engine.accountant) else None
+        trained = ledger_of(engine).training_history
+        earlier = trained[-1][0] if trained else None
         if privacy.target_epsilon is None or (steps <= 0 and earlier is not None):
             noise = earlier if privacy.noise_multiplier is None else privacy.noise_multiplier
             assert noise is not None
             return engine.make_private(noise_multiplier=noise, **options)
+        evaluations = (
+            evaluating.planned_count(self, steps, self._steps_per_epoch) if privacy.private_eval else 0
+        )
         made = _, optimizer, private_loader = engine.make_private_with_epsilon(
             target_epsilon=privacy.target_epsilon,
-            target_delta=privacy.target_delta,
+            target_delta=self._delta,
             steps=steps,
             noise_bands=privacy.noise_bands,
+            evaluations=evaluations,
             **options,
         )
         if earlier is not None and optimizer.noise_multiplier > 3 * earlier:
@@ -273,10 +295,10 @@ class PrivateTrainer(ShardingTrainer):
             )
         # Calibration has a tolerance. A run that resumes its plan should keep its noise all the same.
         close = earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02)
-        if earlier is not None and close and optimizer.noise_bands == 1:
+        if earlier is not None and close and optimizer.noise_bands == 1 and not evaluations:
             plan = [*engine.accountant.history, (earlier, private_loader.sample_rate, steps)]
             trial = supposing(engine.accountant, plan)
-            if trial.get_epsilon(privacy.target_delta) <= privacy.target_epsilon:
+            if trial.get_epsilon(self._delta) <= privacy.target_epsilon:
                 optimizer.noise_multiplier = earlier
         return made
 
@@ -292,34 +314,21 @@ class PrivateTrainer(ShardingTrainer):
         return [] if finished else [next(epoch_iterator) for _ in range(num_batches)], None
 
     def training_step(self, model: nn.Module, inputs: bool, num_items_in_batch: Any = None) -> Tensor:
-        """In a step's last slot, sum its whole batch's clipped gradients. Gives its records' mean loss."""
-        if not inputs:
-            return torch.zeros_like(self._last_loss)
-        assert self._updates is not None
-        self.current_gradient_accumulation_steps = 1  # The engine does the dividing.
-        model.train()
-        if callable(train := getattr(self.optimizer, "train", None)):
-            train()
-        losses: list[tuple[Tensor, int]] = []
+        """In a step's last slot, sum its whole batch's clipped gradients. The loss comes with their noise."""
+        if inputs:
+            assert self._updates is not None
+            self.current_gradient_accumulation_steps = 1  # The engine does the dividing.
+            model.train()
+            if callable(train := getattr(self.optimizer, "train", None)):
+                train()
 
-        def compute(batch: Any) -> Tensor:
-            with self.compute_loss_context_manager():
-                return self.compute_loss(model, self._prepare_inputs(batch))
+            def compute(batch: Any) -> Tensor:
+                with self.compute_loss_context_manager():
+                    return self.compute_loss(model, self._prepare_inputs(batch))
 
-        def taken(loss: Tensor, microbatch: Microbatch) -> None:
-            losses.append((loss, microbatch.real))
-            self._end_microbatch(counts=microbatch.real > 0)
-
-        def again() -> None:
-            losses.clear()
-            self._end_microbatch(counts=False)
-
-        self._updates.sum(Loss(compute, trial=self._unlogged, taken=taken, again=again))
-        if records := sum(
-            real for _, real in losses
-        ):  # After an empty logical batch, the log repeats the last loss.
-            self._last_loss = torch.stack([loss * real for loss, real in losses]).sum() / records
-        return self._last_loss
+            with self._logs.during("step"):
+                self._updates.sum(Loss(compute))
+        return torch.zeros((), device=self.args.device)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -334,18 +343,10 @@ class PrivateTrainer(ShardingTrainer):
             return output["loss"]
         return compute(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
-    def _end_microbatch(self, *, counts: bool) -> None:
-        """What `compute_loss` has logged since the last call `counts`, or is dropped."""
-
-    @contextlib.contextmanager
-    def _unlogged(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self._end_microbatch(counts=False)
-
-    def _clip_noised(self, optimizer: DPOptimizer) -> None:
-        bound = self.args.max_grad_norm
+    def _after_noise(self, optimizer: DPOptimizer) -> None:
+        bound, metrics = self.args.max_grad_norm, run_behind(optimizer).metrics
+        assert metrics is not None
+        self._tr_loss += metrics[0].to(self._tr_loss)
         self._noised_norm.copy_(clip_grad_norm_(optimizer.params, bound if bound > 0 else math.inf))
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
@@ -362,64 +363,79 @@ class PrivateTrainer(ShardingTrainer):
     # What is logged and stored
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._logs.apply(logs)
         if "loss" in logs or "train_loss" in logs:
-            logs["epsilon"] = self.privacy_engine.get_epsilon(self.privacy.target_delta)
-        super().log(logs, start_time)
-        self._raw_metrics.note(logs)  # Only now, as a subclass's `log` may have added to them.
+            logs["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
+        if logs:
+            super().log(logs, start_time)
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        given = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
-        with self._raw_metrics.evaluating(self._holds_training_set(given)):
-            return super().evaluate(eval_dataset, *args, **kwargs)
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        self._refuse_overlap(given)
+        with self._logs.during("evaluation"):
+            if not self.privacy.private_eval or given is None or isinstance(given, dict):
+                return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+            name, loader = self.privacy.user_ids, self._loader_over(given, self.data_collator)
+            loss = self._noised_loss(loader, name and users.column(given, name))
+            metrics = {
+                f"{metric_key_prefix}_loss": loss.mean,
+                f"{metric_key_prefix}_loss_error": loss.standard_error,
+            }
+            metrics["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
+            self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> Estimate:
+        return evaluating.noised_loss(self, loader, user_ids)
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._raw_metrics.evaluating(self._holds_training_set(test_dataset)):
-            output = super().predict(test_dataset, *args, **kwargs)
-            self._raw_metrics.note(output.metrics or {})
-        return output
+        """The predictions are the caller's. The metrics would reach the callbacks."""
+        if self.privacy.private_eval:
+            raise PrivacyError(
+                "With private_eval, predict would give metrics without noise. Call the model yourself."
+            )
+        self._refuse_overlap(test_dataset)
+        return super().predict(test_dataset, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        with reports.beside_weights(folder, self._report(), self.args.process_index):
+        with folders.beside_weights(folder, self._report(), self.args.process_index):
             super()._save(output_dir, state_dict)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if report := self._report():  # Without a hash: the Trainer may skip this push, and copy no weights.
             self._write(Path(self.args.output_dir, REPORT_NAME), json.dumps(report, indent=2))
+            card.write(Path(self.args.output_dir), report, self.args.process_index)
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
         self._write(folder / STATE_NAME, privacy_state.encoded(ledger_of(self.privacy_engine), None))
         report = self._report() if self.is_fsdp_enabled else None  # It saves weights outside `_save`.
-        with (
-            reports.beside_weights(folder, report, self.args.process_index),
-            self._raw_metrics.hidden_in(self.state),
-        ):
+        with folders.beside_weights(folder, report, self.args.process_index):
             super()._save_checkpoint(model, trial)
 
-    def save_state(self) -> None:
-        with self._raw_metrics.hidden_in(self.state):
-            super().save_state()
-
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        with self._raw_metrics.hidden_in(self.state):
-            super().create_model_card(*args, **kwargs)
-
-    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
-        super().save_metrics(split, self._raw_metrics.storable(metrics), combined)
+        """It is written anew, so it gets its statement again."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero() and (report := self._report()):
+            card.write(Path(self.args.output_dir), report, self.args.process_index)
 
     def _report(self) -> dict[str, Any] | None:
         """None if this rank is to write none."""
-        spending.inherit(ledger_of(self.privacy_engine), self.model)  # Another trainer may have had it.
+        carried.inherit(ledger_of(self.privacy_engine), self.model)  # Another trainer may have had it.
         if not (self.args.should_save and len(self.privacy_engine.accountant)):
             return None
-        report = self.privacy_engine.report(self.privacy.target_delta, unit=self.privacy.unit)
+        report = self.privacy_engine.report(self._delta, unit=self.privacy.unit)
         return report | {"model": report["model"] or pretrained.name_of(self.model)}
 
     def _write(self, path: Path, text: str) -> None:
         if self.args.should_save:
-            reports.write(path, text, self.args.process_index)
+            folders.write(path, text, self.args.process_index)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def in_trainer(trainer: Any) -> Iterator[str]:
             "they cannot be clipped apart. Pass the data set as it was before packing."
         )
     if str(trainer.args.metric_for_best_model).endswith("num_tokens"):
-        yield "metric_for_best_model would store the count of training tokens, without noise. Choose another."
+        yield "metric_for_best_model names the count of training tokens, which is not logged. Choose another."
     reference = getattr(trainer, "ref_model", None) or trainer.model
     if not getattr(trainer.args, "precompute_ref_log_probs", False):
         if _kind(reference) != _kind(trainer.model):

@@ -2,44 +2,39 @@
 
 import contextlib
 import inspect
-import statistics
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from accelerate.utils import gather_object
-from torch import Tensor, nn
+from datasets import Dataset
+from torch import nn
+from torch.utils.data import DataLoader
 from trl import DPOTrainer, SFTTrainer
 
 from dpgrad import declare_rows
-from dpgrad.checks.flow import watch
+from dpgrad.checkpoint import carried
 from dpgrad.engine import ledger_of
 from dpgrad.hf import refusals, trl_refusals
 from dpgrad.hf.arguments import PrivacyArguments
 from dpgrad.hf.scoring import Scorer
 from dpgrad.hf.sharding import ReadingWhole, finish_head, is_sharded
 from dpgrad.hf.trainer import PrivateTrainer
-from dpgrad.training import spending
+from dpgrad.training.evaluation import Estimate
 from dpgrad.training.optimizer import run_behind
 
 
 class _PrivateTRL(PrivateTrainer):
-    """What the two share: their arguments, and metrics that have no noise."""
+    """What the two share: their arguments, and that TRL's own metrics of private records are dropped."""
 
     _metrics: dict[str, Any]
-    _total_train_tokens: int
-    _logged: tuple[dict[str, Any], int]  # The metrics and the tokens, after the last microbatch.
+    _LOGGED = "The logged loss has noise, and TRL's other metrics of the training records are left out."
 
     def __init__(self, *given: Any, privacy: PrivacyArguments, **named: Any) -> None:
         build = super(PrivateTrainer, self).__init__
         named = inspect.signature(build).bind(*given, **named).arguments
         self._set_up(privacy, named.get("args"))
         refusals.refuse(trl_refusals.in_arguments(named.get("args")))
-        # TRL replaces each data set with a tokenised one, which would hide that two are the same.
-        self._given_set = named.get("train_dataset")
-        self._given_twice = refusals.is_among(self._given_set, named.get("eval_dataset"))
         sharded = isinstance(model := named.get("model"), nn.Module) and is_sharded(model)
         with ReadingWhole() if sharded else contextlib.nullcontext():
             build(**named)
@@ -52,38 +47,41 @@ class _PrivateTRL(PrivateTrainer):
         refusals.refuse(trl_refusals.in_arguments(self.args))
         refusals.refuse(trl_refusals.in_trainer(self))
 
-    def _holds_training_set(self, given: Any) -> bool:
-        twice = self._given_twice and given is self.eval_dataset
-        return twice or refusals.is_among(self._given_set, given) or super()._holds_training_set(given)
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL drops a record with nothing to learn, which the number of records would show. It stays."""
+        usual = Dataset.filter
 
-    def training_step(self, model: nn.Module, inputs: bool, num_items_in_batch: Any = None) -> Tensor:
-        self._end_microbatch(counts=True)
-        return super().training_step(model, inputs)
+        def kept(dataset: Dataset, *given: Any, **named: Any) -> Dataset:
+            drops = str(named.get("desc")).startswith("Dropping fully") and is_private
+            return dataset if drops else usual(dataset, *given, **named)
 
-    def _end_microbatch(self, *, counts: bool) -> None:
-        if not counts:
-            kept, self._total_train_tokens = self._logged
-            self._metrics["train"] = defaultdict(list, kept)
-        metrics = {name: list(values) for name, values in self._metrics["train"].items()}
-        self._logged = metrics, self._total_train_tokens
+        is_private = self.privacy.private_eval or "train" in (kwargs.get("dataset_name"), args[-1])
+        Dataset.filter = kept
+        try:
+            return super()._prepare_dataset(*args, **kwargs)
+        finally:
+            Dataset.filter = usual
+
+    def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> Estimate:
+        try:
+            return super()._noised_loss(loader, user_ids)
+        finally:
+            self._metrics["eval"].clear()
 
     @contextlib.contextmanager
     def _scoring(self, model: nn.Module, **options: Any) -> Iterator[Scorer]:
-        """TRL gathers its metrics as if all ranks had equally many records, so here each keeps its own."""
+        """TRL gathers its metrics as if all ranks had equally many records, so here none are gathered."""
         routes = hasattr(self.model.config.get_text_config(), "output_router_logits")
         self.accelerator.gather = self.accelerator.gather_for_metrics = _same
         try:
             yield Scorer(model, **options, **({"output_router_logits": False} if routes else {}))
         finally:
             del self.accelerator.gather, self.accelerator.gather_for_metrics
+            self._metrics["train"].clear()
+            self._total_train_tokens = 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        metrics = self._metrics["train"]
-        if "loss" in logs and self.args.world_size > 1:  # Every rank logs that.
-            ranks = gather_object([(dict(metrics), self._total_train_tokens)])
-            for name in {name for own, _ in ranks for name in own}:
-                metrics[name] = [statistics.fmean(value for own, _ in ranks for value in own.get(name, ()))]
-            metrics["num_tokens"] = [sum(tokens for _, tokens in ranks)]
+        self._metrics["eval"].pop("num_tokens", None)  # It counts the training tokens.
         super().log(logs, start_time)
 
 
@@ -105,9 +103,6 @@ class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         with self._scoring(model, logits=return_outputs) as scorer:
             scores = scorer(**inputs, use_cache=False)
-            # For TRL's metrics. Its loss is a mean over the whole batch's tokens, and is left unused.
-            with watch.paused():
-                super().compute_loss(lambda **_: scores, inputs)
         terms = -scores.log_probs
         if self.args.loss_type == "dft":
             terms = terms * scores.log_probs.detach().exp()
@@ -133,7 +128,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """The weights will depend on the reference, and so on the records that it was trained on."""
         reference, ledger = self.ref_model, ledger_of(self.privacy_engine)
-        if reference is not None and (steps := spending.inherit(ledger, reference)):
+        if reference is not None and (steps := carried.inherit(ledger, reference)):
             warnings.warn(
                 f"ref_model brings {steps} private steps, and this trainer's epsilon and target cover them. "
                 "If they were on other people's records, load the reference anew, with disjoint_data=True.",

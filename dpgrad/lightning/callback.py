@@ -13,10 +13,13 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from dpgrad import torch_private
+from dpgrad.accounting.history import UNSET_DELTA, default_delta
+from dpgrad.checkpoint import carried
 from dpgrad.engine import PrivacyEngine, ledger_of
-from dpgrad.errors import PrivacyError, require_choice, require_number
+from dpgrad.errors import PrivacyError, require_choice, require_count, require_number
 from dpgrad.lightning import monitors, refusals, stores
 from dpgrad.lightning.loader import LogicalBatches
+from dpgrad.lightning.logs import Logs
 from dpgrad.lightning.patches import replaced
 from dpgrad.lightning.steps import Steps
 from dpgrad.mechanism.clipping import Clipping
@@ -44,7 +47,8 @@ class PrivacyCallback(Callback):
         noise_multiplier: As for `make_private`. Give this or `target_epsilon`.
         target_epsilon: The budget of the whole run, earlier steps included. The noise is calibrated to it,
             and it is enforced.
-        target_delta: The delta of the budget, of the epsilon that is shown, and of the report.
+        target_delta: The delta of the budget, of the epsilon that is shown, and of the report. Unless you
+            give it, it is at most a tenth of one over the number of records, or users.
         max_grad_norm: As for `make_private`.
         max_physical_batch_size: As for `make_private`.
         pad_batches: As for `make_private`.
@@ -60,6 +64,7 @@ class PrivacyCallback(Callback):
         strategy: As for `make_private`.
         max_held_bytes: As for `make_private`.
         noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
+        evaluations: As for `make_private_with_epsilon`, for your calls of `engine.evaluate`.
         **adaptive: As for `make_private`.
 
     Attributes:
@@ -71,7 +76,7 @@ class PrivacyCallback(Callback):
         *,
         noise_multiplier: float | None = None,
         target_epsilon: float | None = None,
-        target_delta: float = 1e-5,
+        target_delta: float = UNSET_DELTA,
         max_grad_norm: float | Sequence[float] = 1.0,
         max_physical_batch_size: int | None = None,
         pad_batches: bool = False,
@@ -87,6 +92,7 @@ class PrivacyCallback(Callback):
         strategy: str = "auto",
         max_held_bytes: float | None = None,
         noise_bands: int | str = 1,
+        evaluations: int = 0,
         **adaptive: float,
     ) -> None:
         if (noise_multiplier is None) == (target_epsilon is None):
@@ -105,8 +111,9 @@ class PrivacyCallback(Callback):
         Clipping.named(clipping, **adaptive)
         Cut(limit=max_physical_batch_size, pad=pad_batches)
         self.engine = PrivacyEngine(accountant=accountant, secure_mode=secure_mode)
-        self._noise, self._epsilon, self._delta = noise_multiplier, target_epsilon, target_delta
+        self._noise, self._epsilon, self._given_delta = noise_multiplier, target_epsilon, target_delta
         self._unit, self._user_ids, self._bands = unit, user_ids, noise_bands
+        self._evaluations = require_count("evaluations", evaluations, least=0)
         self._options: dict[str, Any] = {
             "max_grad_norm": max_grad_norm,
             "max_physical_batch_size": max_physical_batch_size,
@@ -121,8 +128,15 @@ class PrivacyCallback(Callback):
             **adaptive,
         }
         self._steps: Steps | None = None
+        self._units: int | None = None  # The number of records, or of users.
+        self._validated: Any = None  # The validation loaders that were compared with the training set.
         self._progress: Progress | None = None  # Of the last steps, or of the checkpoint.
         self._fit: contextlib.ExitStack | None = None  # Undoes what this fit has changed in the Trainer.
+
+    @property
+    def _delta(self) -> float:
+        setup = ledger_of(self.engine).setup
+        return default_delta(self._units or (setup.dataset_size if setup else None), self._given_delta)
 
     @property
     def epsilon(self) -> float:
@@ -134,7 +148,7 @@ class PrivacyCallback(Callback):
         return self.engine.report(self._delta, unit=self._unit)
 
     def account_for(self, path: str | os.PathLike[str]) -> None:
-        """Count what a checkpoint has spent, for weights that `load_from_checkpoint` took from it.
+        """Count what a checkpoint has spent, if its weights do not say so themselves, as older ones do not.
 
         Args:
             path: The checkpoint's file.
@@ -157,7 +171,8 @@ class PrivacyCallback(Callback):
         self._leave()
         self._fit, results = contextlib.ExitStack(), torch_private.training_results(trainer)
         self._fit.callback(torch_private.wrap_training_loader(trainer, partial(self._batches, trainer)))
-        self._fit.enter_context(replaced(results, "log", partial(monitors.guarded, results.log, trainer)))
+        self._logs, self._validated = Logs(trainer, results.log), None
+        self._fit.enter_context(replaced(results, "log", self._logs.passes))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is None or not isinstance(trainer.train_dataloader, LogicalBatches):
@@ -168,11 +183,16 @@ class PrivacyCallback(Callback):
             )
         refusals.refuse(refusals.in_optimizer(trainer))
         refusals.refuse(refusals.in_hyperparameters(trainer))
-        monitors.refuse_training_set(trainer)
+        self.on_validation_start(trainer, pl_module)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._steps is not None:
+        if (
+            self._fit is not None
+            and trainer.train_dataloader is not None
+            and trainer.val_dataloaders is not self._validated
+        ):
             monitors.refuse_training_set(trainer)
+            self._validated = trainer.val_dataloaders
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._steps is not None:
@@ -210,6 +230,7 @@ class PrivacyCallback(Callback):
         ids = self._user_ids(loader.dataset) if callable(self._user_ids) else self._user_ids
         self._options["user_ids"], most = ids, self._options["max_records_per_user"]
         sampling = sampling_for(loader, poisson=True, user_ids=ids, most_records=most)
+        self._units = sampling.population.size
         return LogicalBatches(loader, sampling.steps_per_epoch, partial(self._begin_logical_batch, trainer))
 
     def _begin_logical_batch(self, trainer: Any, batches: LogicalBatches) -> Any:
@@ -221,7 +242,9 @@ class PrivacyCallback(Callback):
             if not self._steps.covers_the_module:
                 self._end_steps()
         if self._steps is None:
-            self._steps = Steps(trainer, batches.loader, partial(self._make_private, _steps_left(trainer)))
+            self._steps = Steps(
+                trainer, batches.loader, self._logs, partial(self._make_private, _steps_left(trainer))
+            )
         return self._steps.begin_logical_batch()
 
     def _make_private(self, steps: float, **parts: Any) -> tuple[Any, ...]:
@@ -241,9 +264,10 @@ class PrivacyCallback(Callback):
             target_delta=self._delta,
             steps=int(steps),
             noise_bands=self._bands,
+            evaluations=self._evaluations,
             **options,
         )
-        history, noise = engine.accountant.history, made[1].noise_multiplier
+        history, noise = ledger_of(engine).training_history, made[1].noise_multiplier
         if history and noise > 3 * history[-1][0]:
             warnings.warn(
                 f"Earlier training has used up most of target_epsilon={self._epsilon:g}, so the noise "
@@ -269,15 +293,14 @@ class PrivacyCallback(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._steps is not None:
             self._steps.refuse_skipped_batch()
-        if not trainer.barebones:
-            pl_module.log("epsilon", self.epsilon, prog_bar=True, sync_dist=True)
+        self._logs.log("epsilon", self.epsilon, prog_bar=True, sync_dist=True)
 
     # Checkpoints
 
     def _save(self, strategy: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         stores.refuse_records(strategy.lightning_module)
         ledger = ledger_of(self.engine)
-        spending.inherit(ledger, strategy.lightning_module)
+        carried.inherit(ledger, strategy.lightning_module)
         checkpoint[STATE_KEY] = privacy_state.encoded(ledger, self._latest_progress())
         if ledger.steps and ledger.setup is not None and strategy.is_global_zero:
             checkpoint[REPORT_KEY] = json.loads(json.dumps(self.report()))
@@ -288,7 +311,7 @@ class PrivacyCallback(Callback):
         checkpoint = type(strategy).load_checkpoint(strategy, path, *args, **kwargs)
         if self._fit is not None or STATE_KEY in checkpoint:
             self._join(checkpoint, path)
-            spending.inherit(ledger_of(self.engine), strategy.lightning_module)
+            carried.inherit(ledger_of(self.engine), strategy.lightning_module)
             spending.tie(strategy.lightning_module, ledger_of(self.engine))
         return checkpoint
 

@@ -1,62 +1,108 @@
-"""What `training_step` logs, held back until its logical batch is done.
-
-Lightning then gets one value for each update. It also gets none from a trial run, and reads or sends no
-value of the batch while the loss is still to be judged.
-"""
+"""Lightning's loggers and callbacks get the noised loss, and nothing else that training logs."""
 
 import inspect
-from dataclasses import dataclass, field
+import math
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
+from dpgrad import torch_private
+from dpgrad.checks.flow import watch
+from dpgrad.errors import PrivacyError
+from dpgrad.lightning import monitors
 from dpgrad.lightning.entrance import in_trial
+from dpgrad.training.update import UNKNOWN_LOSS, smoothed
+
+LOSS, CLIPPED_SHARE = "train_loss", "clipped_share"
 
 
-@dataclass
-class _Entry:
-    options: dict[str, Any]
-    values: list[Any] = field(default_factory=list)
-    weights: list[int] = field(default_factory=list)
+class Logs:
+    """One for each `fit`. `passes` stands in for the `log` of Lightning's training results."""
 
-
-class HeldLogs:
-    def __init__(self, module: Any) -> None:
-        self._module, self._signature = module, inspect.signature(module.log)
-        self._entries: dict[str, _Entry] = {}
+    def __init__(self, trainer: Any, log: Callable[..., None]) -> None:
+        self._trainer, self._module, self._log = trainer, trainer.lightning_module, log
+        self._signature = inspect.signature(self._module.log)
         self._calls: list[dict[str, Any]] = []  # Of the running microbatch.
+        self._of_loss: dict[
+            str, dict[str, Any]
+        ] = {}  # The options of the names that the loss was logged under.
+        self._said, self._is_ours, self._average = set[str](), False, None
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
+    def passes(self, hook: str, name: str, *args: Any, **kwargs: Any) -> None:
+        if self._is_ours:
+            self._log(hook, name, *args, **kwargs)
+        else:
+            self._drop(name)
+
+    def hold(self, *args: Any, **kwargs: Any) -> None:
+        """Stands in for the module's `log` in its step, where Lightning must read no value of the batch."""
         if not in_trial(self._module):
             self._calls.append(self._signature.bind(*args, **kwargs).arguments)
 
-    def end_microbatch(self, real: int, rows: int) -> None:
-        """Only `real` of its rows are records, and the rest padding."""
+    @watch.paused()
+    def end_microbatch(self, loss: Tensor) -> None:
         calls, self._calls = self._calls, []
         for call in calls:
-            name, value, size = call.pop("name"), call.pop("value"), call.pop("batch_size", None)
-            entry = self._entries.setdefault(name, _Entry(call))
-            entry.values.append(value.detach() if isinstance(value, Tensor) else value)
-            entry.weights.append(real if size is None else size * real // rows)
+            name, value = call.pop("name"), call.pop("value")
+            if _is(value, loss):
+                self._of_loss[name] = call
+            else:
+                self._drop(name)
 
-    def clear(self) -> None:
-        self._entries, self._calls = {}, []
+    def write(self, metrics: Tensor) -> None:
+        """The update's noised loss and clipped share."""
+        for name, options in (self._of_loss or {LOSS: {"prog_bar": True}}).items():
+            self.log(name, metrics[0], **options | {"batch_size": 1, "reduce_fx": "mean"})
+        self.log(CLIPPED_SHARE, metrics[1], batch_size=1)
+        self._average = smoothed(self._average, metrics[0])
+        if not self._trainer.barebones:
+            self.log("smoothed_loss", self._average, prog_bar=True, logger=False, batch_size=1)
+        if self._trainer.global_step == 0 and math.isnan(metrics[0]):
+            warnings.warn(UNKNOWN_LOSS, stacklevel=2)
 
-    def write(self) -> None:
-        entries, self._entries = self._entries, {}
-        for name, entry in entries.items():
-            self._module.log(name, _joined(entry), batch_size=int(sum(entry.weights)), **entry.options)
+    def log(self, name: str, value: Any, **options: Any) -> None:
+        """For a value that is public or has noise."""
+        self._is_ours = True
+        try:
+            if not self._trainer.barebones:
+                self._module.log(name, value, **options)
+        finally:
+            self._is_ours = False
+
+    def _drop(self, name: str) -> None:
+        for monitor, user in monitors.watched(self._trainer).items():
+            if monitor in (name, f"{name}_step", f"{name}_epoch") and name not in monitors.PUBLIC:
+                raise PrivacyError(
+                    f"{user} goes by {monitor!r}, which is logged in training and has no noise. "
+                    f"{monitors.REMEDY}"
+                )
+        if name not in self._said:
+            self._said.add(name)
+            warnings.warn(
+                f"{name!r} is not logged, because it may come from the training records and has no noise. "
+                "The loss that training_step returns is logged, with noise. Give a public value to "
+                "self.logger.log_metrics.",
+                stacklevel=2,
+            )
 
 
-def _joined(entry: _Entry) -> Any:
-    """An empty share has only its padding row's value, which gets no weight in the epoch's mean."""
-    pairs = [pair for pair in zip(entry.values, entry.weights, strict=True) if pair[1]]
-    if not pairs or isinstance(entry.values[-1], Metric):
-        return entry.values[-1]
-    reduction = entry.options.get("reduce_fx", "mean")
-    kind = getattr(reduction, "__name__", reduction).lower()
-    if kind in ("sum", "max", "min"):
-        return getattr(torch, kind)(torch.stack([torch.as_tensor(value) for value, _ in pairs]))
-    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
+def _is(value: Any, loss: Tensor) -> bool:
+    """Whether it is the loss, perhaps detached or as a number. Either way, only the noised one is logged."""
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and torch_private.is_view_of(value, loss)
+    return isinstance(value, float) and value == loss.item()
+
+
+def with_noised_loss(output: Any, loss: Tensor) -> Any:
+    """What a step returned, for the hooks: its tensors with rows are like the batch, which they get too."""
+    if not isinstance(output, Mapping):
+        return loss
+    scalar = (name for name, value in output.items() if _is_scalar(value))
+    return {name: output[name] for name in output.keys() - set(scalar)} | {"loss": loss}
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, (int, float)) or (isinstance(value, torch.Tensor) and value.ndim == 0)

@@ -1,8 +1,8 @@
 """Makes each step of Lightning's loop a private one.
 
-Its call of `training_step` sums the whole logical batch through `Updates`, and its call of `backward` is the
-release. So every later hook, gradient clipping and the module's own optimizer find the noised gradient in
-`p.grad`.
+Its call of `training_step` sums the whole logical batch through `Updates`, and releases that. So it returns
+the noised loss, and every later hook, gradient clipping and the module's own optimizer find the noised
+gradient in `p.grad`.
 """
 
 import contextlib
@@ -20,9 +20,8 @@ from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.lightning import entrance, refusals, stores
 from dpgrad.lightning.hooks import Watch
-from dpgrad.lightning.logs import HeldLogs
+from dpgrad.lightning.logs import Logs, with_noised_loss
 from dpgrad.lightning.patches import replaced
-from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.training.loader import microbatches_of
 from dpgrad.training.optimizer import DPOptimizer, run_behind
 from dpgrad.training.step import Loss, Updates
@@ -34,14 +33,14 @@ class Steps:
     optimizer: DPOptimizer
 
     def __init__(
-        self, trainer: Any, loader: DataLoader[Any], make_private: Callable[..., tuple[Any, ...]]
+        self, trainer: Any, loader: DataLoader[Any], logs: Logs, make_private: Callable[..., tuple[Any, ...]]
     ) -> None:
         self._trainer, self._module, strategy = trainer, trainer.lightning_module, trainer.strategy
-        self._logs, self._taken = HeldLogs(self._module), 0
+        self._logs, self._taken = logs, 0
         self._first: Any = (
             None  # The logical batch's first microbatch as Lightning got it, until that is summed.
         )
-        self._summed = False  # Whether the logical batch waits for its release.
+        self._summed = False  # Whether the logical batch waits for Lightning's backward.
         self._plain_step, self._plain_backward = strategy.training_step, strategy.backward
         ModuleValidator.validate(self._module, strict=True)
         strategy.model = self._module  # Lightning's DDP would wait for gradients that are never computed.
@@ -58,6 +57,8 @@ class Steps:
         self._watch = self._undo.enter_context(Watch(trainer, run_behind(self.optimizer)))
         self._undo.enter_context(replaced(strategy, "training_step", self._training_step))
         self._undo.enter_context(replaced(strategy, "backward", self._backward))
+        # It would come between the two. The gradients are cleared before each logical batch.
+        self._undo.enter_context(replaced(self._module, "optimizer_zero_grad", lambda *_: None))
 
     def _model_called(self, loader: DataLoader[Any]) -> nn.Module | None:
         """By the data set's first records, which are the same on every rank."""
@@ -103,7 +104,7 @@ class Steps:
             raise PrivacyError(refusals.SKIPPED)
 
     def _training_step(self, given: Any, *arguments: Any) -> Any:
-        """Returns what the first microbatch gave, without its graph."""
+        """Returns what the first microbatch gave, with the noised loss in the place of its scalars."""
         if self._first is None:
             raise PrivacyError(refusals.REPEATED)
         refusals.refuse(refusals.in_step(self._trainer))
@@ -124,27 +125,26 @@ class Steps:
             return _loss_in(output)
 
         def backward(loss: Tensor) -> None:
+            self._logs.end_microbatch(loss)
             self._plain_backward(loss, self._trainer.optimizers[0])
-
-        def taken(_: Tensor, microbatch: Microbatch) -> None:
-            self._logs.end_microbatch(microbatch.real, microbatch.rows)
 
         def again() -> None:
             outputs.clear()
-            self._logs.clear()
             forget()
 
         plugin = self._trainer.precision_plugin
         with (
             self._watch.in_step(),
-            replaced(self._module, "log", self._logs.log),
+            replaced(self._module, "log", self._logs.hold),
             replaced(plugin, "post_backward", lambda loss, *_: loss),
         ):
-            self._updates.sum(Loss(compute, None, backward, self._trial, taken, again))
-        self._logs.write()
+            self._updates.sum(Loss(compute, None, backward, self._trial, again))
+            self.optimizer.pre_step()
+        metrics = run_behind(self.optimizer).metrics
+        assert metrics is not None
+        self._logs.write(metrics := metrics.float())
         self._first, self._summed = None, True
-        loss = _loss_in(outputs[0]).detach()
-        return {**outputs[0], "loss": loss} if isinstance(outputs[0], Mapping) else loss
+        return with_noised_loss(outputs[0], metrics[0])
 
     def _run(self, batch: Any, arguments: tuple[Any, ...]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -174,9 +174,7 @@ class Steps:
             forget()
 
     def _backward(self, loss: Tensor, *_: Any, **__: Any) -> Tensor:
-        """The release, and then the hooks that follow backward."""
-        with self._watch.in_step():
-            self.optimizer.pre_step()
+        """Only the hooks that follow backward are left."""
         self._summed, self._taken = False, self._taken + 1
         return self._trainer.precision_plugin.post_backward(loss, self._module)
 

@@ -61,6 +61,7 @@ def _terms(total: ClippedSum, noise_multiplier: float, stream: int) -> list[_Ter
         _Term("max_grad_norm", clipping.bound, _SAME),
         _Term("which parameters train", digest(total.indices), "Freeze the same on every rank.", False),
         _Term("the clipping or its options", digest(list(style)), "Pass the same on every rank.", False),
+        _Term("the form of the loop", total.tally is None, "Use `updates` on every rank, or on none.", False),
         _Term("the number of steps so far", stream, "Load a checkpoint on every rank, or on none."),
         _Term(
             "which batch this is, so a record could be counted twice",

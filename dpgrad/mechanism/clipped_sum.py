@@ -15,13 +15,14 @@ from dpgrad.forms.base import dense_group
 from dpgrad.forms.sums import is_few_rows
 from dpgrad.kernels import uploaded
 from dpgrad.mechanism.clipping import Clipping
+from dpgrad.mechanism.metrics import Tally
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
 
 
 class ClippedSum:
     """One unit moves it by at most `clipping.bound / divisor`.
 
-    Without a `first` microbatch, the user chose the units.
+    Without a `first` microbatch, the user chose the units. If it is `metered`, its release has metrics too.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class ClippedSum:
         divisor: float,
         *,
         defer_reduction: bool,
+        metered: bool = False,
     ) -> None:
         self.topology, self.indices, self.clipping, self.divisor = topology, indices, clipping, divisor
         self.logical_batch: LogicalBatch | None = None if first is None else first.logical_batch
@@ -42,6 +44,7 @@ class ClippedSum:
         self.vouched = False  # Whether the user answers for its loss.
         self.unconfirmed = False  # Whether only the next microbatch can show that its loss was sound.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
+        self.tally = Tally() if metered else None
         self._sums = sums_for(topology, indices, defer=defer_reduction)
         self._weights: dict[int, Weights] = {}
         self._last = False
@@ -101,6 +104,10 @@ class ClippedSum:
         if self.clipping.adaptive is not None:
             votes = ((norms_B[picked] <= self.clipping.bound).double() - 0.5).sum()
             self.votes = votes if self.votes is None else self.votes + votes
+        if self.tally is not None:
+            per_layer, marks = self.clipping.style == "per_layer", self.tally.clipped
+            clipped_B = ((factors_LB < 1).any(0) if per_layer else ~(norms_B <= self.clipping.bound))[picked]
+            marks.append(marks.pop() | clipped_B if len(marks) == self.added else clipped_B)
         # Asking would stall an accelerator, so there every form is cleaned of NaN.
         finite = type(norms_B) is Tensor and norms_B.is_cpu and bool(norms_B.isfinite().all())
         if self.clipping.style == "per_layer":

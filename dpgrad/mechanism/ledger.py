@@ -16,7 +16,7 @@ from typing import Any
 from dpgrad.accounting import IAccountant
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import append, checked
+from dpgrad.accounting.history import append, checked, of_training, without
 from dpgrad.errors import PrivacyError
 
 Steps = Counter[tuple[float, float]]  # By noise multiplier and sample rate.
@@ -70,6 +70,13 @@ class Spent:
     setup: Setup | None = None
     other_data: tuple[dict[str, Any], ...] = ()
 
+    def without(self, names: Collection[str]) -> "Spent":
+        """Without the runs of these names."""
+        if not (gone := [steps for name, steps in self.by_optimizer.items() if name in names]):
+            return self
+        kept = {name: steps for name, steps in self.by_optimizer.items() if name not in names}
+        return dataclasses.replace(self, history=without(self.history or [], gone), by_optimizer=kept)
+
 
 class Ledger:
     """Also numbers the noise streams and the logical batches, so that no number serves twice.
@@ -111,21 +118,21 @@ class Ledger:
         """A history may come without its streams' and draws' numbers. They were below this."""
         return self.steps + (self.noise_bands - 1) * self.brought_steps
 
-    def require_budget(self, noise_multiplier: float, rate: float) -> None:
-        """Refuse a step that would go past the budget."""
+    def allows(self, noise_multiplier: float, rate: float) -> bool:
+        """Whether one more such step stays within the budget."""
         accountant, budget = self.accountant, self.budget
         for real in self._suspended.values():  # Another run's, such as the other half of a GAN.
             assert accountant is not None
             accountant = supposing(accountant, _with_one_changed(accountant.history, (0.0, real[1]), real))
-        if (
-            accountant is not None
-            and budget is not None
-            and not budget.allows(accountant, noise_multiplier, rate)
-        ):
+        return accountant is None or budget is None or budget.allows(accountant, noise_multiplier, rate)
+
+    def require_budget(self, noise_multiplier: float, rate: float) -> None:
+        """Refuse a step that would go past the budget."""
+        if (budget := self.budget) is not None and not self.allows(noise_multiplier, rate):
             cycles = " (a cycle of banded noise is one, even if it was cut short)" * (self.noise_bands > 1)
             raise PrivacyError(
                 f"The privacy budget (epsilon {budget.epsilon:g} at delta {budget.delta:g}) is used up after "
-                f"{len(accountant)} steps{cycles}, so this step was not taken. Stop here, or call "
+                f"{self.steps} steps{cycles}, so this step was not taken. Stop here, or call "
                 "make_private_with_epsilon again with a larger target_epsilon, which then covers the steps "
                 "so far too."
             )
@@ -137,8 +144,8 @@ class Ledger:
             raise PrivacyError(
                 f"Steps that protect {theirs} cannot be accounted together with steps that protect {ours}: "
                 "no epsilon would hold for both. Pass user_ids to every run that shares an engine, a model "
-                "or a checkpoint, or to none. To start afresh on other people's records, use a new engine "
-                "and a newly built model, into which you may load the weights."
+                "or a checkpoint, and to each evaluation, or to none. To start afresh on other people's "
+                "records, use a new engine, and call its account_for(model, disjoint_data=True)."
             )
 
     def require_joinable(self, other: Spent) -> None:
@@ -185,6 +192,11 @@ class Ledger:
     @property
     def history(self) -> History:
         return [] if self.accountant is None else list(self.accountant.history)
+
+    @property
+    def training_history(self) -> History:
+        """Without the evaluations."""
+        return of_training(self.history, self.runs)
 
     @property
     def runs(self) -> dict[str, History]:
@@ -245,6 +257,16 @@ class Ledger:
             **({"noise_bands": bands} if bands > 1 else {}),
             **({"other_data": list(self.other_data)} if self.other_data else {}),
         }
+
+    def inherit(self, histories: Iterable[Spent]) -> int:
+        """Join them, and count the new steps. Budgets stay behind, and so do runs on other people's data."""
+        found, known = [spent for spent in histories if spent.streams or spent.history], self.steps
+        entries = [*self.other_data, *(entry for spent in found for entry in spent.other_data)]
+        others = {name for entry in entries for name in entry.get("runs", ())}
+        for spent in found:
+            if (rest := spent.without(others)).history or not spent.history:
+                self.join(dataclasses.replace(rest, budget=None))
+        return self.steps - known
 
     def join(self, other: Spent) -> None:
         """Add what `other` spent and this ledger has not seen. A budget that was asked for here stays."""

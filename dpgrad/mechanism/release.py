@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from dpgrad.mechanism import agreement
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger
+from dpgrad.mechanism.metrics import MORE_NOISE, Meter
 from dpgrad.mechanism.noise import Noise, add_noise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import Cyclic
@@ -25,14 +27,20 @@ class Mechanism:
     randomness: Randomness
     ledger: Ledger
     hosts: Hosts
+    meter: Meter = field(default_factory=Meter)
 
 
-def release(
-    total: ClippedSum, noise_multiplier: float, batch_size: float | None, by: Mechanism
-) -> Callable[[], float] | None:
+class Released(NamedTuple):
+    """What a step gives beside its gradient."""
+
+    next_bound: Callable[[], float] | None  # Under adaptive clipping. It waits for the device.
+    metrics: Tensor | None  # As `Meter.noised` gives them.
+
+
+def release(total: ClippedSum, noise_multiplier: float, batch_size: float | None, by: Mechanism) -> Released:
     """The ranks agree on the step; it is accounted; it is noised. In that order.
 
-    Each parameter then has its `.grad`. Under adaptive clipping, the result gives the next bound.
+    Each parameter then has its `.grad`. Whatever else is released takes its share of the noise from that.
     """
     logical_batch, topology, clipping, ledger = total.logical_batch, total.topology, total.clipping, by.ledger
     rate = (
@@ -59,7 +67,7 @@ def release(
     if total.vouched:
         ledger.note_unchecked()
 
-    next_bound = None
+    next_bound = metrics = None
     if clipping.adaptive is not None:
         assert total.votes is not None and batch_size is not None
         noise_multiplier, votes_std = clipping.adaptive.split_noise(noise_multiplier, batch_size)
@@ -67,12 +75,19 @@ def release(
         next_bound = functools.partial(
             _next_bound, clipping, votes, (stream, votes_std, by.randomness), batch_size
         )
+    if total.tally is not None:
+        assert (
+            logical_batch is not None and len(total.tally.losses) == len(total.tally.clipped) == total.parts
+        )
+        noise = stream, noise_multiplier, by.randomness
+        metrics = by.meter.noised(total.tally, topology, noise, logical_batch.sampling.batch_size)
+        noise_multiplier *= MORE_NOISE
     names, parameters = topology.shard_names, topology.parameters
     shards = ((names[index], part, parameters[index].dtype) for index, part in total.results())
     gradients = by.noise.add(shards, stream, noise_multiplier * clipping.bound / total.divisor, by.randomness)
     for index in total.indices:
         parameters[index].grad = topology.as_gradient(index, gradients[names[index]])
-    return next_bound
+    return Released(next_bound, metrics)
 
 
 def _next_bound(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpgrad.accounting.bands import Goal, strategy
+from dpgrad.accounting.history import without
 from dpgrad.distributed import Topology
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_bands
@@ -41,7 +42,11 @@ class Banding:
 
     def resumed(self, history: History, steps_done: int) -> "Banding":
         """It involves no other rank, since a state may be loaded on one at a time."""
-        left = dataclasses.replace(self.goal, steps=self.goal.steps - steps_done, history=tuple(history))
+        planned = (
+            *history,
+            *without(self.goal.history, [history]),
+        )  # With the evaluations that are yet to come.
+        left = dataclasses.replace(self.goal, steps=self.goal.steps - steps_done, history=planned)
         if left.steps <= 0:
             return self
         try:

@@ -215,7 +215,7 @@ def collated(
         loader._idle = loader._idle or (workers if loader.persistent_workers else None)
 
 
-def _on_device(batch: Any, device: torch.device) -> Any:
+def on_device(batch: Any, device: torch.device) -> Any:
     def moved(leaf: Any) -> Any:
         movable = isinstance(leaf, (Tensor, PackedSequence))
         return leaf.to(device, non_blocking=device.type == "cuda") if movable else leaf
@@ -246,7 +246,7 @@ def _handed_out(
                 if (places or loader._places_batches) and (
                     topology := loader._topology and loader._topology()
                 ):
-                    made.batch = _on_device(made.batch, topology.device)
+                    made.batch = on_device(made.batch, topology.device)
                 scope = Scope(
                     microbatch.rows, loader._microbatches.cut.ranks, source.program, microbatch, owned=owned
                 )
@@ -280,6 +280,11 @@ class BatchStream:
         self._next: tuple[Any, Scope] | None = None
         self._scope: Scope | None = None  # Of the last microbatch that was fetched.
         self._begun: LogicalBatch | None = None
+
+    @property
+    def limit(self) -> int | None:
+        """The most records in a microbatch."""
+        return self._limit
 
     def peek(self) -> tuple[Any, Scope]:
         """The next microbatch, which stays the next."""
@@ -321,9 +326,7 @@ class BatchStream:
                 place = -1 if turn == 1 else int(turn * 0.618 % 1 * len(own))
                 made = fetcher[microbatches.request(logical_batch, own and [own[place]], ("alone", turn))]
                 yield (
-                    made
-                    if self._device is None
-                    else replace(made, batch=_on_device(made.batch, self._device))
+                    made if self._device is None else replace(made, batch=on_device(made.batch, self._device))
                 )
 
         return SingleRecords(logical_batch, self._source.program, fetch)

@@ -15,6 +15,7 @@ from dpgrad.checks.flow import watch
 from dpgrad.checks.tracker import Tracker, first_tracker, trackers_of
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.kernels import downloading
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.mechanism.randomness import Randomness, is_seeded, new_secret
@@ -25,17 +26,7 @@ from dpgrad.training.run import Run, run_of
 from dpgrad.training.settings import Settings
 from dpgrad.training.source import BatchSource
 from dpgrad.training.step import Loss, Stage, Updates
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """What `optimizer.updates` yields.
-
-    Attributes:
-        step: The updates made so far, from 1.
-    """
-
-    step: int
+from dpgrad.training.update import Update
 
 
 class FromEngine(NamedTuple):
@@ -49,8 +40,8 @@ class DPOptimizer(Optimizer):
     """Wraps an optimizer over the parameters of a `GradSampleModule`, and makes its steps private.
 
     Each record's gradient is clipped, and their sum gets Gaussian noise with a standard deviation of
-    `noise_multiplier * max_grad_norm`. `make_private` builds one for you. One that you build neither
-    samples nor accounts, unless the model has had an engine. See
+    `noise_multiplier * max_grad_norm`. `make_private` builds one for you. One that you build does
+    not sample, so an engine that has the model before or after counts its steps at rate 1. See
     docs/checkpoints.md#spending-stays-with-the-model.
 
     Args:
@@ -203,8 +194,8 @@ class DPOptimizer(Optimizer):
         """Train for one pass of the private loader, and yield an `Update` after each update.
 
         It draws the batches, and runs backward, the step and `zero_grad`. In the loop's body, `p.grad` holds
-        the noised gradient. You may leave the loop at any update. After an exception, the next pass begins
-        with the same batch.
+        the noised gradient, which has 3.5% more noise than in a plain loop, to pay for the update's metrics.
+        You may leave the loop at any update. After an exception, the next pass begins with the same batch.
 
         A record's gradient is that of `loss_fn` on the record alone, except that torch's class weights stay
         out of the divisor. Whole microbatches run while that is shown to give the same, and otherwise one
@@ -260,7 +251,8 @@ class DPOptimizer(Optimizer):
                 self.zero_grad()
                 logical_batch = updates.sum(loss)
                 self.step()
-                yield Update(self.steps)
+                assert self._run.metrics is not None
+                yield Update(self.steps, downloading(self._run.metrics))
                 if logical_batch.index.position + 1 >= logical_batch.sampling.steps_per_epoch:
                     return
         finally:

@@ -78,6 +78,11 @@ def _sizes(item: Any) -> tuple[int, int, bool]:
     return sum(values), sum(letters), all(are_text)
 
 
+def is_cheap_to_read(dataset: Any) -> bool:
+    """Whether its records are stored, or are tokens or texts. It has at least one."""
+    return _is_stored(dataset) or isinstance(dataset, (Tensor, np.ndarray)) or _sizes(dataset[0])[2]
+
+
 def _has_batches(dataset: Any) -> bool:
     return bool(getattr(innermost(dataset), "__getitems__", None))
 

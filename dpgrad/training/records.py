@@ -27,29 +27,15 @@ def sampling_for(
 ) -> Sampling:
     """Sampling from the records that `loader` would visit, or from their users; or a refusal."""
     require_choice("poisson_sampling", poisson, (True, False))
-    if not isinstance(loader, data.DataLoader):
-        raise TypeError(f"data_loader must be a torch DataLoader, but is a {type(loader).__name__}.")
-    if isinstance(loader.dataset, data.IterableDataset):
-        raise PrivacyError(
-            "An IterableDataset has no fixed list of records to sample from. Use a data set with "
-            "__len__ and __getitem__."
-        )
-    batches = accelerated.whole_batches(loader)
+    population, batches = (
+        population_of(loader, repeats=user_ids is not None),
+        accelerated.whole_batches(loader),
+    )
     if isinstance(loader, PrivateLoader):
-        earlier = microbatches_of(loader).source.sampling
-        population, batch_size, shuffled, drop_last = earlier.population, earlier.batch_size, True, False
-    elif type(batches) is data.BatchSampler:
-        units = _units(batches.sampler, len(loader.dataset))  # type: ignore[arg-type]
-        population = Population(units, *_subsets(loader.dataset))
-        if user_ids is None:
-            refuse_repeats(loader.dataset, population.records())
+        batch_size, shuffled, drop_last = microbatches_of(loader).source.sampling.batch_size, True, False
+    else:
         batch_size, drop_last = batches.batch_size, batches.drop_last
         shuffled = not isinstance(batches.sampler, data.SequentialSampler)
-    else:
-        raise PrivacyError(
-            f"The loader's batch sampler ({type(batches).__name__}) cannot be honoured: private "
-            "training draws its own batches. Pass a loader with a plain batch_size."
-        )
     if population.size and (user_ids is not None or most_records is not None):
         population = by_users(population, len(loader.dataset), user_ids, most_records)  # type: ignore[arg-type]
     if population.by_users and batch_size > population.size:
@@ -65,6 +51,29 @@ def sampling_for(
     if poisson:
         return Poisson(population, batch_size)
     return FixedBatches(population, batch_size, shuffled=shuffled, drop_last=drop_last)
+
+
+def population_of(loader: data.DataLoader[Any], *, repeats: bool) -> Population:
+    """The records that `loader` would visit. With `repeats`, one may be there twice, as its user's."""
+    if not isinstance(loader, data.DataLoader):
+        raise TypeError(f"data_loader must be a torch DataLoader, but is a {type(loader).__name__}.")
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise PrivacyError(
+            "An IterableDataset has no fixed list of records to sample from. Use a data set with "
+            "__len__ and __getitem__."
+        )
+    if isinstance(loader, PrivateLoader):
+        return microbatches_of(loader).source.sampling.population
+    if type(batches := accelerated.whole_batches(loader)) is not data.BatchSampler:
+        raise PrivacyError(
+            f"The loader's batch sampler ({type(batches).__name__}) cannot be honoured: private "
+            "training draws its own batches. Pass a loader with a plain batch_size."
+        )
+    units = _units(batches.sampler, len(loader.dataset))  # type: ignore[arg-type]
+    population = Population(units, *_subsets(loader.dataset))
+    if not repeats:
+        refuse_repeats(loader.dataset, population.records())
+    return population
 
 
 def _subsets(dataset: Any) -> Iterator[Any]:
@@ -103,7 +112,7 @@ def _units(sampler: Any, count: int) -> Sequence[int]:
 
 def refuse_repeats(dataset: Any, indices: NDArray[np.int64]) -> None:
     by_source: dict[int, list[NDArray[Any]]] = {}
-    for source, rows in _sources(dataset, indices):
+    for source, rows in sources_of(dataset, indices):
         by_source.setdefault(id(source), []).append(rows)
     for parts in by_source.values() if isinstance(dataset, (data.Subset, data.ConcatDataset)) else ():
         if len(np.unique(rows := np.concatenate(parts))) < len(rows):
@@ -114,7 +123,7 @@ def refuse_repeats(dataset: Any, indices: NDArray[np.int64]) -> None:
             )
 
 
-def _sources(dataset: Any, indices: NDArray[Any]) -> Iterator[tuple[Any, NDArray[Any]]]:
+def sources_of(dataset: Any, indices: NDArray[Any]) -> Iterator[tuple[Any, NDArray[Any]]]:
     """The data sets that really hold these records, each with its own indices."""
     if (
         isinstance(dataset, data.Subset)
@@ -122,11 +131,11 @@ def _sources(dataset: Any, indices: NDArray[Any]) -> Iterator[tuple[Any, NDArray
         and inner.ndim == 1
     ):
         size = len(dataset.dataset) if hasattr(dataset.dataset, "__len__") else 0
-        yield from _sources(dataset.dataset, np.where(inner < 0, inner + size, inner)[indices])
+        yield from sources_of(dataset.dataset, np.where(inner < 0, inner + size, inner)[indices])
     elif isinstance(dataset, data.ConcatDataset):
         ends = dataset.cumulative_sizes
         for part, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False):
-            yield from _sources(part, indices[(indices >= start) & (indices < end)] - start)
+            yield from sources_of(part, indices[(indices >= start) & (indices < end)] - start)
     else:
         yield dataset, indices
 

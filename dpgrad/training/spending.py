@@ -4,24 +4,25 @@ The ledger is an attribute of each module that has a trainable parameter in it, 
 that joins another model. In a copy or a pickle it is the privacy state's text, which loads without dpgrad.
 """
 
-import dataclasses
 from typing import Any
 
 from torch import nn
 
+from dpgrad import marks
 from dpgrad.accounting import PLDAccountant
 from dpgrad.mechanism.ledger import Ledger, Spent
 from dpgrad.training import privacy_state
-
-_ATTRIBUTE = "_privacy_spent"
 
 
 class _Link:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
 
+    def text(self) -> str:
+        return privacy_state.encoded(self.ledger, None)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (privacy_state.encoded(self.ledger, None),)
+        return str, (self.text(),)
 
 
 def tie(model: nn.Module, ledger: Ledger) -> None:
@@ -30,43 +31,23 @@ def tie(model: nn.Module, ledger: Ledger) -> None:
     for module in model.modules():
         if (
             module is model
-            or _ATTRIBUTE in vars(module)
+            or marks.SPENT in vars(module)
             or any(parameter.requires_grad for parameter in module.parameters())
         ):
-            vars(module)[_ATTRIBUTE] = link
-
-
-def inherit(ledger: Ledger, model: nn.Module) -> int:
-    """Add the steps that the model took under other ledgers, and count the new ones. Budgets stay behind."""
-    known = ledger.steps
-    for spent in _spent_on(model, apart_from=ledger):
-        if spent.streams or spent.history:
-            ledger.join(dataclasses.replace(spent, budget=None))
-    return ledger.steps - known
-
-
-def is_tied(model: nn.Module) -> bool:
-    return bool(_links(model))
+            vars(module)[marks.SPENT] = link
 
 
 def ledger_for(model: nn.Module) -> Ledger:
-    """For an optimizer that has no engine: the ledger of the one that the model had, if it had one."""
-    links = _links(model)
-    if len(links) == 1 and isinstance(link := links[0], _Link) and link.ledger.accountant is not None:
+    """For an optimizer that has no engine: the model's ledger, or a new one."""
+    links = marks.spent_on(model)
+    if len(links) == 1 and isinstance(link := links[0], _Link):
         return link.ledger
-    accounted = any(spent.history for spent in _spent_on(model))
-    ledger = Ledger(PLDAccountant() if accounted else None)
-    inherit(ledger, model)
+    ledger = Ledger(PLDAccountant())
+    ledger.inherit(spent_on(model))
     return ledger
 
 
-def _links(model: nn.Module) -> list[_Link | str]:
-    return list(dict.fromkeys(vars(m)[_ATTRIBUTE] for m in model.modules() if _ATTRIBUTE in vars(m)))
-
-
-def _spent_on(model: nn.Module, apart_from: Ledger | None = None) -> list[Spent]:
-    return [
-        privacy_state.decoded(link if isinstance(link, str) else privacy_state.encoded(link.ledger, None))[0]
-        for link in _links(model)
-        if isinstance(link, str) or link.ledger is not apart_from
-    ]
+def spent_on(model: nn.Module, apart_from: Ledger | None = None) -> list[Spent]:
+    """In its own training. What came with weights that it loaded is `checkpoint/carried.py`'s."""
+    links = (link for link in marks.spent_on(model) if isinstance(link, str) or link.ledger is not apart_from)
+    return [privacy_state.decoded(text)[0] for text in marks.texts_of(links)]

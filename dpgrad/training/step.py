@@ -27,6 +27,7 @@ import enum
 import gc
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -53,7 +54,7 @@ from dpgrad.mechanism import agreement
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.release import Mechanism, release
-from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
+from dpgrad.mechanism.sampling import LogicalBatch
 from dpgrad.training import spending
 from dpgrad.training.loader import BatchStream, PrivateLoader
 from dpgrad.training.retries import Retries, Retry, Trigger
@@ -61,20 +62,20 @@ from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.settings import Settings
 from dpgrad.training.source import BatchSource
 from dpgrad.training.strategy import ByLayer, Strategy
+from dpgrad.training.unit_losses import UnitLosses
 
 
 class Loss(NamedTuple):
     """`compute(batch)` gives the loss. `key` is equal for losses that run the same code.
 
-    `trial()` surrounds calls that must leave nothing behind, such as logs. `taken` hears of each microbatch
-    that has joined the sum, and `again` that all of this step's were dropped.
+    `trial()` surrounds calls that must leave nothing behind, such as logs. `again` hears that all of this
+    step's microbatches were dropped.
     """
 
     compute: Callable[[Any], Any]
     key: Any = None
     backward: Callable[[Tensor], None] = lambda loss: loss.backward()
     trial: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    taken: Callable[[Tensor, Microbatch], None] = lambda loss, microbatch: None
     again: Callable[[], None] = lambda: None
 
 
@@ -88,6 +89,7 @@ class Updates:
         self._stepper = stepper
         self.batches = BatchStream(loader, stepper.tracker.topology.device if places else None)
         self._known: dict[Any, OwnedLoss] = {}  # By the losses' keys.
+        self._shares: dict[OwnedLoss, UnitLosses] = defaultdict(UnitLosses)
 
     def sum(self, loss: Loss) -> LogicalBatch:
         """Add up the next logical batch's clipped gradients. The optimizer's `step` then releases them."""
@@ -131,6 +133,8 @@ class Updates:
         most = microbatch.logical_batch.sampling.population.most_records
         rows = microbatch.rows if microbatch.rows > most and not known.one_unit else None
         with retries.shared(rows):
+            shares = self._shares[known]
+            shares.begin(scope, alone=known.one_unit or self.batches.limit == 1)
             watch.begin(scope)
             try:
                 with stepper.seeds.secret("model"):
@@ -140,6 +144,8 @@ class Updates:
                 raise
             self._require(Verdict(unproven=stepper.forward_passes.unfollowed), known)
         with retries.shared(rows):
+            with watch.paused():
+                unit_losses = shares.of(value, scope, stepper.tracker.loss_reduction)
             loss.backward(value)
             with watch.paused():
                 self._require(checks.verdict(stepper.gradients_of(scope), known), known)
@@ -147,7 +153,9 @@ class Updates:
                     stepper.add()
         if not retries.is_local:
             stepper.add()
-        loss.taken(value.detach(), microbatch)
+        assert stepper.total is not None and stepper.total.tally is not None
+        with watch.paused():
+            stepper.total.tally.losses.append(unit_losses())
 
     def _require(self, verdict: Verdict, known: OwnedLoss) -> None:
         if verdict.refusal:
@@ -196,6 +204,9 @@ class Stepper:
     skips: list[bool] = field(default_factory=list)  # Without a source: whether each coming step only adds.
     tied: list[int] | None = None  # The parameters that were trainable when the model got the ledger.
     process: int = field(default_factory=os.getpid)
+    metrics: Tensor | None = (
+        None  # The last step's loss and clipped share, with noise, if the library ran it.
+    )
     _next_bound: Callable[[], float] | None = None  # Under adaptive clipping. It waits for the last step.
 
     @property
@@ -290,7 +301,8 @@ class Stepper:
             or (microbatch and not microbatch.part)
         ):
             self._drop_sum()
-            topology, options = self.tracker.topology, {"defer_reduction": self.defer_reduction}
+            topology = self.tracker.topology
+            options = {"defer_reduction": self.defer_reduction, "metered": self.forward_passes.owned}
             total = ClippedSum(
                 topology, batch.indices, microbatch, settings.clipping, settings.divisor, **options
             )
@@ -316,7 +328,7 @@ class Stepper:
         logical_batch = total.logical_batch
         self.replicas.confirm(self.steps_here + 1, total.indices)
         try:
-            self._next_bound = release(
+            self._next_bound, self.metrics = release(
                 total, settings.noise_multiplier, settings.expected_batch_size, self.mechanism
             )
             if logical_batch is not None and source is not None:

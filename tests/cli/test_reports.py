@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 import dpgrad
+from dpgrad import marks
 from dpgrad.checkpoint import pretrained
 from dpgrad.cli import main
 from tests.cli.chat_models import TEMPLATES, save_model, tokenizer_of, write_lines
@@ -75,7 +76,7 @@ def test_a_start_that_cannot_be_added_to(command, output, tuned, capsys):
     report = report_in(output)
     assert report["steps"] == 2 and report["other_data"][0]["epsilon"] == report_in(tuned)["epsilon"]
     adapted = transformers.AutoModelForCausalLM.from_pretrained(output)
-    assert pretrained.adapter_reports(adapted) == [report] and main(["epsilon", str(output)]) == 0
+    assert marks.brought_by(adapted) == [json.dumps(report)] and main(["epsilon", str(output)]) == 0
 
 
 def test_a_report_on_the_hub(command, tuned, monkeypatch, capsys):

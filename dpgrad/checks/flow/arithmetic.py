@@ -132,7 +132,7 @@ def reduced(op: Operation, source: Trace, dims: Sequence[int], *, mean: bool) ->
     ragged = source.ragged and not crosses and len(dims) < cells.ndim
     if mean and source.ragged and not ragged and source.worst != LOST:
         return op.result(own.everywhere(COUPLED, ndim), kind="count", ragged=False)
-    if mean and crosses and source.is_clean and _mixes_padding(cells, dims):
+    if mean and crosses and source.is_clean and own.mixes_padding(cells, dims):
         return op.result(own.everywhere(COUPLED, ndim), kind="padding", ragged=False)
     pools = (crosses and (owners == TOTAL).any()) or (source.ragged and not ragged)
     if pools and not all(term.pool for term in terms):
@@ -141,11 +141,6 @@ def reduced(op: Operation, source: Trace, dims: Sequence[int], *, mean: bool) ->
         terms = weights.pooled(terms, op.place(), mean=mean)
         owners = np.minimum(owners, np.int32(TOTAL))  # Even if one record alone was picked.
     return op.result(dropped(owners, dims, ndim), terms, ragged=ragged)
-
-
-def _mixes_padding(cells: Owners, dims: Sequence[int]) -> bool:
-    padding = (cells > 0) & (cells & 1 == 1)
-    return bool(padding.any() and (padding.any(tuple(dims)) & ~padding.all(tuple(dims))).any())
 
 
 def _is_even(op: Operation, cells: Owners) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpgrad import torch_private
-from dpgrad.checks.flow import by_place, constants, learners, places, verdict
+from dpgrad.checks.flow import by_place, constants, learners, places, pooling, verdict
 from dpgrad.checks.flow import owners as own
 from dpgrad.checks.flow.follower import Follower, tensors_in
 from dpgrad.checks.flow.owners import LOST, TOTAL
@@ -17,7 +17,7 @@ from dpgrad.checks.flow.recipes import Note, uses_behind
 from dpgrad.checks.flow.scope import Scope, Verdict
 from dpgrad.checks.flow.targets import mean_by_record
 from dpgrad.checks.flow.trace import Past, Trace, note_of, set_note, set_trace, trace_of
-from dpgrad.grad_sample import mean_losses
+from dpgrad.grad_sample import mean_losses, pools
 from dpgrad.grad_sample.axes import VALUE_GETTERS
 
 _PASSIVE = {"dim", "is_floating_point", "stride", "is_contiguous", "_set_grad_enabled", "__hash__"}
@@ -68,6 +68,8 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
                 if type(tensor) is not torch.nn.Parameter and note_of(tensor) is None and note.parents:
                     set_note(tensor, note)
         scope.recomputes |= not torch_private.is_plain_autograd()
+        if pools.may_pool(name, kwargs):
+            pooling.note(func, args, kwargs, result)
     return result
 
 

@@ -71,6 +71,12 @@ def padded_dims(owners: Owners) -> list[int]:
     ]
 
 
+def mixes_padding(owners: Owners, dims: Sequence[int]) -> bool:
+    """Whether padding meets other entries along `dims`."""
+    padding = (owners > 0) & (owners & 1 == 1)
+    return bool(padding.any() and (padding.any(tuple(dims)) & ~padding.all(tuple(dims))).any())
+
+
 def widened(owners: Owners, ndim: int) -> Owners:
     """With dimensions added in front, as broadcasting adds them."""
     return owners if owners.ndim == ndim else owners.reshape((1,) * (ndim - owners.ndim) + owners.shape)

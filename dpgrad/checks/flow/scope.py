@@ -98,6 +98,10 @@ class Scope:
     recomputes: bool = False  # Whether backward will run a part of the loss again.
     unproven: str | None = None
 
+    metered: bool = False  # Whether each record's share of the loss is wanted.
+    tries_padding: bool = False  # Whether the model's outputs show their padded positions this time,
+    padding_counts: bool = False  # and a sum has taken values from those.
+
     # While backward runs: the verdict on its loss, that loss's recipe, and whether the records are in it.
     running: Verdict | None = None
     uses: set[Use] = field(default_factory=set)

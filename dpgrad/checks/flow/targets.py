@@ -54,6 +54,14 @@ def arrangement_of(trace: Trace, shape: tuple[int, ...]) -> Arrangement | None:
     return records
 
 
+def _order(trace: Trace, arrangement: Arrangement, shape: tuple[int, ...]) -> list[int]:
+    """The records, as the arrangement takes them."""
+    if not isinstance(arrangement, str):
+        return list(range(trace.scope.rows))
+    records, rows = np.broadcast_to(trace.owners >> 1, shape).reshape(-1), trace.scope.rows
+    return (records[:: len(records) // rows] if arrangement == RECORDS_FIRST else records[:rows]).tolist()
+
+
 def mean_by_record(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     arguments = mean_losses.arguments_of(func, args, kwargs)
     if arguments is None or not (torch.is_grad_enabled() and arguments["input"].requires_grad):
@@ -70,8 +78,9 @@ def mean_by_record(follower: Follower, func: Any, args: Any, kwargs: dict[str, A
     given = [arguments[key] for key in ("input", "target", "weight") if arguments.get(key) is not None]
     parts, past = [trace_of(tensor) for tensor in given], Past.NOTHING
     with follower.standing(aside=True):
+        order = _order(cells, arrangement, mean_losses.targets_shape(arguments)) if scope.metered else None
         loss = mean_losses.per_record(
-            follower.standing(aside=False)(func), arguments, scope.rows, arrangement
+            follower.standing(aside=False)(func), arguments, scope.rows, arrangement, order=order
         )
     for part in filter(None, parts):
         past |= part.past

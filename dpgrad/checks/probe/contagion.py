@@ -24,14 +24,14 @@ from dpgrad.checks.flow.follower import history, tensors_in
 from dpgrad.checks.flow.owners import LOST, TOTAL, everywhere
 from dpgrad.checks.flow.places import Place, here
 from dpgrad.checks.flow.trace import storage_of
-from dpgrad.checks.probe import independence
+from dpgrad.checks.probe import independence, kept
 from dpgrad.checks.probe.independence import Outputs
 from dpgrad.checks.probe.recording import Observer
 from dpgrad.checks.probe.survey import Survey
 from dpgrad.checks.probe.trials import Trials
 from dpgrad.errors import PrivacyError, raise_if_out_of_memory
-from dpgrad.grad_sample import mean_losses
-from dpgrad.grad_sample.axes import CallAxes, Role
+from dpgrad.grad_sample import mean_losses, pools
+from dpgrad.grad_sample.axes import CallAxes, Role, call_site
 from dpgrad.grad_sample.inputs import Picker
 from dpgrad.grad_sample.mean_losses import RECORDS_FIRST
 from dpgrad.grad_sample.taps.tap import Tap
@@ -128,6 +128,7 @@ class Tainted(Observer):
         # Values of the other record that the traces do not vouch for.
         self.mixed: list[tuple[str, Tensor]] = []
         self.traced_stores: list[str] = []
+        self.pools: dict[Any, int | None] = {}
 
     @property
     def is_certain(self) -> bool:
@@ -156,7 +157,17 @@ class Tainted(Observer):
         for tensor in (named["input"], named["target"]) if named and not self.scope.picked_tokens else ():
             if (trace := flow.trace_of(tensor)) and trace.ragged:
                 flow.set_trace(tensor, dataclasses.replace(trace, ragged=False))
-        return super().run(func, name, args, kwargs)
+        result = super().run(func, name, args, kwargs)
+        if pools.may_pool(name, kwargs) and not (named or mean_losses.has_labels(args)):
+            self._note_pool(func, args, kwargs, result)
+        return result
+
+    def _note_pool(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        made = flow.trace_of(result) if isinstance(result, Tensor) else None
+        summands = pools.summands_of(func, args, kwargs, result) if made and made.worst == TOTAL else None
+        if summands and (trace := flow.trace_of(summands.values)) and trace.is_clean and not trace.ragged:
+            site, dim = call_site(), trace.dim_of(range(self.rows), summands.values.shape)
+            self.pools[site] = dim if self.pools.get(site, dim) == dim else None
 
     def arrangement(self, arguments: dict[str, Any]) -> str | None:
         cells = targets.traced(arguments)
@@ -200,6 +211,8 @@ class Tainted(Observer):
         self.traced_stores = [
             name for name, buffer in self.structure.root.named_buffers() if flow.trace_of(buffer)
         ]
+        for module in self.structure.names:
+            kept.note(module)
         super().note_stored()
 
 
@@ -277,6 +290,7 @@ class Contagion:
                 culprit = self._moved(outputs, victim)
             if culprit:
                 independence.refuse_mixing(culprit, crossing)
+        outputs.pools = {} if self.first is None else self.first.observer.pools
         outputs.rearranges = self.first is None or self.first.observer.scope.rearranged
         if self.first is not None and len(self.first.traces) == len(outputs.pair):
             outputs.traces = {place: trace for place, trace in enumerate(self.first.traces) if trace}

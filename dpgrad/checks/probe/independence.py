@@ -76,6 +76,7 @@ class Outputs:
         # What the traces say of the outputs without rows, and the scalars that come from the others alone.
         self.traces: dict[int, Trace] = {}
         self.derived: set[int] = set()
+        self.pools: dict[Any, int | None] = {}  # Where the model's own code sums over the records.
 
     def planned(self) -> dict[Path, Output]:
         found = {}

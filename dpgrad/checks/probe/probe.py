@@ -67,6 +67,7 @@ class Probe:
         plan.half_precision, plan.outputs = survey.first.half_precision, outputs.planned()
         plan.unsplit, plan.input_sizes = trials.unsplit, sizes_per_row(self.arguments, self.rows)
         plan.input_dims = dims_of_rows(self.arguments, pick)
+        plan.pools = outputs.pools if outputs.of_kind(Kind.MEAN, Kind.SUM) else {}
         return plan
 
     def examined(self) -> Examined:

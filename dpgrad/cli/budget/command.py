@@ -15,7 +15,13 @@ from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.bands import LONGEST_RUN, Goal
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import HistoryEntry, planned_steps, require_delta, steps_per_epoch
+from dpgrad.accounting.history import (
+    HistoryEntry,
+    default_delta,
+    planned_steps,
+    require_delta,
+    steps_per_epoch,
+)
 from dpgrad.accounting.report import json_number, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.cli.budget.flags import ACCOUNTANTS
@@ -125,6 +131,7 @@ def _recompute(options: argparse.Namespace) -> None:
     result = _for_group(result | {"noise_bands": report.get("noise_bands", 1)}, options.group_size)
     result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
+    result["evaluations"] = report.get("evaluations", 0)
     result["loss_checked"] = report.get("loss_checked") is True
     matching, on_weights = _check_weights(options.report, report)
     result |= {"model": report.get("model"), "date": report.get("date"), "weights_match": matching}
@@ -186,7 +193,7 @@ def _plan(options: argparse.Namespace) -> tuple[float, int, float]:
     else:
         raise Problem("Give --steps or --epochs.")
     steps = planned_steps(steps_per_epoch(rate), options.steps, options.epochs)
-    delta = min(1e-5, 0.1 / (size or 1)) if options.delta is None else require_delta("--delta", options.delta)
+    delta = default_delta(size) if options.delta is None else require_delta("--delta", options.delta)
     if size is not None and delta >= 1 / size:
         print(
             f"dpgrad: warning: --delta {delta:g} is not below 1/{size}, so publishing a random record "
@@ -248,6 +255,8 @@ def _show(
         return
     shown = min(float(_rounded_up(epsilon)), limit)
     print(f"Epsilon is at most {shown:.12g} at delta {result['delta']:g}, after {run}.")
+    if result.get("evaluations"):
+        print(f"Evaluations on private records are {result['evaluations']:,} of those steps.")
     if result.get("noise_bands", 1) > 1:
         print(f"With banded noise, each of those steps stands for up to {result['noise_bands']} updates.")
     unit, size = result["unit"], result.get("group_size")

@@ -30,6 +30,7 @@ def add_command(commands: Any) -> None:
     add("--data", type=Path, metavar="FILE", help=".txt, .csv, .jsonl or .parquet (default: synthetic notes)")
     add("--eval-data", type=Path, metavar="FILE", help="records on which to print the loss before and after")
     add("--eval-every", type=int, metavar="STEPS", help="also print that loss this often during training")
+    add("--private-eval", action="store_true", help="--eval-data is private too: add noise, and count it")
     add("--text-column", metavar="NAME", help="the column or key that holds the text (default: text)")
     add("--prompt-column", metavar="NAME", help="with --response-column: learn to answer these prompts")
     add("--response-column", metavar="NAME", help="the answers. Conversations under `messages` need no flag")

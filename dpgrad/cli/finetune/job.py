@@ -47,9 +47,8 @@ def past_of(options: argparse.Namespace, delta: float) -> StartingHistory:
         raise Problem(f"What {options.model} has spent is unknown. {error} {_OTHER_PEOPLE}") from None
     if options.disjoint_data or not report["history"]:
         return StartingHistory(report)
-    assert setup is not None
     history = [(sigma, rate, steps) for sigma, rate, steps in report["history"]]
-    if reason := earlier.other_unit(setup.by_users, options.user_column is not None):
+    if reason := earlier.other_unit(bool(setup and setup.by_users), options.user_column is not None):
         raise Problem(f"{options.model} {reason} Give --user-column to both or to none. {_OTHER_PEOPLE}")
     if reason := earlier.used_up(history, options.epsilon, delta):
         raise Problem(f"{options.model} {reason} Raise --epsilon, which covers both runs. {_OTHER_PEOPLE}")
@@ -86,6 +85,8 @@ class RunPlan:
     spending: tuple[float, float, int]  # Its entry in the history.
     delta: float
     output: OutputFolder
+    held_out_users: list[str] | None
+    evaluating: tuple[float, float, int] | None  # The private evaluations' entry in the history.
 
 
 @dataclass

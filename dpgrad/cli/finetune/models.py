@@ -14,6 +14,7 @@ from torch.distributed.tensor import distribute_tensor
 
 import dpgrad
 from dpgrad.cli.finetune.launch import is_first_rank, on_every_rank
+from dpgrad.cli.finetune.output import keep_base
 from dpgrad.cli.pretrained import float32_model, loading
 from dpgrad.cli.problems import Problem
 
@@ -41,7 +42,6 @@ class Model:
 
     def _load(self) -> Any:
         name = self._options.model
-        name = os.path.abspath(name) if os.path.isdir(name) else name  # An adapter finds its base by it.
         with loading(self._options.model):
             config = transformers.AutoConfig.from_pretrained(name)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -119,7 +119,15 @@ class Model:
                     "the starting model, and give a new folder as --output."
                 )
         if options.keep_adapter:
-            model.active_peft_config.task_type = "CAUSAL_LM"
+            config = model.active_peft_config
+            config.task_type = "CAUSAL_LM"
+            if os.path.isdir(options.model):  # It begins with a dot, so that it is never taken for an id.
+                base = Path(options.model).absolute()
+                near = base.is_relative_to(Path.cwd()) or not os.path.isabs(options.model)
+                config.base_model_name_or_path = (
+                    f"./{Path(os.path.relpath(base)).as_posix() if near else base.name}"
+                )
+                keep_base(options.output, base)
             model.save_pretrained(folder, save_embedding_layers=False)
         else:
             model.save_pretrained(folder)

@@ -18,12 +18,14 @@ from dpgrad import files
 from dpgrad.cli.folders import LOCK, REPORT, locked, require_unused, write_json, writing
 from dpgrad.cli.problems import Problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "finetune.json"
 KIND = "the kind of records"  # A setting: "texts", "pairs", "conversations" or "mixed".
-EARLIER = "earlier private steps"
+EARLIER, PRIVATE_EVALUATIONS = "earlier private steps", "private evaluations"
+LOG_FILE = "training_log.jsonl"
 # What a run had whose file does not name these settings.
 _IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", "--noise-bands": 1, EARLIER: 0}
+_IMPLIED[PRIVATE_EVALUATIONS] = 0
 _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 
@@ -80,13 +82,13 @@ class OutputFolder:
                     "with the same data and settings, or give a new folder as --output."
                 )
         try:
-            same = _digest_file(saved["id"]).read_text(encoding="ascii") == self._digest
+            same = _own_file(saved["id"]).read_text(encoding="ascii") == self._digest
         except (OSError, RuntimeError):  # Another machine, or a finished run.
-            same = saved["data"] == self._data_name
+            same = saved["data"] == _tag(saved["id"], self._data_name)
         if not same:
             raise Problem(
-                f"The run in {self.folder} began on other records (in {saved['data']}). Resume with the same "
-                "data, or give a new folder as --output."
+                f"The run in {self.folder} began on other records, or on a file of another name. Resume "
+                "with the same data, or give a new folder as --output."
             )
 
     @contextlib.contextmanager
@@ -97,19 +99,13 @@ class OutputFolder:
             with writing(self.folder, _RESUME):
                 if not (self.has_checkpoint or self.trained):
                     self._clear()
-                    run = {"id": secrets.token_hex(16), "data": self._data_name, "settings": self._settings}
+                    name = secrets.token_hex(16)
+                    run = {"id": name, "data": _tag(name, self._data_name), "settings": self._settings}
                     write_json(self._run_file, {"format_version": FORMAT_VERSION, **run})
                 if checkpoints and not self.trained:
                     self.checkpoint.mkdir(exist_ok=True)
-                    self._keep_digest()
+                    _keep(saved_run(self.folder)["id"], self._digest.encode())
             yield
-
-    def _keep_digest(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):
-            file = _digest_file(saved_run(self.folder)["id"])
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with files.replacing(file) as stream:
-                stream.write(self._digest.encode())
 
     def saving_checkpoint(self) -> contextlib.AbstractContextManager[None]:
         return writing(self.checkpoint, _RESUME)
@@ -117,18 +113,15 @@ class OutputFolder:
     @contextlib.contextmanager
     def exporting(self, report: dict[str, Any]) -> Iterator[Path]:
         """A hidden folder for the model, which holds the report already. It is kept only once filled."""
-        from dpgrad.checkpoint import pretrained, weights  # They bring SciPy.
+        from dpgrad.checkpoint import folders  # It brings SciPy.
 
         afresh = "Make room, and repeat the command. With --save-every, the training would have been kept."
         shutil.rmtree(self._writing, ignore_errors=True)
         try:
             with writing(self.folder, _RESUME if self.has_checkpoint else afresh):
                 self._writing.mkdir()
-                write_json(self._writing / REPORT, report)
-                yield self._writing
-                report = report | {"weights": weights.hashes_of(self._writing)}
-                pretrained.note_in_adapters(self._writing, report)
-                write_json(self._writing / REPORT, report)
+                with folders.beside_weights(self._writing, report):
+                    yield self._writing
                 for path in self._writing.rglob("*"):
                     files.flush(path)
                 self._writing.rename(self._written)
@@ -153,20 +146,45 @@ class OutputFolder:
             shutil.rmtree(folder, ignore_errors=True)
         if self._run_file.exists():
             with contextlib.suppress(OSError, RuntimeError):
-                _digest_file(saved_run(self.folder)["id"]).unlink()
+                _own_file(saved_run(self.folder)["id"]).unlink()
 
 
 def saved_run(folder: Path) -> dict[str, Any]:
-    """The settings of the run in `folder`, with its id and its data file's name."""
+    """The settings of the run in `folder`, with its id and the tag of its data file's name."""
     file = folder / RUN_FILE
     try:
         saved = json.loads(file.read_bytes())
-        if saved["format_version"] == FORMAT_VERSION:
-            run = {"id": bytes.fromhex(saved["id"]).hex(), "data": saved["data"]}
+        if (version := saved["format_version"]) in (1, FORMAT_VERSION):
+            name = bytes.fromhex(saved["id"]).hex()
+            run = {"id": name, "data": _tag(name, saved["data"]) if version == 1 else saved["data"]}
             return {**_IMPLIED, **run, **saved["settings"]}
     except (OSError, ValueError, KeyError, TypeError):
         raise Problem(f"{file} is damaged or not dpgrad's. Give another folder.") from None
     raise Problem(f"{file} has format version {saved['format_version']}. Upgrade dpgrad.")
+
+
+def _tag(run: str, data_name: str) -> str:
+    """Enough to tell another file at a resume, and too little to confirm a guess at the name."""
+    return hashlib.sha256(json.dumps([run, data_name]).encode()).hexdigest()[:4]
+
+
+def keep_base(folder: Path, base: Path) -> None:
+    """The path of an adapter's base stays with the user, as it says things about their machine."""
+    _keep(f"{saved_run(folder)['id']}.base", os.fsencode(base))
+
+
+def base_of(folder: Path) -> Path | None:
+    with contextlib.suppress(OSError, RuntimeError, Problem):
+        base = Path(os.fsdecode(_own_file(f"{saved_run(folder)['id']}.base").read_bytes()))
+        return base if base.is_dir() else None
+    return None
+
+
+def _keep(name: str, content: bytes) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        (file := _own_file(name)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.replacing(file) as stream:
+            stream.write(content)
 
 
 def digest_of(records: Sequence[object]) -> str:
@@ -176,6 +194,6 @@ def digest_of(records: Sequence[object]) -> str:
     return digest.hexdigest()
 
 
-def _digest_file(run: str) -> Path:
+def _own_file(name: str) -> Path:
     """With the user, not with the output: whoever has a digest can test a guess at the records."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "dpgrad", run)
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "dpgrad", name)

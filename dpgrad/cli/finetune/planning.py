@@ -1,11 +1,12 @@
 """Checks the flags, reads the data and plans the run. None of that needs torch."""
 
 import argparse
+import math
 import os
 from pathlib import Path
 
 from dpgrad.cli.finetune.job import RunPlan, StartingHistory, past_of
-from dpgrad.cli.finetune.output import EARLIER, KIND, OutputFolder, digest_of
+from dpgrad.cli.finetune.output import EARLIER, KIND, PRIVATE_EVALUATIONS, OutputFolder, digest_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.cli.records import Columns, Pair, Record, read
@@ -17,7 +18,7 @@ _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound 
 def planned(options: argparse.Namespace) -> RunPlan:
     _check_flags(options)
     most_records = _records_per_user(options)
-    records, users, held_out = _data(options)
+    records, users, held_out, held_out_users = _data(options)
     unit, count = ("record", len(records)) if users is None else ("user", len(set(users)))
     batch_size = options.batch_size or min(64, count)
     if batch_size > count:
@@ -25,7 +26,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
     units = count + (options.audit or 0)
     delta = options.delta or min(1e-5, 0.1 / units)
     past = past_of(options, delta)
-    steps, bands, spending = _steps_and_noise(options, batch_size / units, delta, past)
+    steps, bands, spending, evaluating = _steps_and_noise(options, batch_size / units, delta, past)
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -50,6 +51,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         "--lr": options.lr,
         "--warmup-steps": options.warmup_steps,
         "--lr-decay": options.lr_decay,
+        PRIVATE_EVALUATIONS: evaluating[2] if evaluating else 0,
     }
     name = options.data.name if options.data else "the synthetic notes"
     digest = digest_of(records if users is None else list(zip(records, users, strict=True)))
@@ -68,24 +70,38 @@ def planned(options: argparse.Namespace) -> RunPlan:
         spending,
         delta,
         output,
+        held_out_users,
+        evaluating,
     )
 
 
-def _data(options: argparse.Namespace) -> tuple[list[Record], list[str] | None, list[Record]]:
-    """The records, their users if those are the units, and the records to evaluate on."""
+def _data(
+    options: argparse.Namespace,
+) -> tuple[list[Record], list[str] | None, list[Record], list[str] | None]:
+    """The records, and their users if those are the units. Then the same to evaluate on."""
     names = options.text_column, options.prompt_column, options.response_column
     records: list[Record] = [*synthetic_notes(640, seed=0)]
     held_out: list[Record] = [*synthetic_notes(64, seed=1)]
-    users = None
+    users = held_out_users = None
     if options.data is not None:
         found = read(options.data, Columns(*names, user=options.user_column), options.encoding)
         records, held_out = [record for record, _ in found], []
         users = None if options.user_column is None else [user for _, user in found]
     if options.eval_data is not None:
-        held_out = [record for record, _ in read(options.eval_data, Columns(*names), options.encoding)]
+        column = options.user_column if options.private_eval else None
+        found = read(options.eval_data, Columns(*names, user=column), options.encoding)
+        held_out = [record for record, _ in found]
+        held_out_users = None if column is None else [user for _, user in found]
+        if options.data is not None and not options.private_eval and not set(records).isdisjoint(held_out):
+            raise Problem(
+                f"{options.eval_data} has records that are also in {options.data}, and their loss would "
+                "have no noise. Remove them from it, or pass --private-eval."
+            )
+    elif options.private_eval:
+        raise Problem("--private-eval needs records to evaluate on. Give a file of them as --eval-data.")
     if options.eval_every and not held_out:
         raise Problem("--eval-every needs records to evaluate on. Give a file of them as --eval-data.")
-    return records, users, held_out
+    return records, users, held_out, held_out_users
 
 
 def _kind_of(records: list[Record], path: Path | None) -> str:
@@ -99,22 +115,27 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
 
 def _steps_and_noise(
     options: argparse.Namespace, rate: float, delta: float, past: StartingHistory
-) -> tuple[int, int, tuple[float, float, int]]:
-    """The steps, the bands of their noise, and what they will add to the history."""
+) -> tuple[int, int, tuple[float, float, int], tuple[float, float, int] | None]:
+    """The steps, the bands of their noise, and their and any private evaluations' entries in the history."""
     # SciPy takes much memory, so it waits until the files have passed.
     from dpgrad.accounting.bands import Goal
+    from dpgrad.accounting.calibration import evaluation_noise
     from dpgrad.accounting.history import planned_steps, steps_per_epoch
 
     try:
         steps = planned_steps(steps_per_epoch(rate), options.steps, None if options.steps else options.epochs)
-        goal = Goal(options.epsilon, delta, rate, steps, history=past.history)
+        evaluating = None
+        if options.private_eval:  # Before, after, and in between.
+            count = 1 + math.ceil(steps / (options.eval_every or steps))
+            evaluating = evaluation_noise(options.epsilon, delta, count), 1.0, count
+        goal = Goal(options.epsilon, delta, rate, steps, history=[*past.history, *filter(None, [evaluating])])
         if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
             raise Problem(
                 f"--noise-bands {options.noise_bands} splits the data into groups that are smaller than a "
                 f"batch. Give at most {goal.most_bands}, or auto, or a smaller --batch-size."
             )
         bands = goal.bands_for(options.noise_bands)
-        return steps, bands, goal.run(bands)
+        return steps, bands, goal.run(bands), evaluating
     except ValueError as error:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
 

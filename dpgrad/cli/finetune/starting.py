@@ -77,10 +77,18 @@ def _tokenised(plan: RunPlan) -> Job:
     held_out, cuts_in_held_out = _cut(encoder, plan.held_out, length, limit, "evaluation record")
     _require_embedded(options.model, config, [*records, *held_out])
     _describe(plan)
-    _say(f"{cuts} These counts have no noise, so keep them as secret as the data.")
-    if any(len(tokens.ids) == length for tokens in held_out):
+    if options.dry_run:
+        _say(f"{cuts} These counts have no noise, so keep them as secret as the data.")
+    else:
+        _say(f"{limit} cuts any longer record. --dry-run counts those.")
+    if (options.dry_run or not options.private_eval) and any(
+        len(tokens.ids) == length for tokens in held_out
+    ):
         _say(cuts_in_held_out)
-    return Job(plan, records, [tokens for tokens in held_out if tokens.has_target], length)
+    # The number of private ones must not go by what they hold.
+    return Job(
+        plan, records, [tokens for tokens in held_out if tokens.has_target or options.private_eval], length
+    )
 
 
 def _require_whole(model: str) -> None:
@@ -134,7 +142,7 @@ def _describe(plan: RunPlan) -> None:
         _say(f"No --data given: training on {len(plan.records)} synthetic clinic notes.")
     unit, count = ("record", len(plan.records)) if plan.users is None else ("user", len(set(plan.users)))
     accountant = dpgrad.PLDAccountant()
-    accountant.history = [*plan.past.history, plan.spending]
+    accountant.history = [*plan.past.history, *filter(None, [plan.evaluating]), plan.spending]
     at_most = ", or fewer if memory is short" * (plan.options.noise_bands == "auto" and plan.bands > 1)
     lines: dict[str, Any] = {
         "Records": f"{len(plan.records):,} ({plan.output.kind})",
@@ -146,6 +154,7 @@ def _describe(plan: RunPlan) -> None:
         and f"{plan.past.steps:,} of the starting model, which epsilon covers",
         "Steps": f"{plan.steps:,}, each of {plan.batch_size:,} {unit}s on average "
         f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
+        "Evaluations": plan.evaluating and f"{plan.evaluating[2]:,}, with noise, which epsilon covers",
         "Noise bands": plan.options.noise_bands != 1 and f"{plan.bands}{at_most}",
         "Noise multiplier": f"{plan.spending[0]:.4f}",
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",

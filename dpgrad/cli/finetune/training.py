@@ -1,10 +1,10 @@
-"""What each rank of `dpgrad finetune` does. It uses the public interface only."""
+"""What each rank of `dpgrad finetune` does. It trains through the public interface only."""
 
 import contextlib
 import functools
+import json
 import sys
 import threading
-import time
 import warnings
 from typing import Any
 
@@ -18,10 +18,12 @@ from dpgrad.cli.finetune.canaries import Canaries
 from dpgrad.cli.finetune.job import Job, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
-from dpgrad.cli.finetune.output import OutputFolder, saved_run
+from dpgrad.cli.finetune.output import LOG_FILE, OutputFolder, saved_run
+from dpgrad.cli.finetune.progress import Progress
 from dpgrad.cli.finetune.schedule import learning_rate
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.tokens import Tokens
+from dpgrad.training.evaluation import MOST_LOSS
 
 _UNIT = "record of the data file"
 
@@ -42,25 +44,27 @@ def train(job: Job, device: torch.device) -> None:
                 "ignore", "delta=|The steps were taken"
             )  # The report holds it, and it is said once below.
             warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
-            report = _fit(job, loaded, device)
+            report, log = _fit(job, loaded, device)
         loaded.gather()
-        on_first_rank(lambda: _export(output, loaded, report))
+        on_first_rank(lambda: _export(output, loaded, report, log))
 
 
-def _export(output: OutputFolder, loaded: Model, report: dict[str, Any]) -> None:
+def _export(output: OutputFolder, loaded: Model, report: dict[str, Any], log: list[dict[str, float]]) -> None:
     with output.exporting(report) as folder:
         loaded.save(folder)
+        (folder / LOG_FILE).write_text("".join(f"{json.dumps(entry)}\n" for entry in log), encoding="utf-8")
     _say(outcome(output))
 
 
-def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
-    """Train, and return the privacy report."""
+def _fit(job: Job, loaded: Model, device: torch.device) -> tuple[dict[str, Any], list[dict[str, float]]]:
+    """Train, and return the privacy report and the log."""
     plan, options = job.plan, job.plan.options
     batched = functools.partial(collate, width=job.length if options.compile else None)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.precision == "bf16")
     engine, unit = dpgrad.PrivacyEngine(), _UNIT if plan.users is None else "user"
     if plan.past.report is not None:
         engine.account_for(plan.past.report, disjoint_data=options.disjoint_data)
+    engine.account_for(loaded.module, disjoint_data=options.disjoint_data)
     seed = on_first_rank(lambda: saved_run(plan.output.folder)["id"])
     canaries = Canaries(options.audit or 0, loaded.vocabulary() if options.audit else [], job.length, seed)
     records, users = job.records + canaries.records(), plan.users and plan.users + canaries.users()
@@ -74,6 +78,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
         target_delta=plan.delta,
         steps=plan.steps,
         noise_bands=options.noise_bands,
+        evaluations=plan.evaluating[2] if plan.evaluating else 0,
         max_grad_norm=options.max_grad_norm,
         max_physical_batch_size=options.micro_batch_size,
         max_held_bytes=options.max_held_bytes,
@@ -89,9 +94,10 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     )
     untuned = losses(canaries.texts) if options.audit else None  # Before a checkpoint's weights are loaded.
     saved = {"path": plan.output.checkpoint, "module": model, "optimizer": optimizer}
+    log: list[dict[str, float]] = []
     if plan.output.has_checkpoint:
         try:
-            engine.load_checkpoint(**saved)
+            log = engine.load_checkpoint(**saved).get("log", [])
         except ValueError as error:
             raise Problem(f"Cannot resume. {error}") from None
         _say(f"Resuming after step {optimizer.steps} of {plan.steps}.")
@@ -100,44 +106,56 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     for warning in engine.report(unit=unit)["warnings"]:
         _say(f"Warning: {warning}")
 
-    def evaluate(moment: str) -> None:
-        if job.held_out:
-            _say(
-                f"Loss on {len(job.held_out)} evaluation records {moment}: {losses(job.held_out).mean():.4f}"
-            )
-
     def loss_of(model: Any, batch: dict[str, Any]) -> Any:
         with autocast:
             return dpgrad.lm_loss(model, batch | {"use_cache": False})
+
+    def evaluate(moment: str) -> None:
+        if not job.held_out:
+            return
+        if options.private_eval:
+            loader = DataLoader(job.held_out, collate_fn=batched)  # type: ignore[arg-type, var-annotated]
+            with torch.compiler.set_stance("force_eager"):
+                found = engine.evaluate(
+                    loss_of, loader, module=model, bounds=(0, MOST_LOSS), user_ids=plan.held_out_users
+                )
+            entry, error = (
+                {"eval_loss": found.mean, "eval_loss_error": found.standard_error},
+                f" ± {found.standard_error:.4f}",
+            )
+            log.append({"step": optimizer.steps, **entry, "epsilon": engine.get_epsilon(plan.delta)})
+        else:  # These records are not protected, so their loss stays out of the folder.
+            entry, error = {"eval_loss": float(losses(job.held_out).mean())}, ""
+        _say(f"Loss on {len(job.held_out)} evaluation records {moment}: {entry['eval_loss']:.4f}{error}")
 
     def schedule() -> None:
         for group in optimizer.param_groups if optimizer.steps < plan.steps else ():
             group["lr"] = learning_rate(options, optimizer.steps, plan.steps)
 
-    evaluate("at the checkpoint" if optimizer.steps else "before training")
+    if not (optimizer.steps and options.private_eval):  # The budget has no room for one at each resume.
+        evaluate("at the checkpoint" if optimizer.steps else "before training")
     done = optimizer.steps
     if done < plan.steps:
         _say("The first step takes longer: it checks that the model and its loss keep the records apart.")
-    with tqdm(total=plan.steps, initial=done, unit="step", disable=not is_first_rank()) as bar:
-        due = 0.0
+    with Progress(
+        log, done, plan.steps, lambda: engine.get_epsilon(plan.delta), lags=device.type == "cuda"
+    ) as progress:
         schedule()
         while optimizer.steps < plan.steps:
             for update in optimizer.updates(loss_of):
                 done = update.step
-                # Also at the end, so that no resume takes other steps than those behind an exported model.
-                if options.save_every and (done % options.save_every == 0 or done == plan.steps):
-                    with plan.output.saving_checkpoint():
-                        engine.save_checkpoint(**saved)
-                if is_first_rank() and (time.monotonic() > due or done == plan.steps):
-                    bar.set_postfix(epsilon=f"{engine.get_epsilon(plan.delta):.2f}", refresh=False)
-                    due = time.monotonic() + 5
-                bar.update()
+                progress.add(update)
                 if options.eval_every and done % options.eval_every == 0 and done < plan.steps:
                     evaluate(f"after step {done}")
                 if done == plan.steps:
+                    evaluate("after training")
+                # Also at the end, so that no resume takes other steps than those behind an exported model.
+                if options.save_every and (done % options.save_every == 0 or done == plan.steps):
+                    with plan.output.saving_checkpoint():
+                        engine.save_checkpoint(**saved, checkpoint_dict={"log": progress.log})
+                if done == plan.steps:
                     break
                 schedule()
-    evaluate("after training")
     # Weights may be finite and still overflow. These tokens are nobody's.
     tuned = losses([Tokens([1, 2], b"\1\1"), *canaries.texts])
     if not tuned.isfinite().all():
@@ -148,7 +166,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> dict[str, Any]:
     model.to_standard_module()
     report = engine.report(unit=unit)
     report["warnings"] += filter(None, [plan.past.caveat])
-    return report if untuned is None else canaries.audited(report, untuned - tuned[1:])
+    return report if untuned is None else canaries.audited(report, untuned - tuned[1:]), progress.log
 
 
 def _say(message: str) -> None:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from dpgrad.cli.finetune.output import base_of
 from dpgrad.cli.generate.tuned import Tuned
 from dpgrad.cli.pretrained import float32_model, loading, positions_of
 from dpgrad.cli.problems import Problem
@@ -129,6 +130,7 @@ def _loaded(tuned: Tuned) -> Any:
     import peft
 
     base = json.loads((tuned.folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    base = str(base_of(tuned.folder) or base)
     with loading(base, f"It is the base of the adapter in {tuned.folder}, as adapter_config.json names it."):
         model = float32_model(base)
     return peft.PeftModel.from_pretrained(model, tuned.folder).merge_and_unload()

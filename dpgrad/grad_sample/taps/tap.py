@@ -116,6 +116,7 @@ class Tap:
 
     def _with_own_loss(self, call: Call, site: Site, args: Any, kwargs: Any) -> Any:
         by = mean_losses.Averaging(max(call.rows_in_view, 1), call.loss_reduction, not call.is_judged)
+        by = by._replace(order=call.order_to_mark())
         if call.rows_in_view == call.rows > len(set(call.order)):
             by = by._replace(records=call.order, made=None if call.is_even else call.record_means)
         with mean_losses.PerRecord(site.mean_losses, by) if site.mean_losses else contextlib.nullcontext():

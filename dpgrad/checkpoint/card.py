@@ -1,0 +1,57 @@
+"""The privacy statement in a folder's model card, written from its report."""
+
+import html
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from dpgrad.accounting.report import REPORT_NAME
+from dpgrad.files import replacing
+
+NAME = "README.md"
+_BEGIN, _END = "<!-- dpgrad: privacy statement -->", "<!-- dpgrad: end of the privacy statement -->"
+_FRONT_MATTER = re.compile(r"(?:\ufeff?---\r?\n.*?^---\r?\n)?", re.DOTALL | re.MULTILINE)
+_UNFILLED = "[More Information Needed]"  # PEFT's template is nothing else.
+
+
+def write(folder: Path, report: dict[str, Any], writer: int = 0, *, is_new: bool = False) -> None:
+    """All else in the card stays as it is, unless it `is_new` and only a template."""
+    path = folder / NAME
+    text = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+    front = text[: _FRONT_MATTER.match(text).end()]  # type: ignore[union-attr]
+    body, section = text[len(front) :], f"{_BEGIN}\n{statement(report)}\n{_END}"
+    if is_new and _UNFILLED in body:
+        front, body = re.sub(r"(?m)^.*[ :]\.*[/\\].*\n", "", front), ""  # Without the base's local path.
+    before, begun, rest = body.partition(_BEGIN)
+    _, ended, after = rest.partition(_END)
+    body = before + section + after if begun and ended else f"{body}\n{section}\n"
+    with replacing(path, writer) as file:
+        file.write((front + body).encode(errors="surrogateescape"))
+
+
+def statement(report: dict[str, Any]) -> str:
+    epsilon = float(report["epsilon"])
+    claim = "**This model has no privacy guarantee**: its epsilon is infinite."
+    if math.isfinite(epsilon):
+        claim = (
+            "This model was trained with differential privacy, at **epsilon "
+            f"{math.ceil(epsilon * 1e3) / 1e3:g}** and **delta {report['delta']:g}** for one "
+            f"{_text(report['unit'])}."
+        )
+    facts = {"Unit": report.get("unit_statement"), "Sampling": report.get("statement")}
+    facts["Starting model"] = report.get("model")
+    parts = ["## Privacy", claim, "\n".join(f"- **{name}:** {_text(v)}" for name, v in facts.items() if v)]
+    for title, key in (("Covered", "covered"), ("Not covered", "not_covered"), ("Warnings", "warnings")):
+        if items := report.get(key):
+            parts += [f"{title}:", "\n".join(f"- {_text(item)}" for item in items)]
+    parts.append(
+        f"`{REPORT_NAME}` has the details. To check it against the weights, run `dpgrad epsilon .` here."
+    )
+    return "\n\n".join(parts)
+
+
+def _text(value: object) -> str:
+    """As one line that Markdown shows as it is, with no markup and no link."""
+    line = html.escape(" ".join(str(value).split()), quote=False)
+    return re.sub(r"[\\`*_\[\]#|~$@]|:(?=\S)|(?<=www)\.", r"\\\g<0>", line, flags=re.IGNORECASE)

@@ -1,0 +1,158 @@
+"""Each record's share of a scalar loss. R records.
+
+A pool is a sum or a mean over the records. Its autograd node is marked with each record's part of it. A sound
+loss is linear in its outermost pools, so a record's share is the sum of its parts, each times the gradient
+that reaches the pool. That leaves out what is added later and has no gradient, which no check vouches for.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+
+from dpgrad import torch_private
+from dpgrad.forms import wide
+from dpgrad.grad_sample.axes import call_site, name_of
+from dpgrad.kernels import uploaded
+
+_PARTS, _INNER = "dpgrad parts", "dpgrad pools"
+_MOST_PARTS = 1 << 24
+# Their means divide by something else than the number of terms.
+_UNEVEN = ("cross_entropy", "nll_loss", "ctc_loss")
+
+
+class Summands(NamedTuple):
+    """A call's result is `factor` times the sum of `values` along `dims`."""
+
+    values: Tensor
+    dims: Sequence[int]
+    factor: float
+
+
+def may_pool(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in ("sum", "mean") or kwargs.get("reduction") in ("sum", "mean", "batchmean")
+
+
+def summands_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Summands | None:
+    """For a sum, a mean, or one of torch's losses, if its result has a gradient."""
+    name = name_of(func)
+    if not (may_pool(name, kwargs) and type(result) is Tensor and result.grad_fn and result.numel()):
+        return None
+    kind, dims = kwargs.get("reduction", name), None
+    if name == kind:
+        values, dims = (*args, kwargs.get("input"))[0], (*args[1:], kwargs.get("dim", kwargs.get("axis")))[0]
+    elif kind == "mean" and (name in _UNEVEN or (kwargs.get("weight") is not None and "binary" not in name)):
+        return None
+    elif kwargs.get("size_average") is None and kwargs.get("reduce") is None:
+        with torch.no_grad():
+            values = func(*args, **kwargs | {"reduction": "none"})
+    else:
+        return None
+    if (
+        type(values) is not Tensor
+        or values.is_nested
+        or values.layout != torch.strided
+        or values.is_complex()
+    ):
+        return None
+    given = [dims] if isinstance(dims, int) else dims or range(values.ndim)
+    dims = [dim % values.ndim for dim in given] if values.ndim else []
+    counts = {"sum": 1, "mean": values.numel() // result.numel(), "batchmean": (*values.shape, 1)[0]}
+    return Summands(values, dims, 1 / max(counts[kind], 1))
+
+
+def mark(result: Tensor, summands: Summands, records: NDArray[np.int32], count: int) -> None:
+    """`records` broadcasts to the summands, and is below 0 for those of none of the `count` records."""
+    (values, dims, factor), node = summands, result.grad_fn
+    if node is None or count * result.numel() > _MOST_PARTS:
+        return
+    with torch_private.without_torch_function(), torch_private.without_dispatch_modes(), torch.no_grad():
+        values = values.to(wide(values.dtype))
+        if alike := [dim for dim in dims if records.shape[dim] == 1]:
+            values = values.sum(alike, keepdim=True)
+        kept = [1 if dim in dims else size for dim, size in enumerate(values.shape)]
+        places = (np.maximum(records, -1) + 1).astype(np.int64) * result.numel()
+        places = np.broadcast_to(places + np.arange(result.numel()).reshape(kept), values.shape)
+        index = uploaded(places.reshape(-1), torch.int64, values.device)
+        parts = values.new_zeros((count + 1) * result.numel()).index_add_(
+            0, index, values.flatten(), alpha=factor
+        )
+        node.metadata[_PARTS] = parts.view(count + 1, -1)[1:]  # type: ignore[index]
+
+
+def outermost(loss: Tensor) -> list[Node] | None:
+    """The first pools behind the loss. None if a gradient also takes a way without one."""
+    found, seen, waiting = list[Node](), set[Any](), [(loss.grad_fn, loss.output_nr)]
+    while waiting:
+        node, output = edge = waiting.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        notes: Any = node.metadata
+        if _PARTS in notes:
+            found.append(node)
+        elif _INNER in notes:
+            found += notes[_INNER]
+        elif torch_private.is_ddp_sink(node):
+            waiting.append(node.next_functions[output])
+        elif any(following for following, _ in node.next_functions):
+            waiting += node.next_functions
+        else:
+            return None
+    return list(dict.fromkeys(found))
+
+
+def lead_to(output: Tensor, pools: list[Node] | None) -> None:
+    """The model's `output` comes from these pools, though its graph may not show that."""
+    if pools and output.grad_fn is not None and output.grad_fn not in pools:
+        output.grad_fn.metadata[_INNER] = pools  # type: ignore[index]
+
+
+def shares_of(loss: Tensor) -> Callable[[], Tensor] | None:
+    """After backward, the result gives the shares `[R]`, times the gradient from which that began."""
+    if not (pools := outermost(loss)):
+        return None
+    gradients: dict[int, Tensor | None] = {}  # A second pass brings the same again.
+    parts = [node.metadata[_PARTS] for node in pools]  # type: ignore[index]
+    for place, node in enumerate(pools):
+        node.register_prehook(lambda found, place=place: gradients.update({place: found[0]}))  # type: ignore[misc]
+
+    def shares() -> Tensor:
+        reached = ((parts[place], g) for place, g in gradients.items() if g is not None)
+        terms = ((own * g.flatten()).sum(1).to(parts[0].device) for own, g in reached)
+        return sum(terms, parts[0].new_zeros(len(parts[0])))
+
+    return shares
+
+
+class InModel(TorchFunctionMode):
+    """Marks the pools in a model's own code. `dims` has the records' dimension for each `call_site`.
+
+    `order()` gives each row's record, or None while a module runs on one record alone.
+    """
+
+    def __init__(self, dims: dict[Any, int | None], order: Callable[[], Sequence[int] | None]) -> None:
+        super().__init__()
+        self._dims, self._order = dims, order
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling() and may_pool(name_of(func), kwargs):
+            dim, order = self._dims.get(call_site()), self._order()
+            if dim is not None and order:
+                mark_rows(result, summands_of(func, args, kwargs, result), order, dim)
+        return result
+
+
+def mark_rows(result: Tensor, summands: Summands | None, order: Sequence[int], dim: int = 0) -> None:
+    """For summands that have the rows along `dim`. `order` gives each row's record."""
+    if summands is not None and (size := (*summands.values.shape[dim:], 1)[0]) % len(order) == 0:
+        shape = [-1 if place == dim else 1 for place in range(summands.values.ndim)]
+        records = np.repeat(np.asarray(order, np.int32), size // len(order))
+        mark(result, summands, records.reshape(shape), max(order) + 1)
