@@ -21,6 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 FIRST, SECOND = FIXTURES / "release_3edbcde", FIXTURES / "release_45236a4"
 # Only the engine called it, and the manual never named it.
 INTERNAL = {"criterion.watch"}
+INHERITED = {f"dpgrad.hf.PrivateTrainer.{name}" for name in ("save_state", "save_metrics")}  # From Trainer.
 
 
 @pytest.fixture(params=[FIRST, SECOND], ids=lambda folder: folder.name)
@@ -39,8 +40,8 @@ def history_in(states):
 
 def test_every_name_argument_and_flag_remains(stored):
     released, now = json.loads((stored / "interface.json").read_text()), interface()
-    assert len(released) > 200 and not released.keys() - now.keys() - INTERNAL
-    for name in released.keys() - INTERNAL:
+    assert len(released) > 200 and not released.keys() - now.keys() - INTERNAL - INHERITED
+    for name in released.keys() & now.keys():
         before, after = released[name], now[name]
         assert before.items() <= after.items(), name
         by_position = [[key for key in side if "POSITIONAL" in side[key][0]] for side in (before, after)]

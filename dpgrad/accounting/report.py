@@ -163,19 +163,13 @@ def _unit_statement(unit: str, most_records: int | None) -> str:
 
 
 def _covered(history: list[HistoryEntry], runs: Mapping[str, list[HistoryEntry]]) -> list[str]:
-    steps, evaluations = (
-        _summary(of_training(history, runs))["steps"],
-        sum(n.startswith(EVALUATION) for n in runs),
-    )
-    stages = len(runs) - evaluations
+    steps = _summary(of_training(history, runs))["steps"]
+    evaluations = sum(name.startswith(EVALUATION) for name in runs)
     items = [
         f"Training: the weights after each of its steps ({steps:,}), and all that is computed from those.",
         "The training loss and the clipped share, as dpgrad gives them, with noise.",
     ]
-    items += [f"The evaluations with noise on private records ({evaluations:,})."] * bool(evaluations)
-    return items + [f"Earlier stages of private training, resumed ones included ({stages - 1:,})."] * (
-        stages > 1
-    )
+    return items + [f"The evaluations with noise on private records ({evaluations:,})."] * bool(evaluations)
 
 
 def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
@@ -183,8 +177,8 @@ def _not_covered(unit: str, secure_mode: bool, loss_checked: bool) -> list[str]:
         f"Anyone or anything that spans more than one {unit}: that protection is weaker.",
         "The size of the data set, which is treated as public.",
         "Losses, norms, real batch sizes and other figures that your own code computes without noise.",
-        "Other uses of the same data that are not in the history, such as tuning, evaluation without noise, "
-        "preprocessing or building a vocabulary.",
+        "Other uses of the same data that are not in the history, such as tuning, training or evaluation "
+        "without noise, preprocessing or building a vocabulary.",
         "The data on which the starting weights were trained, apart from any earlier stages in the history.",
         "Code inside the model or the data set that keeps records, and schedules that go by figures without "
         "noise."

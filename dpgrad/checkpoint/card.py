@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dpgrad.accounting.history import EVALUATION
 from dpgrad.accounting.report import REPORT_NAME
 from dpgrad.files import replacing
 
@@ -42,8 +43,14 @@ def statement(report: dict[str, Any]) -> str:
     facts = {"Unit": report.get("unit_statement"), "Sampling": report.get("statement")}
     facts["Starting model"] = report.get("model")
     parts = ["## Privacy", claim, "\n".join(f"- **{name}:** {_text(v)}" for name, v in facts.items() if v)]
-    for title, key in (("Covered", "covered"), ("Not covered", "not_covered"), ("Warnings", "warnings")):
-        if items := report.get(key):
+    stages = sum(not name.startswith(EVALUATION) for name in report.get("runs", ())) - 1
+    earlier = [f"Earlier stages of private training, resumed ones included ({stages:,})."] * (stages > 0)
+    for title, items in [
+        ("Covered", [*report.get("covered", ()), *earlier]),
+        ("Not covered", report.get("not_covered")),
+        ("Warnings", report.get("warnings")),
+    ]:
+        if items:
             parts += [f"{title}:", "\n".join(f"- {_text(item)}" for item in items)]
     parts.append(
         f"`{REPORT_NAME}` has the details. To check it against the weights, run `dpgrad epsilon .` here."

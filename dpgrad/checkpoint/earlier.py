@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpgrad.accounting import PLDAccountant
-from dpgrad.accounting.base import supposing
+from dpgrad.accounting.base import IAccountant, supposing
 from dpgrad.accounting.report import REPORT_NAME, json_number, parsed_report, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.errors import require_count, require_number
@@ -121,8 +120,8 @@ def other_unit(earlier_by_users: bool, by_users: bool) -> str | None:
     return f"was tuned to protect {theirs}, and this run protects {ours}, so no epsilon would hold for both."
 
 
-def used_up(history: History, epsilon: float, delta: float) -> str | None:
-    spent = supposing(PLDAccountant(), history).get_epsilon(delta)
+def used_up(history: History, epsilon: float, delta: float, accountant: IAccountant) -> str | None:
+    spent = supposing(accountant, history).get_epsilon(delta)
     if spent <= _USED_UP * epsilon:
         return None
     return (

@@ -22,6 +22,10 @@ from dpgrad.mechanism.ledger import Spent
 from dpgrad.training import privacy_state, spending
 
 OTHER_FOLDER = "Give another folder, or move those weights away."
+SAVED_AGAIN = (
+    "These weights were loaded and saved again outside a private run, so the report does not name them. Its "
+    "epsilon holds only if they were not trained on these people without privacy in between."
+)
 
 
 @contextlib.contextmanager
@@ -45,8 +49,9 @@ def beside_weights(folder: Path, report: Report | None, writer: int = 0) -> Iter
         for path in saved:  # safetensors makes them for their owner alone, whatever the umask.
             with contextlib.suppress(OSError):
                 shutil.copymode(folder / REPORT_NAME, path)
-        hashes = {"weights": weights.hashes(folder, saved) or None}
-        pretrained.note_in_adapters(folder, report | hashes, writer)
+        named = SAVED_AGAIN not in report.get("warnings", ())
+        hashes = {"weights": weights.hashes(folder, saved * named) or None}
+        pretrained.note_in_adapters(saved, report | hashes, writer)
         report = _covering(report, own * (len(saved) < len(after)) + in_checkpoints) | hashes
         write(folder / REPORT_NAME, json.dumps(report, indent=2), writer)
         card.write(folder, report, writer, is_new=not had_card)
@@ -85,10 +90,12 @@ def _report_on(model: nn.Module) -> Report | None:
     reports = [fields for fields in map(json.loads, marks.brought_by(model)) if not carried.is_state(fields)]
     budget = next((spent.budget for spent in histories if spent.budget), None)
     if reports and "runs" in reports[0] and not budget:
-        return _covering(reports[0] | {"weights": None}, histories)
-    return carried.report_on(
-        ledger, budget.delta if budget else None, budget=budget, model=pretrained.name_of(model)
-    )
+        report = _covering(reports[0] | {"weights": None}, histories)
+    else:
+        delta = budget.delta if budget else None
+        report = carried.report_on(ledger, delta, budget=budget, model=pretrained.name_of(model))
+    others = [warning for warning in report.get("warnings", ()) if warning != SAVED_AGAIN]
+    return report | {"warnings": others + [SAVED_AGAIN] * (not spending.spent_on(model))}
 
 
 def _covering(report: Report, others: list[Spent]) -> Report:
@@ -99,9 +106,12 @@ def _covering(report: Report, others: list[Spent]) -> Report:
     if not ledger.inherit(others):
         return report
     budget = report.get("budget") and Budget(**report["budget"])
-    return carried.report_on(
+    wider = carried.report_on(
         ledger, report["delta"], report["unit"], budget=budget, model=report.get("model")
     )
+    return wider | {
+        "warnings": wider["warnings"] + [SAVED_AGAIN] * (SAVED_AGAIN in report.get("warnings", ()))
+    }
 
 
 def spent_in(folder: Path, model: nn.Module) -> list[Spent]:

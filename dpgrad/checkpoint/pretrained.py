@@ -53,10 +53,9 @@ def report_file(origin: str) -> Path | None:
     raise Unreachable(f"Whether {origin} has a {REPORT_NAME} is unknown: {reason}.")
 
 
-def note_in_adapters(folder: Path, report: dict[str, Any], writer: int = 0) -> None:
-    """Copy the report into the config of each adapter whose weights it names."""
-    for name in report["weights"] or ():
-        path = folder / name
+def note_in_adapters(saved: list[Path], report: dict[str, Any], writer: int = 0) -> None:
+    """Copy the report into the config of each adapter among the `saved` weights."""
+    for path in saved:
         if path.stem == "adapter_model" and (file := path.with_name("adapter_config.json")).is_file():
             config = json.loads(file.read_bytes())
             config[ADAPTER_FIELD] = {**(config.get(ADAPTER_FIELD) or {}), KEY: report}

@@ -98,15 +98,15 @@ class Start:
             f"{folder} holds weights with {steps} private steps of another run, or from after this checkpoint"
         )
         remedy = "Give another output_dir, or delete those weights if they were never shared."
-        if target and (reason := earlier.used_up(trial.history, target, delta)):
+        if target and (reason := earlier.used_up(trial.history, target, delta, self._engine.accountant)):
             raise PrivacyError(f"{other}, and so {reason} {remedy}")
         ledger.inherit(found[0])
         warnings.warn(f"{other}, and this trainer's epsilon and target cover them. {remedy}", stacklevel=2)
 
     def check(self, model: nn.Module, delta: float) -> None:
         """Before a training that is not resumed."""
-        target = self._privacy.target_epsilon
-        if target and (reason := earlier.used_up(self._brought.accountant.history, target, delta)):
+        target, brought = self._privacy.target_epsilon, self._brought.accountant.history
+        if target and (reason := earlier.used_up(brought, target, delta, self._engine.accountant)):
             raise PrivacyError(
                 f"The starting model {reason} Raise target_epsilon, which covers both runs. {_OTHER_PEOPLE}"
             )

@@ -15,7 +15,7 @@ from dpgrad.forms.base import dense_group
 from dpgrad.forms.sums import is_few_rows
 from dpgrad.kernels import uploaded
 from dpgrad.mechanism.clipping import Clipping
-from dpgrad.mechanism.metrics import Tally
+from dpgrad.mechanism.metrics import UnitMetrics
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
 
 
@@ -44,7 +44,7 @@ class ClippedSum:
         self.vouched = False  # Whether the user answers for its loss.
         self.unconfirmed = False  # Whether only the next microbatch can show that its loss was sound.
         self.votes: Tensor | None = None  # +1/2 for each unit that was not clipped, and -1/2 for each other.
-        self.tally = Tally() if metered else None
+        self.tally = UnitMetrics() if metered else None
         self._sums = sums_for(topology, indices, defer=defer_reduction)
         self._weights: dict[int, Weights] = {}
         self._last = False

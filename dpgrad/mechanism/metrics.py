@@ -33,7 +33,7 @@ _MOST_RADIUS = 50  # In centres. Without it, the radius would follow a falling l
 
 
 @dataclass
-class Tally:
+class UnitMetrics:
     """This rank's units so far, with a tensor for each microbatch. None stands for unknown losses."""
 
     losses: list[Tensor | None] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Meter:
 
     def noised(
         self,
-        tally: Tally,
+        tally: UnitMetrics,
         topology: Topology,
         noise: tuple[int, float, Randomness],
         batch_size: float,

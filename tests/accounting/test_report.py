@@ -83,7 +83,7 @@ def test_a_report_saved_again_on_windows(encoding, tmp_path):
         (lambda text: "[" * 10**5, "damaged"),
         (lambda text: "[1]", "not a dpgrad privacy report"),
         (lambda text: '{"epsilon": 1, "format_version": 1}', "not a dpgrad privacy report"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "Upgrade dpgrad"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 4'), "Upgrade dpgrad"),
         (lambda text: text.replace('"history"', '"story"'), "missing required field `history`"),
         (lambda text: text.replace('"steps": 150', '"steps": 15'), "history gives 150"),
         (lambda text: text.replace('"delta": 1e-05', '"delta": NaN', 1), r"at `\$.delta`"),

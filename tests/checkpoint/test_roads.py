@@ -137,7 +137,8 @@ def test_save_pretrained(tmp_path):
 
 
 def test_a_folder_whose_config_has_no_history(tmp_path):
-    assert steps_after_one_more(model := models.one_block()) == 1
+    model = models.one_block()
+    assert steps_after_one_more(model) == 1
     model.save_pretrained(tmp_path)
     model.config.save_pretrained(tmp_path)
     assert (
@@ -151,7 +152,8 @@ def test_an_adapter_and_its_merging(tmp_path):
     def with_adapter():
         return peft.PeftModel.from_pretrained(models.one_block(), tmp_path / "adapter")
 
-    assert steps_after_one_more(model := adapted(models.one_block())) == 1
+    model = adapted(models.one_block())
+    assert steps_after_one_more(model) == 1
     model.save_pretrained(tmp_path / "adapter")
     with_adapter().merge_and_unload().save_pretrained(tmp_path / "merged")
     roads = (

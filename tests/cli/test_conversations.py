@@ -71,7 +71,7 @@ def watch_updates(monkeypatch, hook, *, noise=True):
     """`hook(optimizer, model)` runs before each update."""
     make = dpgrad.PrivacyEngine.make_private_with_epsilon
 
-    def noiseless(engine, target_epsilon, target_delta, steps, noise_bands, **options):
+    def noiseless(engine, target_epsilon, target_delta, steps, noise_bands, evaluations, **options):
         engine.report = functools.partial(engine.report, target_delta)
         return engine.make_private(noise_multiplier=0.0, **options)
 

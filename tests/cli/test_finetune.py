@@ -29,6 +29,7 @@ from tests.support.ranks import ROOT
 from tests.support.runs import spending
 
 NOTES = synthetic_notes(48, seed=0)
+HELD_OUT = [" ".join(note.split()[1:]) for note in NOTES]
 STEPS = 6
 forks = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks, reads /proc")
 
@@ -46,6 +47,7 @@ def inputs(tmp_path_factory):
     config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "llama")
     (folder / "notes.txt").write_text("\n".join(NOTES))
+    (folder / "held_out.txt").write_text("\n".join(HELD_OUT))
     (folder / "notes.csv").write_text("id,note\n1,hello\n")
     (folder / "empty.txt").touch()
     return folder
@@ -75,6 +77,8 @@ def assert_finished(output, inputs, steps=STEPS):
         *(path.name for path in (inputs / "llama").iterdir()),
         "privacy.json",
         "finetune.json",
+        "training_log.jsonl",
+        "README.md",
     }
     report = report_in(output)
     assert report["steps"] == steps and report["sample_rate"] == 0.5 and 7.96 <= report["epsilon"] <= 8
@@ -100,7 +104,7 @@ def assert_refused(arguments, message, capsys):
 
 def loss_of(folder, tolerance=2e-4):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    rows = transformers.AutoTokenizer.from_pretrained(folder)([f"{note} </s>" for note in NOTES]).input_ids
+    rows = transformers.AutoTokenizer.from_pretrained(folder)([f"{note} </s>" for note in HELD_OUT]).input_ids
     with torch.no_grad():
         losses = [model(ids, labels=ids).loss.item() for ids in (torch.tensor([row]) for row in rows)]
     return pytest.approx(sum(losses) / len(losses), abs=tolerance)
@@ -109,7 +113,7 @@ def loss_of(folder, tolerance=2e-4):
 def test_evaluating_between_steps(command, inputs, output, capfd):
     assert_refused(command("--eval-every", 2), "--eval-data", capfd)
     assert_refused(command("--eval-every", 0), "--eval-every must be", capfd)
-    assert main(command("--eval-data", inputs / "notes.txt", "--eval-every", 2)) == 0
+    assert main(command("--eval-data", inputs / "held_out.txt", "--eval-every", 2)) == 0
     printed = capfd.readouterr().out
     losses = losses_in(printed)
     assert len(set(losses)) == 4 and "after step 2:" in printed and "after step 4:" in printed
@@ -117,7 +121,7 @@ def test_evaluating_between_steps(command, inputs, output, capfd):
 
 
 def test_one_rank(command, inputs, output, capsys):
-    assert main(command("--eval-data", inputs / "notes.txt")) == 0
+    assert main(command("--eval-data", inputs / "held_out.txt")) == 0
     printed = capsys.readouterr()
     before, after = losses_in(printed.out)
     assert after < before and "epsilon=8.00" in printed.err
@@ -329,7 +333,7 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
     log, flags = tmp_path / "log", ["--steps", 20, "--save-every", 1]
     if victim == "launcher":
         flags += ["--lora", 2, "--keep-adapter", "--precision", "bf16", "--checkpoint-activations"]
-        flags += ["--eval-data", inputs / "notes.txt", "--eval-every", 19]
+        flags += ["--eval-data", inputs / "held_out.txt", "--eval-every", 19]
         flags += ["--epsilon", 500]  # These ranks' keys are the system's. The loss falls by 0.045 under any.
     with started(["dpgrad", *command(*flags, ranks=2)], log) as launcher:
         checkpoint = output / "checkpoint" / "checkpoint.pt"
@@ -378,7 +382,7 @@ def free_port():
 
 @forks
 def test_torchrun_resumes_what_one_rank_began(command, inputs, output, tmp_path, monkeypatch, capsys):
-    flags, save = ["--save-every", 2, "--eval-data", inputs / "notes.txt"], torch.save
+    flags, save = ["--save-every", 2, "--eval-data", inputs / "held_out.txt"], torch.save
 
     def save_once(*arguments):
         if (output / "checkpoint" / "checkpoint.pt").exists():

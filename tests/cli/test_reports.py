@@ -69,7 +69,8 @@ def test_training_on_adds_to_the_history_also_across_a_resume(command, output, t
     assert 11.9 <= report["epsilon"] <= 12 and report["loss_checked"]
 
 
-def test_a_start_that_cannot_be_added_to(command, output, tuned, capsys):
+def test_a_start_that_cannot_be_added_to(command, output, tuned, capsys, monkeypatch):
+    monkeypatch.chdir(tuned.parent)  # The adapter names its base by a relative path.
     assert_refused(command("--model", tuned), "Raise --epsilon, which covers both runs", capsys)
     assert_refused(command("--model", tuned, "--user-column", "who"), "protect single records", capsys)
     assert main(command("--model", tuned, "--disjoint-data", "--lora", 2, "--keep-adapter")) == 0

@@ -14,7 +14,7 @@ from tests.support.loops import told
 from tests.support.trainers import KINDS, dataset, lora, records, trainer_for
 
 NOISE = {"noise_multiplier": 1.0}
-HELD_OUT = [{key: [*ids[:-1], 5, 5, ids[-1]] for key, ids in row.items()} for row in records()[:3]]
+HELD_OUT = trainers.held_out()
 
 
 class Logger(transformers.TrainerCallback):

@@ -44,10 +44,18 @@ def test_each_saved_folder_has_its_own_hash(first, capsys):
     assert list(read_report(first)["weights"]) == ["model.safetensors"]
 
 
-def test_weights_that_lay_in_the_folder_are_not_vouched_for(tmp_path, capsys):
+def test_a_folder_with_weights_of_unknown_history_is_refused(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
-    assert list(tuned_to(tmp_path, models.one_block())["weights"]) == ["model.safetensors"]
-    assert matches(tmp_path, capsys) is False
+    with pytest.raises(dpgrad.PrivacyError, match="pytorch_model.bin has no privacy history"):
+        tuned_to(tmp_path, models.one_block())
+
+
+def test_weights_that_were_saved_again_keep_their_history_and_are_not_vouched_for(first, tmp_path, capsys):
+    models.shaken(load(first)).save_pretrained(tmp_path / "again")
+    assert read_report(tmp_path / "again")["steps"] == 2 and matches(tmp_path / "again", capsys) is None
+    assert "saved again outside a private run" in (tmp_path / "again" / "README.md").read_text()
+    assert tuned_to(tmp_path / "next", load(tmp_path / "again"))["steps"] == 3
+    assert matches(tmp_path / "next", capsys)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -109,7 +117,12 @@ def test_banded_noise_resumes_within_the_budget(kind, stop, steps, tmp_path):
     whole = tuned_to(tmp_path, models.one_block(), kind, privacy, **options)
     assert whole["history"][0][1:] == [0.5, 3] and whole["noise_bands"] == 2
     resumed = tuned_to(
-        tmp_path, models.one_block(), kind, privacy, str(tmp_path / f"checkpoint-{stop}"), **options
+        tmp_path / "resumed",
+        models.one_block(),
+        kind,
+        privacy,
+        str(tmp_path / f"checkpoint-{stop}"),
+        **options,
     )
     assert resumed["steps"] == steps and 7.97 <= resumed["epsilon"] <= 8
 
@@ -121,13 +134,12 @@ def adapter_on(first, folder, **privacy):
     return peft.PeftModel.from_pretrained(load(first), folder, is_trainable=True)
 
 
-def test_an_adapter_that_trained_on_is_not_saved_with_its_old_report(first, tmp_path):
+def test_an_adapter_that_trained_on_is_saved_with_its_new_history(first, tmp_path):
     model = adapter_on(first, tmp_path / "adapter")
     tuned_to(tmp_path / "next", model)
     model.save_pretrained(tmp_path / "plain")
     again = peft.PeftModel.from_pretrained(load(first), tmp_path / "plain", is_trainable=True)
-    with pytest.warns(UserWarning, match="trained adapter"):
-        tuned_to(tmp_path / "last", again)
+    assert tuned_to(tmp_path / "last", again)["steps"] == 5
 
 
 def test_a_base_that_was_left_out_stays_left_out(first, tmp_path):
@@ -155,7 +167,7 @@ def test_a_subfolder_is_pointed_out(first, tmp_path):
 def test_an_adapter_of_unknown_origin_is_pointed_out(first, tmp_path):
     with pytest.warns(UserWarning, match="trained adapter.*account_for"):
         tuned_to(tmp_path, lora())
-    trainer = trainer_for("plain", tmp_path, lora(), privacy=NOISY)
+    trainer = trainer_for("plain", tmp_path / "next", lora(), privacy=NOISY)
     trainer.privacy_engine.account_for(first)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*trained adapter")
@@ -167,7 +179,8 @@ def test_a_start_whose_history_cannot_be_used(first, tmp_path):
     with pytest.raises(dpgrad.PrivacyError, match=r"protect single records.*disjoint_data"):
         tuned_to(tmp_path, load(first), privacy=NOISY | {"user_ids": "who", "max_records_per_user": 1})
     start = shutil.copytree(first / "checkpoint-1", tmp_path / "start")
-    models.shaken(load(start)).save_pretrained(start)
+    models.shaken(models.one_block()).save_pretrained(tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "model.safetensors", start)
     with pytest.raises(dpgrad.PrivacyError, match="has changed since its report"):
         tuned_to(tmp_path, load(start))
     (start / "privacy.json").write_text("{")

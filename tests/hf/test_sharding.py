@@ -38,7 +38,9 @@ def assert_exact(kind, folder, model, shard=same, tolerance=1e-6, twin=None, **o
     afresh()
     print(kind, shard, options, flush=True)
     gradients = trainers.record_gradients(kind, twin or model)
-    trainer = trainers.assert_exact(kind, folder, shard(model), tolerance, gradients=gradients, **options)
+    trainer = trainers.assert_exact(
+        kind, f"{folder}/run", shard(model), tolerance, gradients=gradients, **options
+    )
     assert isinstance(trainer.model.get_input_embeddings().weight, DTensor)
 
 
@@ -98,11 +100,12 @@ def assert_resumes(kind, folder, build, shard=same, **options):
         **options,
     }
     ends = []
-    for checkpoint in (None, str(folder / "checkpoint-1")):
+    for checkpoint in (None, str(folder / "whole" / "checkpoint-1")):
         afresh()
         print(kind, shard, options, checkpoint, flush=True)
-        given = {"eval_dataset": trainers.dataset(kind, records([2, 3]))}
-        trainer = trainers.trainer_for(kind, folder, shard(build()), given=given, **options)
+        given = {"eval_dataset": trainers.dataset(kind, trainers.held_out()[:2])}
+        output = folder if checkpoint else folder / "whole"
+        trainer = trainers.trainer_for(kind, output, shard(build()), given=given, **options)
         released = trainers.Released(trainer)
         trainer.train(checkpoint)
         assert len(released.sums) == (1 if checkpoint else 2) and is_sharded(trainer.model)
@@ -164,7 +167,8 @@ def sampled_on_ranks(folder):
         histories = []
         for checkpoint in (None, f"{folder}/{kind}/checkpoint-4"):
             afresh()
-            trainer = trainers.trainer_for(kind, f"{folder}/{kind}", models.one_block(), **options, **layout)
+            output = f"{folder}/{kind}" + "/resumed" * bool(checkpoint)
+            trainer = trainers.trainer_for(kind, output, models.one_block(), **options, **layout)
             trainer.train(checkpoint)
             histories.append(trainer.privacy_engine.accountant.history)
         report = trainer.privacy_engine.report()
@@ -176,7 +180,9 @@ def sampled_on_ranks(folder):
     sizes = {"per_device_train_batch_size": 1, "logging_steps": 1}
     trainer = trainers.trainer_for("sft", folder, models.one_block(), rows, **sizes)
     trainer.train()
-    assert trainer.state.log_history[0]["num_tokens"] == sum(len(r["prompt"] + r["chosen"]) for r in rows)
+    model = models.one_block()
+    losses = [trainers.answer_loss(trainers.log_probs(model, r["prompt"], r["chosen"])).item() for r in rows]
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
     afresh()
     with pytest.raises(ValueError, match="written without FSDP2"):

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import shutil
 
 import peft
 import pytest
@@ -23,6 +24,7 @@ from tests.support.ranks import run_on_ranks
 RECORDS = 12
 BATCH = models.tokens(RECORDS)
 DATA = [{name: values[row] for name, values in BATCH.items()} for row in range(RECORDS)]
+HELD_OUT = [record | {"input_ids": record["input_ids"].flip(0)} for record in DATA[:5]]
 
 
 def trainer_for(folder, model=None, *, privacy=None, given=None, kind=PrivateTrainer, **arguments):
@@ -158,7 +160,7 @@ def on_ranks(folder):
     options = {"save_strategy": "steps", "save_steps": 2, "ddp_backend": "gloo", "learning_rate": 0.1}
     trainer_for(folder, lora(), max_steps=2, **options).train()
     dist.barrier()
-    trainer = trainer_for(folder, lora(), given={"eval_dataset": DATA[:4]}, eval_strategy="epoch", **options)
+    trainer = trainer_for(folder, lora(), given={"eval_dataset": HELD_OUT}, eval_strategy="epoch", **options)
     trainer.evaluate()
     trainer.train(resume_from_checkpoint=True)
     assert trainer.privacy_engine.accountant.history == [(1.0, 8 / RECORDS, 4)]
@@ -193,6 +195,7 @@ def test_every_step_is_accounted_across_a_resume(tmp_path, privacy, options):
     options = {"privacy": privacy, "max_steps": 7, "save_strategy": "steps", "save_steps": 4, **options}
     whole = trainer_for(tmp_path, **options)
     whole.train()
+    shutil.rmtree(tmp_path / "checkpoint-7")
     resumed = trainer_for(tmp_path, **options)
     steps = Steps(resumed)
     resumed.train(str(tmp_path / "checkpoint-4"))
@@ -208,7 +211,7 @@ def test_every_step_is_accounted_across_a_resume(tmp_path, privacy, options):
 
 def test_a_longer_run_shares_the_target_with_the_steps_so_far(tmp_path):
     trainer_for(tmp_path, privacy={"target_epsilon": 4.0}, save_strategy="steps", save_steps=2).train()
-    longer = trainer_for(tmp_path, privacy={"target_epsilon": 4.0}, max_steps=8)
+    longer = trainer_for(tmp_path / "longer", privacy={"target_epsilon": 4.0}, max_steps=8)
     longer.train(str(tmp_path / "checkpoint-2"))
     (first, _, before), (second, _, after) = longer.privacy_engine.accountant.history
     assert (before, after) == (2, 6) and second > first
@@ -245,11 +248,10 @@ def test_a_checkpoint_without_a_history_is_refused(tmp_path):
         trainer_for(tmp_path).train(resume_from_checkpoint=True)
 
 
-@pytest.mark.parametrize("held_out", [True, False])
-def test_logs_have_epsilon_and_files_have_no_training_loss(tmp_path, held_out):
+def test_logs_and_files_have_epsilon_and_the_plain_trainers_evaluation(tmp_path):
     options = {"eval_strategy": "steps", "save_strategy": "steps", "logging_steps": 2, "save_steps": 2}
-    given = {"eval_dataset": DATA[:5] if held_out else DATA}
-    trainer = trainer_for(tmp_path, given=given, load_best_model_at_end=held_out, **options)
+    given = {"eval_dataset": HELD_OUT}
+    trainer = trainer_for(tmp_path, given=given, load_best_model_at_end=True, **options)
     metrics = trainer.train().metrics
     trainer.save_model()
     trainer.save_state()
@@ -258,20 +260,11 @@ def test_logs_have_epsilon_and_files_have_no_training_loss(tmp_path, held_out):
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert 0 < logs[0]["epsilon"] < logs[1]["epsilon"] == metrics["epsilon"] == report(tmp_path)["epsilon"]
     stored = "".join(path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".json", ".md"))
-    assert '"loss"' not in stored and "train_loss" not in stored and f"| {logs[0]['loss']:.4f}" not in stored
-    assert ("eval_loss" in stored) == held_out
+    assert "train_loss" in stored and "eval_loss" in stored
     assert trainer.state.total_flos == 0
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float64)
     plain = transformers.Trainer(saved, trainer.args, **given)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"])
-
-
-def test_the_logged_loss_is_the_mean_over_records(tmp_path):
-    model = models.one_block()
-    losses = [model(**{name: v[None] for name, v in record.items()}).loss.item() for record in DATA]
-    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
-    output = trainer_for(tmp_path, model, max_steps=1, **sizes).train()
-    assert output.training_loss == pytest.approx(sum(losses) / RECORDS)
 
 
 @pytest.mark.parametrize(
@@ -302,18 +295,10 @@ def test_options_are_refused_by_name(tmp_path, name, value):
         PrivateTrainer(trainer.model, trainer.args, privacy=trainer.privacy)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("hub_strategy", {"push_to_hub": True, "hub_strategy": "checkpoint"}),
-        ("tensorboard", {"push_to_hub": True, "report_to": ["tensorboard"]}),
-        ("DataParallel", {"_n_gpu": 2}),
-    ],
-)
-def test_combinations_are_refused_by_name(tmp_path, name, changes):
+def test_data_parallel_is_refused_by_name(tmp_path):
     trainer = trainer_for(tmp_path)
-    vars(trainer.args).update(changes)
-    with pytest.raises(PrivacyError, match=name):
+    trainer.args._n_gpu = 2
+    with pytest.raises(PrivacyError, match="DataParallel"):
         trainer.train()
 
 
@@ -343,7 +328,7 @@ def packed(records):
         ("data_collator", {"given": {"data_collator": transformers.DataCollatorWithFlattening()}}),
         ("one row per record", {"given": {"data_collator": packed}, "gradient_accumulation_steps": 6}),
         ("IterableDataset", {"given": {"train_dataset": Stream()}}),
-        ("metric_for_best_model", {"given": {"eval_dataset": DATA}, "metric_for_best_model": "loss"}),
+        ("private_eval", {"given": {"eval_dataset": DATA[3:5]}}),
         ("split_batches", {"accelerator_config": {"split_batches": True}}),
         ("WeightedRandomSampler", {"kind": Weighted}),
         ("get_train_dataloader", {"kind": OwnLoader}),

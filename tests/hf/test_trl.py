@@ -203,74 +203,30 @@ def test_a_resumed_run_accounts_for_every_step(tmp_path, kind, build):
     assert report["steps"] == 7 and 3.9 < report["epsilon"] <= 4 and report["loss_checked"]
 
 
-@pytest.mark.parametrize("held_out", [True, False])
 @pytest.mark.parametrize("kind", TRL)
-def test_metrics_of_the_training_set_reach_the_logs_and_no_file(tmp_path, kind, held_out):
-    data = trainers.dataset(kind, records())
-    given = {
-        "train_dataset": data,
-        "eval_dataset": trainers.dataset(kind, records([3])) if held_out else data,
-    }
-    options = {"eval_strategy": "steps", "save_strategy": "steps", "logging_steps": 2, "save_steps": 2}
+def test_trls_metrics_of_the_training_set_are_dropped(tmp_path, kind):
+    given = {"eval_dataset": trainers.dataset(kind, trainers.held_out())}
     trainer = trainer_for(
-        kind,
-        tmp_path,
-        models.one_block(),
-        privacy={"noise_multiplier": 1.0},
-        given=given,
-        max_steps=3,
-        **options,
+        kind, tmp_path, models.one_block(), given=given, logging_steps=1, eval_strategy="steps"
     )
-    trainer.save_metrics("train", trainer.train().metrics)
-    trainer.save_metrics("eval", trainer.evaluate())
-    trainer.save_model()
-    trainer.save_state()
-    assert {"entropy", "mean_token_accuracy", "num_tokens", "epsilon"} < trainer.state.log_history[0].keys()
-    stored = set()
-    for path in [*tmp_path.rglob("trainer_state.json"), *tmp_path.glob("*_results.json")]:
-        content = json.loads(path.read_text())
-        stored.update(name for entry in content.get("log_history", [content]) for name in entry)
-    evaluated = {name for name in stored if name.startswith("eval_")}
-    assert ("eval_entropy" in evaluated) == bool(evaluated) == held_out and "eval_num_tokens" not in stored
-    times = {"train_runtime", "train_samples_per_second", "train_steps_per_second"}
-    assert stored - evaluated - times == {
-        "epoch",
-        "step",
-        "epsilon",
-        "learning_rate",
-        "grad_norm",
-        "total_flos",
-    }
+    trainer.train()
+    logged, evaluated, _ = trainer.state.log_history
+    assert logged.keys() == {"loss", "epoch", "step", "epsilon", "learning_rate", "grad_norm"}
+    assert "eval_entropy" in evaluated and "eval_num_tokens" not in evaluated
 
 
 @pytest.mark.parametrize("kind", TRL)
-def test_the_metrics_and_the_evaluation_are_trls(tmp_path, kind):
-    given = {"eval_dataset": trainers.dataset(kind, records())}
-    sizes = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8}
-    trainer = trainer_for(kind, tmp_path, models.one_block(), given=given, logging_steps=1, **sizes)
-    trainer.train()
-    logged, evaluated = trainer.state.log_history[0], trainer.evaluate()
-    names = logged.keys() - {"loss", "epsilon", "grad_norm", "learning_rate", "epoch", "step"}
+def test_the_evaluation_is_trls(tmp_path, kind):
+    data = trainers.dataset(kind, trainers.held_out())
+    ours = trainer_for(kind, tmp_path, models.one_block(), given={"eval_dataset": data})
+    given = {"train_dataset": data, "eval_dataset": data, "processing_class": trainers.tokenizer()}
+    given |= {"ref_model": trainers.other_llama()} if kind == "dpo" else {}
+    plain = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer}[kind](models.one_block(), args=ours.args, **given)
+    found, wanted = ours.evaluate(), plain.evaluate()
+    names = [name for name in wanted if not name.endswith(("time", "second", "tokens"))]
     assert len(names) >= 3
     for name in names:
-        assert logged[name] == pytest.approx(evaluated[f"eval_{name}"], rel=1e-4, abs=1e-5), name
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_other_figures_of_the_training_set_reach_no_file(tmp_path, kind):
-    data = trainers.dataset(kind, records())
-    trainer = trainer_for(kind, tmp_path, models.one_block(), given={"train_dataset": data})
-    trainer.train()
-    trainer.log({"my_loss": 1.0})
-    trainer.save_metrics("a", trainer.evaluate(data, metric_key_prefix="a"))
-    trainer.save_metrics("b", trainer.evaluate({"all": trainer.train_dataset}, metric_key_prefix="b"))
-    trainer.save_metrics("c", trainer.predict(trainer.train_dataset).metrics)
-    trainer.save_metrics("d", trainer.evaluate(trainers.dataset(kind, records([3])), metric_key_prefix="d"))
-    trainer.save_state()
-    history = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]
-    for entries in (history, [json.loads((tmp_path / "all_results.json").read_text())]):
-        stored = {name for entry in entries for name in entry}
-        assert {name for name in stored if "loss" in name or "entropy" in name} == {"d_loss"}
+        assert found[name] == pytest.approx(wanted[name], rel=1e-4, abs=1e-5), name
 
 
 def test_a_report_covers_what_another_trainer_did_to_the_model(tmp_path):
@@ -319,10 +275,12 @@ def test_a_long_pair_does_not_change_the_others_precomputed_values(tmp_path):
 def test_prompt_tuning_has_trls_loss(tmp_path):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     data = trainers.Dataset.from_list([{"text": "w5 w9 w7 "}])
-    given = {"train_dataset": data, "eval_dataset": data, "peft_config": config}
+    given = {"train_dataset": data, "peft_config": config}
     sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
     trainer = trainer_for("sft", tmp_path, models.one_block(), given=given, **sizes)
-    assert trainer.train().training_loss == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)
+    loss = trainer.train().training_loss
+    data, trainer.train_dataset = trainer.train_dataset, None
+    assert loss == pytest.approx(trainer.evaluate(data)["eval_loss"], rel=1e-5)
 
 
 def test_joining_the_plain_trainer_with_one_of_trls_is_refused():

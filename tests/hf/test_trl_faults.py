@@ -3,13 +3,12 @@
 import pytest
 
 from dpgrad.hf import trl_refusals
-from dpgrad.hf.metrics import RawMetrics
+from dpgrad.hf.metrics import LogFilter
 from dpgrad.hf.scoring import Scores
-from tests.hf import test_trl
+from tests.hf import test_leaving, test_trl
 from tests.test_planted_faults import assert_caught
 
 long_record = test_trl.test_one_long_record_among_short_ones_moves_the_sum_by_at_most_the_bound
-metrics = test_trl.test_metrics_of_the_training_set_reach_the_logs_and_no_file
 
 FAULTS = {
     "the batch's tokens divide the loss": (
@@ -20,9 +19,9 @@ FAULTS = {
         ),
         lambda folder: long_record(folder, "sft"),
     ),
-    "metrics are stored": (
-        *(RawMetrics.note, "set(names) - _STORABLE", "set()"),
-        lambda folder: metrics(folder, "dpo", True),
+    "any metric is logged": (
+        *(LogFilter.apply, "or not is_safe", ""),
+        test_leaving.test_what_a_subclass_logs_in_training_is_dropped_with_one_warning,
     ),
     "packing is let through": (
         *(trl_refusals.in_arguments, '("packing", "padding_free")', "()"),

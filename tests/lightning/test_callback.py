@@ -280,7 +280,7 @@ def test_the_batch_hooks_see_every_microbatch():
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_logs_metrics_and_lists_see_each_record_once(call):
+def test_metrics_and_lists_see_each_record_once(call):
     def training_step(self, batch):
         scores = self.scores(batch)
         self.accuracy(scores[:, 0], batch["labels"][:, 0])
@@ -296,10 +296,12 @@ def test_logs_metrics_and_lists_see_each_record_once(call):
     module = variant(training_step=training_step, on_train_batch_end=on_train_batch_end)(call)
     module.accuracy, module.seen = torchmetrics.Accuracy("multiclass", num_classes=WORDS), []
     trainer = trainer_with(private())
-    trainer.fit(module, loader())
+    with pytest.warns(UserWarning, match="'(accuracy|records)' is not logged"):
+        trainer.fit(module, loader())
     each = [loss_of(tagger(), {key: v[row : row + 1] for key, v in texts().items()}) for row in range(8)]
     assert trainer.callback_metrics["loss"].item() == pytest.approx(sum(each).item() / 8)
-    assert module.seen == [2, 3, 3] and module.counted == trainer.callback_metrics["records"] == 8
+    assert module.seen == [2, 3, 3] and module.counted == 8
+    assert trainer.callback_metrics.keys() == {"loss", "smoothed_loss", "clipped_share", "epsilon"}
 
 
 def test_epsilon_is_in_the_logs_and_can_stop_the_run(tmp_path):
@@ -447,20 +449,15 @@ def test_a_parameter_of_the_module_itself_trains_with_the_rest():
     def loss(module, batch):
         return token_mean(module.model(batch["ids"]) / module.temperature, batch)
 
-    def training_step(self, batch):
-        self.log("temperature", self.temperature)
-        return loss(self, batch)
-
-    module = variant(training_step=training_step)()
+    module = variant(training_step=loss)()
     module.temperature = nn.Parameter(torch.tensor(1.5, dtype=torch.float64))
     before = copy.deepcopy(module)
-    (trainer := trainer_with(private())).fit(module, loader())
+    trainer_with(private()).fit(module, loader())
     pairs = zip(before.named_parameters(), module.parameters(), strict=True)
     found = {name: (old - new).detach() * 8 for (name, old), new in pairs}
     reference.assert_close(
         found, reference.clipped_sum(reference.record_gradients(before, loss, texts()), 1.0)
     )
-    assert trainer.callback_metrics["temperature"] == 1.5
 
 
 @pytest.mark.parametrize("count", [lambda kept: kept.sum().item(), lambda kept: len(kept[kept])])
@@ -500,6 +497,11 @@ def test_a_compiled_module_is_refused_and_compiled_blocks_work():
     module.model[1].compile(backend="eager")
     trainer_with(private(max_grad_norm=bound)).fit(module, loader())
     reference.assert_close(moved(module.model, 8), wanted)
+
+
+def counting_words(self, batch, batch_idx):
+    self.log("words", batch["ids"].double().mean(), on_epoch=True)
+    return Tagger.training_step(self, batch, batch_idx)
 
 
 def assert_refused(cause, module=None, *others, data=None, path=None, **options):
@@ -560,13 +562,13 @@ def test_a_strategy_is_refused_when_its_processes_set_up(cause, strategy):
         ("SpikeDetection", lambda _: callbacks.SpikeDetection()),
         ("ModelPruning", lambda _: callbacks.ModelPruning("l1_unstructured")),
         ("several PrivacyCallbacks", lambda _: private()),
-        ("EarlyStopping goes by 'train_loss'", lambda _: callbacks.EarlyStopping("train_loss")),
-        ("ModelCheckpoint goes by", lambda path: callbacks.ModelCheckpoint(path, monitor="train_loss_epoch")),
-        ("filename goes by", lambda path: callbacks.ModelCheckpoint(path, "{epoch}-{train_loss:.2f}")),
+        ("EarlyStopping goes by 'words'", lambda _: callbacks.EarlyStopping("words")),
+        ("ModelCheckpoint goes by", lambda path: callbacks.ModelCheckpoint(path, monitor="words_epoch")),
+        ("filename goes by", lambda path: callbacks.ModelCheckpoint(path, "{epoch}-{words:.2f}")),
     ],
 )
 def test_a_callback_is_refused_by_name(cause, callback, tmp_path):
-    assert_refused(cause, None, callback(tmp_path))
+    assert_refused(cause, variant(training_step=counting_words)(), callback(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -581,7 +583,7 @@ def test_the_tuner_is_refused(method, cause, tmp_path):
 def on_plateau(self):
     optimizer = torch.optim.SGD(self.parameters(), 1.0)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-    return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "train_loss"}
+    return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "words"}
 
 
 def over_all_tokens(self, batch):
@@ -604,7 +606,7 @@ def with_running_mean(self, batch):
         ("dataloader_iter", {"training_step": lambda self, dataloader_iter: None}),
         ("returned no loss", {"training_step": lambda self, batch: self.scores(batch).sum() and None}),
         ("on_train_batch_start", {"on_train_batch_start": lambda *_: -1}),
-        ("ReduceLROnPlateau goes by", {"configure_optimizers": on_plateau}),
+        ("ReduceLROnPlateau goes by", {"configure_optimizers": on_plateau, "training_step": counting_words}),
         ("LBFGS", {"configure_optimizers": lambda self: torch.optim.LBFGS(self.parameters())}),
         ("couples the records", {"training_step": over_all_tokens}),
         ("centre` is (changed|updated)", {"training_step": with_running_mean}),
@@ -733,7 +735,7 @@ def test_a_step_that_calls_its_layers_is_checked_in_each_epoch():
 def test_validation_is_judged_by_its_records():
     records, stop = loader().dataset, callbacks.EarlyStopping("val_loss")
     data = [DataLoader(records, 2), DataLoader(Subset(records, [3]))]
-    assert_refused("validation runs on the training set", None, stop, data=data)
+    assert_refused("also in the training set", None, stop, data=data)
     halves = [DataLoader(records, 4, sampler=SubsetRandomSampler(rows)) for rows in ([0, 1, 2, 3], [4, 5])]
     trainer_with(private(), stop).fit(Tagger(), *halves)
 
@@ -771,7 +773,7 @@ def test_data_that_cannot_be_sampled_or_steers_the_run_is_refused():
         "DistributedSampler", data=[DataLoader(records, 2, sampler=DistributedSampler(records, 2, 0))]
     )
     stop = callbacks.EarlyStopping("val_loss")
-    assert_refused("validation runs on the training set", None, stop, data=[DataLoader(records, 2)] * 2)
+    assert_refused("also in the training set", None, stop, data=[DataLoader(records, 2)] * 2)
     early = callbacks.LambdaCallback(setup=lambda trainer, *_, **__: trainer.estimated_stepping_batches)
     with pytest.raises(PrivacyError, match="estimated_stepping_batches"):
         trainer_with(early, private()).fit(Tagger(), loader())

@@ -1,4 +1,4 @@
-"""What a run leaves, entry by entry. One that repeats on the same records, and differs on others, shows them."""
+"""What a run leaves, entry by entry. One that repeats on the same records alone shows them."""
 
 import csv
 import json
@@ -45,7 +45,7 @@ def _contents(path):
 
 
 def assert_none_shows_the_record(first, second, changed):
-    """Gives the entries that have noise. The runs take every record in each step, so a raw metric would repeat."""
+    """Gives the entries that have noise. Each step must take every record, so that a raw metric repeats."""
     names = first.keys() | changed.keys()
     shown = [name for name in names if first.get(name) == second.get(name) != changed.get(name)]
     assert not shown, [(name, first.get(name), changed.get(name)) for name in shown[:5]]

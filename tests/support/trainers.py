@@ -112,6 +112,10 @@ def trainer_for(kind, folder, model, rows=None, *, privacy=None, given=None, **a
     return trainer(model, args=config(str(folder), **arguments), privacy=privacy, **given)
 
 
+def held_out():
+    return [{key: [*ids[:-1], 5, 5, ids[-1]] for key, ids in row.items()} for row in records()[:3]]
+
+
 def log_probs(model, prompt, answer):
     ids = torch.tensor([prompt + answer])
     logits = model(input_ids=ids).logits[0, len(prompt) - 1 : -1]

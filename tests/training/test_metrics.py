@@ -196,7 +196,7 @@ def test_the_clipped_share(clipping):
 def test_one_unit_moves_each_sum_by_its_bound_at_most(losses, loss, clipped):
     def sums(losses, marks):
         topology = mock.Mock(device=torch.device("cpu"), total=mock.Mock(side_effect=torch.clone))
-        tally = metrics.Tally([torch.tensor(losses)], [torch.tensor(marks)])
+        tally = metrics.UnitMetrics([torch.tensor(losses)], [torch.tensor(marks)])
         metrics.Meter().noised(tally, topology, (0, 1.0, Randomness(bytes(32), secure=False)), 4)
         return topology.total.call_args.args[0]
 

@@ -330,5 +330,5 @@ def test_without_an_engine_a_seeded_resume_has_new_noise():
 
     first, state = stepped()
     assert torch.equal(stepped()[0], first) and (stepped(state)[0] - first).norm() > 0.1
-    with pytest.warns(UserWarning, match="without a PrivacyEngine"):
-        Run().optimizer.load_state_dict({**state, "state": {}})
+    (run := Run()).optimizer.load_state_dict({**state, "state": {}})
+    assert run.engine.accountant.history == [(1.0, 1.0, 1)]

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import dpgrad
 from dpgrad import PrivacyError
+from dpgrad.mechanism import release
 from tests.checks.flow.test_losses import UNFOLLOWED
 from tests.checks.test_lengths import padder, texts
 from tests.support import losses, models, reference, units
@@ -49,6 +50,12 @@ def seeded(loop, loss_fn=cross_entropy, **options):
     return program.train(loss_fn, 2)
 
 
+@pytest.fixture
+def free_metrics(monkeypatch):
+    """Otherwise `updates` pays for them with a little more noise on the gradient."""
+    monkeypatch.setattr(release, "MORE_NOISE", 1.0)
+
+
 def assert_same_run(first, second):
     assert first.engine.accountant.history == second.engine.accountant.history
     torch.testing.assert_close(torch.stack(first.sums), torch.stack(second.sums))
@@ -72,14 +79,14 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_it_makes_the_plain_loops_updates(options):
+def test_it_makes_the_plain_loops_updates(options, free_metrics):
     with told() as messages:
         assert_same_run(seeded(UPDATES, **options), seeded(PLAIN, **options))
     assert not [message for message in messages if ALONE in message]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_one_unit_at_a_time_makes_the_same_updates_and_says_so_once(options):
+def test_one_unit_at_a_time_makes_the_same_updates_and_says_so_once(options, free_metrics):
     def followed(model, batch):
         return (F.cross_entropy(model(batch["x"]), batch["y"], reduction="none") * (1 + batch["y"])).mean()
 
@@ -119,7 +126,7 @@ def test_a_loss_may_begin_with_zero_grad():
     assert_as_alone(UPDATES, lambda model, batch: model.zero_grad() or cross_entropy(model, batch))
 
 
-def test_it_makes_the_plain_loops_updates_under_banded_noise():
+def test_it_makes_the_plain_loops_updates_under_banded_noise(free_metrics):
     def trained(owned):
         model, engine = classifier(), dpgrad.PrivacyEngine()
         made = engine.make_private_with_epsilon(

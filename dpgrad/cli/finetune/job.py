@@ -29,7 +29,8 @@ class StartingHistory:
 
 
 def past_of(options: argparse.Namespace, delta: float) -> StartingHistory:
-    from dpgrad.checkpoint import earlier, pretrained  # SciPy waits until the files have passed.
+    from dpgrad.accounting import PLDAccountant  # SciPy waits until the files have passed.
+    from dpgrad.checkpoint import earlier, pretrained
 
     try:
         file = pretrained.report_file(options.model)
@@ -50,7 +51,7 @@ def past_of(options: argparse.Namespace, delta: float) -> StartingHistory:
     history = [(sigma, rate, steps) for sigma, rate, steps in report["history"]]
     if reason := earlier.other_unit(bool(setup and setup.by_users), options.user_column is not None):
         raise Problem(f"{options.model} {reason} Give --user-column to both or to none. {_OTHER_PEOPLE}")
-    if reason := earlier.used_up(history, options.epsilon, delta):
+    if reason := earlier.used_up(history, options.epsilon, delta, PLDAccountant()):
         raise Problem(f"{options.model} {reason} Raise --epsilon, which covers both runs. {_OTHER_PEOPLE}")
     caveats = [earlier.LEFT_OUT] * bool(report.get("other_data")) + _on_users(
         file.parent, options.user_column

@@ -12,7 +12,7 @@ from dpgrad.training.update import Update, smoothed
 _EPSILONS = 50  # Each takes a while to compute, so a long run's log has only so many.
 
 
-class Progress:
+class Display:
     """If it `lags`, it reads an update's metrics only after the next, so that a GPU always has work."""
 
     def __init__(

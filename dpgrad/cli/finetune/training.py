@@ -19,7 +19,7 @@ from dpgrad.cli.finetune.job import Job, outcome
 from dpgrad.cli.finetune.launch import is_first_rank, on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
 from dpgrad.cli.finetune.output import LOG_FILE, OutputFolder, saved_run
-from dpgrad.cli.finetune.progress import Progress
+from dpgrad.cli.finetune.progress import Display
 from dpgrad.cli.finetune.schedule import learning_rate
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.tokens import Tokens
@@ -137,7 +137,7 @@ def _fit(job: Job, loaded: Model, device: torch.device) -> tuple[dict[str, Any],
     done = optimizer.steps
     if done < plan.steps:
         _say("The first step takes longer: it checks that the model and its loss keep the records apart.")
-    with Progress(
+    with Display(
         log, done, plan.steps, lambda: engine.get_epsilon(plan.delta), lags=device.type == "cuda"
     ) as progress:
         schedule()
