@@ -78,7 +78,7 @@ class Meter:
 
         loss = torch.addcmul(centre, shift, radius)
         self._move(centre, radius, loss.nan_to_num(0.0), beyond, [std / batch_size for std in stds])
-        return torch.stack([loss, (votes + 0.5).clamp_(0, 1)])
+        return torch.stack([loss, votes + 0.5])
 
     def _move(
         self, centre: Tensor, radius: Tensor, loss: Tensor, beyond: Tensor, errors: list[float]

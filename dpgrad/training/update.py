@@ -40,7 +40,7 @@ class Update:
 
     @property
     def clipped_share(self) -> float:
-        """The share of the units whose gradient was above the bound, with noise."""
+        """The share of the units whose gradient was above the bound. Its noise may take it past 0 or 1."""
         return self._values[1]
 
     @functools.cached_property

@@ -243,6 +243,10 @@ class Waits(TorchDispatchMode):
         if "/dpgrad/" in frame.f_code.co_filename and frame.f_globals["__name__"].startswith("dpgrad"):
             self.lines.add(f"{frame.f_globals['__name__']}.{frame.f_code.co_name}")
 
+    def on_lists(self):
+        plain = torch.Tensor.tolist
+        return mock.patch.object(torch.Tensor, "tolist", lambda tensor: self.note() or plain(tensor))
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         masked = func is torch.ops.aten.index.Tensor and any(
             i is not None and i.dtype == torch.bool for i in args[1]
@@ -267,10 +271,7 @@ def test_no_value_is_read_from_backward_to_the_update(kind):
         banded_on_every_record(optimizer, 2)
     for _ in range(2):
         reference.run_epoch(private, optimizer, loader, loss_fn)
-    read = mock.patch.object(
-        torch.Tensor, "tolist", lambda t, plain=torch.Tensor.tolist: waits.note() or plain(t)
-    )
-    with gpu_path(), read, mock.patch.object(AdaptiveBound, "updated", return_value=1.0) as moved:
+    with gpu_path(), waits.on_lists(), mock.patch.object(AdaptiveBound, "updated", return_value=1.0) as moved:
         for rows in loader:
             optimizer.zero_grad()
             loss = loss_fn(private, rows)
@@ -280,6 +281,20 @@ def test_no_value_is_read_from_backward_to_the_update(kind):
                 optimizer.step()
     assert waits.lines == ({"dpgrad.mechanism.release._next_bound"} if options else set())
     assert moved.call_count == len(options)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="The next test asks the GPU itself.")
+def test_an_updates_metrics_are_read_only_when_they_are_asked_for():
+    optimizer = reference.made_private(
+        models.one_block().float(), models.tokens(2, 3), noise_multiplier=0.01
+    )[1]
+    for _ in range(5):  # The next step has no trial.
+        list(optimizer.updates(dpgrad.lm_loss))
+    waits = Waits()
+    with gpu_path(), waits.on_lists(), waits:
+        (update,) = optimizer.updates(dpgrad.lm_loss)
+        assert waits.lines == {"dpgrad.training.loader.epoch"}  # A seed, on the host.
+        assert update.loss > 0 and "dpgrad.training.update._values" in waits.lines
 
 
 @pytest.mark.cuda

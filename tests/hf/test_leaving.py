@@ -29,8 +29,10 @@ def report_in(folder):
     return json.loads((folder / "privacy.json").read_text())
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind):
+@pytest.mark.parametrize(("kind", "dropout"), [*((kind, 0.0) for kind in KINDS), ("plain", 0.2)])
+def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind, dropout):
+    """Dropout would hide a raw loss, and without it the random state could show nothing."""
+
     def run(rows):
         shutil.rmtree(folder := tmp_path / "run", ignore_errors=True)
         logger, limit = Logger(), {} if kind == "plain" else {"max_length": 10}
@@ -41,7 +43,7 @@ def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind):
             "eval_strategy": "steps",
             "lr_scheduler_type": "constant",
         }
-        model = lora(models.one_block(attention_dropout=0.0 if kind == "dpo" else 0.2))
+        model = lora(models.one_block(attention_dropout=dropout))
         trainer = trainer_for(
             kind, folder, model, rows, privacy=NOISE, given=given, learning_rate=0.1, **options, **limit
         )
@@ -49,11 +51,10 @@ def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind):
         trainer.save_model(), trainer.save_state(), trainer.save_metrics("train", result.metrics)
         trainer.create_model_card()
         assert "## Privacy" in (folder / "README.md").read_text() and main(["epsilon", str(folder)]) == 0
-        # The clock has too few digits never to repeat.
+        # The clock, and the noised weights' accuracy on a public record, have too few values never to repeat.
+        coarse = "runtime", "second", "eval_mean_token_accuracy", "eval_rewards/accuracies"
         found = leaks.entries_in(folder) | leaks.entries_of([logger.logs, result], "logs")
-        return {
-            name: value for name, value in found.items() if not str(name[-1]).endswith(("runtime", "second"))
-        }
+        return {name: value for name, value in found.items() if not str(name[-1]).endswith(coarse)}
 
     rows = records((1, 2, 3, 4))
     changed = [
