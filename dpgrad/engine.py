@@ -371,7 +371,9 @@ class PrivacyEngine:
         self._inherit(module)
         noise = self._evaluation_noise if noise_multiplier is None else noise_multiplier
         options = {"user_ids": user_ids, "secure": self.secure_mode}
-        return evaluation.evaluate(self._ledger, metric_fn, data_loader, module, bounds, noise, **options)
+        found = evaluation.evaluate(self._ledger, metric_fn, data_loader, module, bounds, noise, **options)
+        carried.note_evaluation(self._ledger, module)
+        return found
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
         """An upper bound on the epsilon spent so far. It is infinite if a step turned out to be unsound.

@@ -5,7 +5,7 @@ A history is a link to a live ledger, or the JSON of a privacy state or of a rep
 
 import contextvars
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 KEY = "dpgrad_privacy"  # In a config, and on a tensor of a state dict.
@@ -29,6 +29,10 @@ class _OfTensors:
         return set, (list(self),)  # One of the few callables that `weights_only` allows.
 
 
+def _modules_of(model: Any) -> Iterable[Any]:
+    return type(model).modules(model)  # Some models have an attribute of that name.
+
+
 def on(model: Any) -> list[Any]:
     """All of the model's histories."""
     return [*spent_on(model), *brought_by(model)]
@@ -36,12 +40,12 @@ def on(model: Any) -> list[Any]:
 
 def spent_on(model: Any) -> list[Any]:
     """Those of its own training."""
-    return list(dict.fromkeys(vars(module)[SPENT] for module in model.modules() if SPENT in vars(module)))
+    return list(dict.fromkeys(vars(module)[SPENT] for module in _modules_of(model) if SPENT in vars(module)))
 
 
 def brought_by(model: Any) -> list[str]:
     """Those that came with weights that it loaded."""
-    tables = [vars(module) for module in model.modules()]
+    tables = [vars(module) for module in _modules_of(model)]
     configs = {
         id(config): getattr(config, "__dict__", {}) for t in tables if (config := t.get("config")) is not None
     }
@@ -53,7 +57,9 @@ def brought_by(model: Any) -> list[str]:
 
 
 def adapter_configs(model: Any) -> list[Any]:
-    found = (vars(module).get(name) for module in model.modules() for name in ("peft_config", "_peft_config"))
+    found = (
+        vars(module).get(name) for module in _modules_of(model) for name in ("peft_config", "_peft_config")
+    )
     return [config for configs in found if isinstance(configs, dict) for config in configs.values()]
 
 
@@ -61,10 +67,12 @@ def texts_of(histories: Iterable[Any]) -> list[str]:
     return [history if isinstance(history, str) else history.text() for history in histories]
 
 
-def keep(model: Any, texts: list[str]) -> None:
+def keep(model: Any, texts: list[str], outdated: Collection[str] = ()) -> None:
     """In each of its modules, since any may go on without the others."""
-    for table in (vars(module) for module in model.modules()):
-        table[_LOADED] = tuple(dict.fromkeys([*table.get(_LOADED, ()), *texts]))
+    for table in (vars(module) for module in _modules_of(model)):
+        table[_LOADED] = tuple(
+            dict.fromkeys([*(t for t in table.get(_LOADED, ()) if t not in outdated), *texts])
+        )
 
 
 def is_unmarked(module: Any) -> bool:

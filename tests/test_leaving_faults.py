@@ -4,6 +4,7 @@ import pytest
 
 from dpgrad import marks
 from dpgrad.checkpoint import folders, roads
+from dpgrad.checks.flow import pooling
 from dpgrad.checks.probe import kept
 from dpgrad.lightning.logs import Logs
 from dpgrad.mechanism.metrics import Meter
@@ -39,6 +40,12 @@ FAULTS = {
         *(release, "noise_multiplier *= MORE_NOISE", "pass"),
         lambda _: test_metrics.test_the_gradient_has_that_much_more_noise_than_in_a_plain_loop(),
     ),
+    "padding moves the others' losses": (
+        *(pooling.note, "made.past |= Past.COUNTS_PADDING", "pass"),
+        lambda _: test_metrics.test_padding_that_has_a_value_makes_units_run_alone(
+            "a term without a gradient"
+        ),
+    ),
     "an evaluation is not clipped": (
         *(evaluation.evaluate, ".clip(-1, 1)", ""),
         lambda _: test_evaluation.test_each_value_is_clipped_and_each_user_counts_once(),
@@ -72,7 +79,7 @@ FAULTS = {
         test_roads.test_a_report_covers_the_weights_that_stay_in_its_folder,
     ),
     "kept records are pickled": (
-        *(kept._Without.__call__, "key in self.names", "False"),
+        *(kept._Without.__call__, " | self.blanks(state)", ""),
         lambda _: test_roads.test_records_that_a_model_keeps_stay_out_of_its_pickles(),
     ),
     "a trainer's loss has no noise": (

@@ -11,6 +11,10 @@ from dpgrad.accounting.report import REPORT_NAME
 from dpgrad.files import replacing
 
 NAME = "README.md"
+CHANGED = (
+    "These weights were loaded, copied or changed outside their private run, so the report does not name "
+    "them. Epsilon covers the steps in their history, and no other use of the same data since."
+)
 _BEGIN, _END = "<!-- dpgrad: privacy statement -->", "<!-- dpgrad: end of the privacy statement -->"
 _FRONT_MATTER = re.compile(r"(?:\ufeff?---\r?\n.*?^---\r?\n)?", re.DOTALL | re.MULTILINE)
 _UNFILLED = "[More Information Needed]"  # PEFT's template is nothing else.
@@ -24,7 +28,7 @@ def write(folder: Path, report: dict[str, Any], writer: int = 0, *, is_new: bool
     body, section = text[len(front) :], f"{_BEGIN}\n{statement(report)}\n{_END}"
     if is_new and _UNFILLED in body:
         front, body = re.sub(r"(?m)^.*[ :]\.*[/\\].*\n", "", front), ""  # Without the base's local path.
-    before, begun, rest = body.partition(_BEGIN)
+    before, begun, rest = body.rpartition(_BEGIN)
     _, ended, after = rest.partition(_END)
     body = before + section + after if begun and ended else f"{body}\n{section}\n"
     with replacing(path, writer) as file:
@@ -35,8 +39,9 @@ def statement(report: dict[str, Any]) -> str:
     epsilon = float(report["epsilon"])
     claim = "**This model has no privacy guarantee**: its epsilon is infinite."
     if math.isfinite(epsilon):
+        subject = "An earlier state of this model" if CHANGED in report.get("warnings", ()) else "This model"
         claim = (
-            "This model was trained with differential privacy, at **epsilon "
+            f"{subject} was trained with differential privacy, at **epsilon "
             f"{math.ceil(epsilon * 1e3) / 1e3:g}** and **delta {report['delta']:g}** for one "
             f"{_text(report['unit'])}."
         )

@@ -68,10 +68,24 @@ def leave_out(ledger: Ledger, model: nn.Module) -> None:
 
 def load(model: nn.Module, texts: list[str]) -> None:
     """The model is about to get weights with these histories. Its engine learns of them."""
-    ledgers = [link.ledger for link in marks.spent_on(model) if not isinstance(link, str)]
-    if not ledgers or sum(ledger.inherit(map(spent_in, texts)) for ledger in ledgers):
+    new_steps = [link.ledger.inherit(map(spent_in, texts)) for link in spending.own_links(model)]
+    if not new_steps or any(new_steps):
         brought_by(model)
-        marks.keep(model, texts)
+        keep(model, texts)
+
+
+def keep(model: nn.Module, texts: list[str]) -> None:
+    """They replace the states that hold no other steps, so that loading at every step piles nothing up."""
+    states = {text: spent_in(text) for text in marks.brought_by(model) if is_state(json.loads(text))}
+    new = list(map(spent_in, texts))
+    outdated = [text for text, old in states.items() if not (old.other_data or joined(new).inherit([old]))]
+    marks.keep(model, texts, outdated)
+
+
+def note_evaluation(ledger: Ledger, model: nn.Module) -> None:
+    """A model that has a history also remembers what was spent on measuring it."""
+    if marks.on(model) and all(link.ledger is not ledger for link in spending.own_links(model)):
+        load(model, [privacy_state.encoded(ledger, None)])
 
 
 def report_on(ledger: Ledger, delta: float | None = None, unit: str = "record", **others: Any) -> Report:

@@ -22,10 +22,6 @@ from dpgrad.mechanism.ledger import Spent
 from dpgrad.training import privacy_state, spending
 
 OTHER_FOLDER = "Give another folder, or move those weights away."
-SAVED_AGAIN = (
-    "These weights were loaded and saved again outside a private run, so the report does not name them. Its "
-    "epsilon holds only if they were not trained on these people without privacy in between."
-)
 
 
 @contextlib.contextmanager
@@ -42,14 +38,20 @@ def beside_weights(folder: Path, report: Report | None, writer: int = 0) -> Iter
             return
         before, had_card = _stamps(folder), (folder / card.NAME).exists()
         own, in_checkpoints = _spent_by_own_weights(folder), spent_by_checkpoints(folder)
-        write(folder / REPORT_NAME, json.dumps(_covering(report, own + in_checkpoints), indent=2), writer)
+        try:
+            first = _covering(report, own + in_checkpoints)
+        except PrivacyError as error:
+            raise PrivacyError(
+                f"One report cannot also cover what {folder} holds. {error} {OTHER_FOLDER}"
+            ) from None
+        write(folder / REPORT_NAME, json.dumps(first, indent=2), writer)
         yield
         after = _stamps(folder)
         saved = [path for path, stamp in after.items() if stamp != before.get(path)]
         for path in saved:  # safetensors makes them for their owner alone, whatever the umask.
             with contextlib.suppress(OSError):
                 shutil.copymode(folder / REPORT_NAME, path)
-        named = SAVED_AGAIN not in report.get("warnings", ())
+        named = card.CHANGED not in report.get("warnings", ())
         hashes = {"weights": weights.hashes(folder, saved * named) or None}
         pretrained.note_in_adapters(saved, report | hashes, writer)
         report = _covering(report, own * (len(saved) < len(after)) + in_checkpoints) | hashes
@@ -94,8 +96,8 @@ def _report_on(model: nn.Module) -> Report | None:
     else:
         delta = budget.delta if budget else None
         report = carried.report_on(ledger, delta, budget=budget, model=pretrained.name_of(model))
-    others = [warning for warning in report.get("warnings", ()) if warning != SAVED_AGAIN]
-    return report | {"warnings": others + [SAVED_AGAIN] * (not spending.spent_on(model))}
+    others = [warning for warning in report.get("warnings", ()) if warning != card.CHANGED]
+    return report | {"warnings": others + [card.CHANGED] * (not spending.is_as_trained(model))}
 
 
 def _covering(report: Report, others: list[Spent]) -> Report:
@@ -110,7 +112,7 @@ def _covering(report: Report, others: list[Spent]) -> Report:
         ledger, report["delta"], report["unit"], budget=budget, model=report.get("model")
     )
     return wider | {
-        "warnings": wider["warnings"] + [SAVED_AGAIN] * (SAVED_AGAIN in report.get("warnings", ()))
+        "warnings": wider["warnings"] + [card.CHANGED] * (card.CHANGED in report.get("warnings", ()))
     }
 
 

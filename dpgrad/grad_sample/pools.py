@@ -2,7 +2,8 @@
 
 A pool is a sum or a mean over the records. Its autograd node is marked with each record's part of it. A sound
 loss is linear in its outermost pools, so a record's share is the sum of its parts, each times the gradient
-that reaches the pool. That leaves out what is added later and has no gradient, which no check vouches for.
+that reaches the pool. A constant that is added later is marked too, and every record has the whole of it. If
+anything else is added that has no gradient, the shares are unknown.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,10 +21,22 @@ from dpgrad.forms import wide
 from dpgrad.grad_sample.axes import call_site, name_of
 from dpgrad.kernels import uploaded
 
-_PARTS, _INNER = "dpgrad parts", "dpgrad pools"
+_PARTS, _OFFSET, _INNER = "dpgrad parts", "dpgrad offset", "dpgrad pools"
 _MOST_PARTS = 1 << 24
 # Their means divide by something else than the number of terms.
 _UNEVEN = ("cross_entropy", "nll_loss", "ctc_loss")
+# The signs with which these calls take their two operands.
+SIGNS = {
+    spelling.format(name): signs
+    for name, signs in {
+        "add": (1, 1),
+        "radd": (1, 1),
+        "iadd": (1, 1),
+        "sub": (1, -1),
+        "isub": (1, -1),
+    }.items()
+    for spelling in ("{}", "{}_", "__{}__")
+} | {"rsub": (-1, 1), "__rsub__": (-1, 1)}
 
 
 class Summands(NamedTuple):
@@ -39,9 +52,9 @@ def may_pool(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def summands_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Summands | None:
-    """For a sum, a mean, or one of torch's losses, if its result has a gradient."""
+    """For a sum, a mean, or one of torch's losses."""
     name = name_of(func)
-    if not (may_pool(name, kwargs) and type(result) is Tensor and result.grad_fn and result.numel()):
+    if not (may_pool(name, kwargs) and type(result) is Tensor and result.numel()):
         return None
     kind, dims = kwargs.get("reduction", name), None
     if name == kind:
@@ -85,8 +98,23 @@ def mark(result: Tensor, summands: Summands, records: NDArray[np.int32], count: 
         node.metadata[_PARTS] = parts.view(count + 1, -1)[1:]  # type: ignore[index]
 
 
+def offset_of(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, Any] | None:
+    """Before a call that adds something without a gradient to a scalar with one: its sign, and itself."""
+    if len(args) != 2 or kwargs or any(isinstance(each, Tensor) and each.numel() != 1 for each in args):
+        return None
+    fixed = [
+        place for place, each in enumerate(args) if not (isinstance(each, Tensor) and each.requires_grad)
+    ]
+    return (SIGNS[name][fixed[0]], args[fixed[0]]) if len(fixed) == 1 else None
+
+
+def mark_offset(result: Any, offset: Tensor | float) -> None:
+    if isinstance(result, Tensor) and result.grad_fn is not None:
+        result.grad_fn.metadata[_OFFSET] = offset  # type: ignore[index]
+
+
 def outermost(loss: Tensor) -> list[Node] | None:
-    """The first pools behind the loss. None if a gradient also takes a way without one."""
+    """The first pools behind the loss, and the offsets. None if the loss is not made of those alone."""
     found, seen, waiting = list[Node](), set[Any](), [(loss.grad_fn, loss.output_nr)]
     while waiting:
         node, output = edge = waiting.pop()
@@ -100,11 +128,20 @@ def outermost(loss: Tensor) -> list[Node] | None:
             found += notes[_INNER]
         elif torch_private.is_ddp_sink(node):
             waiting.append(node.next_functions[output])
-        elif any(following for following, _ in node.next_functions):
+        elif _OFFSET in notes or _only_scales(node):
+            found += [node] * (_OFFSET in notes)
             waiting += node.next_functions
         else:
             return None
     return list(dict.fromkeys(found))
+
+
+def _only_scales(node: Node) -> bool:
+    """Whether it leads on, and adds nothing that has no gradient."""
+    name, leads = node.name(), [following is not None for following, _ in node.next_functions]
+    if name.startswith(("Add", "Sub", "Rsub")):
+        return len(leads) == 2 and all(leads)
+    return any(leads) and (all(leads) or name.startswith(("Mul", "Div", "Dot")))
 
 
 def lead_to(output: Tensor, pools: list[Node] | None) -> None:
@@ -113,21 +150,31 @@ def lead_to(output: Tensor, pools: list[Node] | None) -> None:
         output.grad_fn.metadata[_INNER] = pools  # type: ignore[index]
 
 
-def shares_of(loss: Tensor) -> Callable[[], Tensor] | None:
-    """After backward, the result gives the shares `[R]`, times the gradient from which that began."""
-    if not (pools := outermost(loss)):
+def shares_of(loss: Tensor, rows: int) -> Callable[[], Tensor] | None:
+    """After backward, the result gives each record's loss `[R]`, times the gradient from which that began.
+
+    The loss is the sum of those over `rows`.
+    """
+    if not (nodes := outermost(loss)):
         return None
     gradients: dict[int, Tensor | None] = {}  # A second pass brings the same again.
-    parts = [node.metadata[_PARTS] for node in pools]  # type: ignore[index]
-    for place, node in enumerate(pools):
+    notes: list[Any] = [node.metadata for node in nodes]
+    marks = [note[_PARTS] * rows if _PARTS in note else note[_OFFSET] for note in notes]
+    first = next(own for own, note in zip(marks, notes, strict=True) if _PARTS in note)
+    for place, node in enumerate(nodes):
         node.register_prehook(lambda found, place=place: gradients.update({place: found[0]}))  # type: ignore[misc]
 
     def shares() -> Tensor:
-        reached = ((parts[place], g) for place, g in gradients.items() if g is not None)
-        terms = ((own * g.flatten()).sum(1).to(parts[0].device) for own, g in reached)
-        return sum(terms, parts[0].new_zeros(len(parts[0])))
+        reached = ((marks[place], g) for place, g in gradients.items() if g is not None)
+        terms = ((own * g.flatten()).sum(-1).to(first.device) for own, g in reached)
+        return sum(terms, first.new_zeros(len(first)))
 
     return shares
+
+
+def adds_zero(name: str, args: Any) -> bool:
+    """As Python's `sum` does. Inside a model, nothing shows that another number is a constant."""
+    return name in SIGNS and any(type(each) in (int, float) and each == 0 for each in args)
 
 
 class InModel(TorchFunctionMode):
@@ -143,10 +190,14 @@ class InModel(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling() and may_pool(name_of(func), kwargs):
+        if torch.compiler.is_compiling():
+            return result
+        if may_pool(name := name_of(func), kwargs):
             dim, order = self._dims.get(call_site()), self._order()
             if dim is not None and order:
                 mark_rows(result, summands_of(func, args, kwargs, result), order, dim)
+        elif adds_zero(name, args):
+            mark_offset(result, 0.0)
         return result
 
 

@@ -1,6 +1,7 @@
 """Evaluation in a private trainer: on records that need no protection, or else with noise."""
 
 import math
+import warnings
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
@@ -66,7 +67,7 @@ def noised_loss(trainer: Any, loader: DataLoader[Any], user_ids: Any) -> evaluat
         return loss
 
     engine = trainer.privacy_engine
-    return evaluation.evaluate(
+    found = evaluation.evaluate(
         ledger_of(engine),
         loss_of,
         loader,
@@ -77,3 +78,10 @@ def noised_loss(trainer: Any, loader: DataLoader[Any], user_ids: Any) -> evaluat
         secure=engine.secure_mode,
         secret=broadcast_object_list([new_secret()])[0],
     )
+    if found.mean - found.standard_error > 0.8 * evaluation.MOST_LOSS:
+        warnings.warn(
+            f"private_eval clips each record's loss at {evaluation.MOST_LOSS:g}, and most seem to be above "
+            "that. For other bounds, call trainer.privacy_engine.evaluate.",
+            stacklevel=2,
+        )
+    return found

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dpgrad.checks.flow import watch
 from dpgrad.forms import head
 from dpgrad.forms.head import IGNORED
+from dpgrad.forms.products import widen
 from dpgrad.training.lm_loss import loss_from, next_tokens, scored
 
 
@@ -21,10 +22,10 @@ class Scores(NamedTuple):
     log_probs: Tensor
     label_mask: Tensor
     log_sum_sq_probs: Tensor | None
-    # These are for the logs alone, and have neither a gradient nor a trace.
-    entropy: Tensor
-    mean_logits: Tensor
-    is_top1: Tensor
+    # TRL's DPO loss reads these for its metrics. They have neither a gradient nor a trace.
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    is_top1: Tensor | None = None
 
     def record_means(self, terms: Tensor) -> Tensor:
         """Each row's mean of `terms`, over its own labels."""
@@ -40,48 +41,48 @@ class Scorer:
     outputs: Any
     scores: Scores
 
-    def __init__(self, model: nn.Module, *, logits: bool, squares: bool = False, **fixed: Any) -> None:
+    def __init__(
+        self, model: nn.Module, *, logits: bool, metrics: bool = False, squares: bool = False, **fixed: Any
+    ) -> None:
         self._model, self._logits, self._squares, self._fixed = model, logits, squares, fixed
+        self._metrics = metrics
 
     def __call__(self, *, labels: Tensor, fused_lm_head: bool = True, **inputs: Any) -> Scores:
         inputs |= self._fixed
         self.outputs = (
-            None if self._logits else scored(self._model, inputs | {"labels": labels}, metrics=True)
+            None if self._logits else scored(self._model, inputs | {"labels": labels}, metrics=self._metrics)
         )
         by_head = self.outputs is not None
         self.outputs = self.outputs if by_head else self._model(**inputs)
         values = self.outputs.logits
         targets = next_tokens(labels, values.shape[1])  # Shifting the logits would copy them.
-        losses, squares, metrics = (_from_scores if by_head else _from_logits)(values, targets, self._squares)
-        mask = targets[:, :-1] != IGNORED
-        with watch.paused():
-            metrics = [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in metrics]
+        losses, squares = (_from_scores if by_head else _from_logits)(values, targets, self._squares)
+        mask, metrics = targets[:, :-1] != IGNORED, []
+        if self._metrics:
+            with watch.paused():
+                found = _metrics_of(values.detach(), targets, by_head=by_head)
+                metrics = [metric.masked_fill(targets == IGNORED, 0)[:, :-1] for metric in found]
         squares = None if squares is None else squares[:, :-1] * mask
         self.scores = Scores(-losses.view_as(targets)[:, :-1], mask, squares, *metrics)
         return self.scores
 
 
-def _from_scores(
-    scores: Tensor, targets: Tensor, squares: bool
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+def _from_scores(scores: Tensor, targets: Tensor, squares: bool) -> tuple[Tensor, Tensor | None]:
     losses = loss_from(scores, targets, "none")
-    with watch.paused():
-        entropy, mean, is_top = (
-            scores.detach()[..., at] for at in (head.ENTROPY, head.MEAN_LOGIT, head.IS_TOP)
-        )
-        metrics = [entropy, mean, is_top != 0]
-    return losses, scores.detach()[..., head.LOG_SUM_OF_SQUARES] if squares else None, metrics
+    return losses, scores.detach()[..., head.LOG_SUM_OF_SQUARES] if squares else None
 
 
-def _from_logits(
-    logits: Tensor, targets: Tensor, squares: bool
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    losses, values = (
-        F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none"),
-        logits.detach(),
-    )
-    with watch.paused():
-        entropy = torch.stack([torch.special.entr(row.softmax(-1)).sum(-1) for row in values])  # Less memory.
-        metrics = [entropy, values.mean(-1), values.argmax(-1) == targets]
-    return losses, (2 * values).logsumexp(-1) - 2 * values.logsumexp(-1) if squares else None, metrics
+def _from_logits(logits: Tensor, targets: Tensor, squares: bool) -> tuple[Tensor, Tensor | None]:
+    logits = widen(logits)
+    losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    values = logits.detach()
+    return losses, (2 * values).logsumexp(-1) - 2 * values.logsumexp(-1) if squares else None
+
+
+def _metrics_of(values: Tensor, targets: Tensor, *, by_head: bool) -> list[Tensor]:
+    if by_head:
+        return [values[..., head.ENTROPY], values[..., head.MEAN_LOGIT], values[..., head.IS_TOP] != 0]
+    entropy = torch.stack(
+        [torch.special.entr(widen(row).softmax(-1)).sum(-1) for row in values]
+    )  # By row, for memory.
+    return [entropy, values.mean(-1), values.argmax(-1) == targets]

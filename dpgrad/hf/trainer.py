@@ -379,7 +379,8 @@ class PrivateTrainer(ShardingTrainer):
             if not self.privacy.private_eval or given is None or isinstance(given, dict):
                 return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
             name, loader = self.privacy.user_ids, self._loader_over(given, self.data_collator)
-            loss = self._noised_loss(loader, name and users.column(given, name))
+            with self._logs.during("step"):
+                loss = self._noised_loss(loader, name and users.column(given, name))
             metrics = {
                 f"{metric_key_prefix}_loss": loss.mean,
                 f"{metric_key_prefix}_loss_error": loss.standard_error,

@@ -155,7 +155,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
             return super()._compute_loss(model, inputs, return_outputs)
         with contextlib.ExitStack() as stack:
             scorer = stack.enter_context(
-                self._scoring(model, logits=return_outputs, squares=self.use_weighting)
+                self._scoring(model, logits=return_outputs, metrics=True, squares=self.use_weighting)
             )
             sft_weight = stack.enter_context(self._without_sft_term())
             # The reference is frozen, and the checks on the model hold for it too.

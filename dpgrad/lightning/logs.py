@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ class Logs:
         calls, self._calls = self._calls, []
         for call in calls:
             name, value = call.pop("name"), call.pop("value")
-            if _is(value, loss):
+            if _is_loss(name, value, loss):
                 self._of_loss[name] = call
             else:
                 self._drop(name)
@@ -83,25 +84,27 @@ class Logs:
             self._said.add(name)
             warnings.warn(
                 f"{name!r} is not logged, because it may come from the training records and has no noise. "
-                "The loss that training_step returns is logged, with noise. Give a public value to "
+                "The tensor that training_step returns is logged, with noise. Give a public value to "
                 "self.logger.log_metrics.",
                 stacklevel=2,
             )
 
 
-def _is(value: Any, loss: Tensor) -> bool:
-    """Whether it is the loss, perhaps detached or as a number. Either way, only the noised one is logged."""
+def _is_loss(name: str, value: Any, loss: Tensor) -> bool:
+    """A number does not say where it came from, and comparing its value would show the records."""
     if isinstance(value, Tensor):
         return value.numel() == 1 and torch_private.is_view_of(value, loss)
-    return isinstance(value, float) and value == loss.item()
+    return re.fullmatch(r"(train(ing)?[\W_])?loss", name, re.IGNORECASE) is not None
 
 
 def with_noised_loss(output: Any, loss: Tensor) -> Any:
     """What a step returned, for the hooks: its tensors with rows are like the batch, which they get too."""
-    if not isinstance(output, Mapping):
-        return loss
-    scalar = (name for name, value in output.items() if _is_scalar(value))
-    return {name: output[name] for name in output.keys() - set(scalar)} | {"loss": loss}
+    return _without_scalars(output) | {"loss": loss} if isinstance(output, Mapping) else loss
+
+
+def _without_scalars(output: Mapping[Any, Any]) -> dict[Any, Any]:
+    kept = ((name, value) for name, value in output.items() if not _is_scalar(value))
+    return {name: _without_scalars(value) if type(value) is dict else value for name, value in kept}
 
 
 def _is_scalar(value: Any) -> bool:

@@ -29,6 +29,7 @@ MORE_NOISE = (1 - sum(_SHARES)) ** -0.5  # On the gradient.
 
 _FIRST_RADIUS = 16.0  # About a centre of 0.
 _BEYOND = 0.01  # The share of the units that the radius aims to clip.
+_LEAP = 10  # By which it grows while it clips most of them.
 _MOST_RADIUS = 50  # In centres. Without it, the radius would follow a falling loss by only 2% a step.
 
 
@@ -42,7 +43,8 @@ class UnitMetrics:
 
 class Meter:
     def __init__(self) -> None:
-        self._range: tuple[Tensor, Tensor] | None = None
+        # The centre, the radius, and whether the losses' scale is still to be found.
+        self._range: tuple[Tensor, Tensor, Tensor] | None = None
 
     def noised(
         self,
@@ -58,7 +60,8 @@ class Meter:
         (stream, multiplier, randomness), device = noise, topology.device
         dtype = torch.float32 if device.type == "mps" else torch.float64
         zero = torch.zeros((), dtype=dtype, device=device)
-        centre, radius = self._range or (zero, zero + _FIRST_RADIUS)
+        self._range = self._range or (zero, zero + _FIRST_RADIUS, zero == 0)
+        centre, radius, _ = self._range
         known = [losses for losses in tally.losses if losses is not None]
         if len(known) == len(tally.losses):
             distances = ((torch.cat(known).to(zero) - centre) / radius).nan_to_num(0.0)
@@ -77,18 +80,16 @@ class Meter:
         shift, beyond, votes = topology.total(torch.stack(sums)).add_(noises).div_(batch_size)
 
         loss = torch.addcmul(centre, shift, radius)
-        self._move(centre, radius, loss.nan_to_num(0.0), beyond, [std / batch_size for std in stds])
+        self._move(loss.nan_to_num(0.0), beyond, [std / batch_size for std in stds])
         return torch.stack([loss, votes + 0.5])
 
-    def _move(
-        self, centre: Tensor, radius: Tensor, loss: Tensor, beyond: Tensor, errors: list[float]
-    ) -> None:
+    def _move(self, loss: Tensor, beyond: Tensor, errors: list[float]) -> None:
         """The noisier a sum is, the less the range goes by it."""
+        assert self._range is not None
+        centre, radius, searching = self._range
         centre = centre.lerp(loss, 0.15**2 / max(errors[0], 0.15) ** 2)
         size = centre.abs().maximum(radius * min(max(errors[0], 0.01), 0.5))
-        if self._range is None:
-            radius = 2 * size
-        else:
-            growth = (beyond - _BEYOND).mul_(2 * 0.035 / max(errors[1], 0.035)).exp_().clamp_(max=2)
-            radius = (radius * growth).minimum(_MOST_RADIUS * size)
-        self._range = centre, radius.clamp(1e-12, 1e12)
+        growth = (beyond - _BEYOND).mul_(2 * 0.035 / max(errors[1], 0.035)).exp_().clamp_(max=2)
+        usual = torch.where(searching, 2 * size, (radius * growth).minimum(_MOST_RADIUS * size))
+        missed = beyond > 0.5 + 3 * errors[1]
+        self._range = centre, torch.where(missed, _LEAP * radius, usual).clamp(1e-12, 1e12), missed

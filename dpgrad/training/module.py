@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from dpgrad.checks import idle_steps
-from dpgrad.checks.tracker import Tracker
+from dpgrad.checks.tracker import Tracker, first_tracker
 from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.grad_sample.batch import Phase
+from dpgrad.training import spending
 from dpgrad.training.opacus_keys import torch_keys
 
 
@@ -80,7 +81,10 @@ class GradSampleModule(nn.Module):
 
     def to_standard_module(self) -> nn.Module:
         """Unwrap the model and return it. It then trains as it did before it was wrapped."""
+        was_private = first_tracker(self._module.parameters()) is self._tracker
         self._tracker.detach()
+        if was_private:
+            spending.seal(self._module)
         return self._module
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -1,6 +1,7 @@
 """Finds evaluation records that are also training records. A metric on them would have no noise."""
 
 import hashlib
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,9 @@ def shared_records(training: Any, other: Any, rows: tuple[Rows, Rows] = (None, N
     )
     if any(first is second and np.intersect1d(a, b).size for first, a in ours for second, b in theirs):
         return True
+    theirs = [(source, at) for source, at in theirs if all(source is not first for first, _ in ours)]
+    if not theirs:  # Two items of one data set are two records, even if they are equal.
+        return False
     with watch.paused(), undisturbed(torch.device("cpu")):
         if not all(isinstance(s, TensorDataset) or is_cheap_to_read(s) for s, _ in ours + theirs):
             return False
@@ -55,11 +59,12 @@ def _bytes_of(leaf: Any) -> bytes:
     if isinstance(leaf, Tensor):
         leaf = leaf.detach().to_dense().cpu().double().numpy()
     values = np.asarray(leaf) if isinstance(leaf, (np.ndarray, np.number, list, int, float)) else None
-    return (
-        repr(leaf).encode()
-        if values is None or values.dtype.kind not in "biuf"
-        else values.astype(float).tobytes()
-    )
+    if values is not None and values.dtype.kind in "biuf":
+        return values.astype(float).tobytes()
+    try:
+        return pickle.dumps(leaf)
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return repr(leaf).encode()
 
 
 def _is_list_of_numbers(value: Any) -> bool:

@@ -125,6 +125,7 @@ class Updates:
             # Only now may the user's code run again: it could overwrite an input that a form still holds.
             with stepper.retries.shared(None):
                 self._require(checks.verdict(dry_runs, known), known)
+        self._shares[known].end_step()
         return logical_batch
 
     def _add(self, loss: Loss, known: OwnedLoss, batch: Any, scope: Scope) -> None:
@@ -145,10 +146,10 @@ class Updates:
             self._require(Verdict(unproven=stepper.forward_passes.unfollowed), known)
         with retries.shared(rows):
             with watch.paused():
-                unit_losses = shares.of(value, scope, stepper.tracker.loss_reduction)
+                unit_losses, on_values = shares.of(value, scope, stepper.tracker.loss_reduction)
             loss.backward(value)
             with watch.paused():
-                self._require(checks.verdict(stepper.gradients_of(scope), known), known)
+                self._require(checks.verdict(stepper.gradients_of(scope), known).joined(on_values), known)
                 if retries.is_local:  # Otherwise it has collectives, which no rank may miss.
                     stepper.add()
         if not retries.is_local:

@@ -6,40 +6,50 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dpgrad.checks.flow import Scope
+from dpgrad.checks.flow import Scope, Verdict, trace_of
+from dpgrad.checks.flow.trace import Past
 from dpgrad.forms.products import widen
 from dpgrad.grad_sample import pools
 from dpgrad.kernels import uploaded
 
+PADDING = (
+    "the loss's value takes in padded positions, so the batch's longest record would change the others' "
+    "logged losses. Give every term a value of 0 there"
+)
+
 
 class UnitLosses:
-    """Those of one loss function. Once they could not be found, they are not looked for again."""
+    """Those of one loss function. Whether they are known goes by its code, and never by the records."""
 
     def __init__(self) -> None:
-        self._known, self._alone = True, False
+        self._found, self._alone, self._given_up = True, False, False
 
     def begin(self, scope: Scope, *, alone: bool) -> None:
         """`alone` says that every microbatch is one unit, whose loss is then the microbatch's."""
-        self._alone = alone
-        scope.metered = self._known and not alone
+        self._alone = alone and not self._given_up
+        scope.metered = self._found and not alone
 
-    def of(self, loss: Tensor, scope: Scope, reduction: str) -> Callable[[], Tensor | None]:
-        """Before backward. After it, the result gives the real units' losses `[U]`, if they are known."""
-        microbatch = scope.microbatch
+    def end_step(self) -> None:
+        """Losses that were unknown stay so, as the records may decide when units begin to run alone."""
+        self._given_up = not (self._found or self._alone)
+
+    def of(self, loss: Tensor, scope: Scope, reduction: str) -> tuple[Callable[[], Tensor | None], Verdict]:
+        """Before backward. After it, the first gives the real units' losses `[U]`, if they are known."""
+        microbatch, is_mean = scope.microbatch, reduction == "mean"
         if self._alone:
             own = widen(loss.detach()).reshape(1)[: microbatch.real]
-            return lambda: own / (1 if reduction == "mean" else microbatch.rows)
-        shares = pools.shares_of(loss) if scope.metered and not scope.padding_counts else None
+            return lambda: own / (1 if is_mean else microbatch.rows), Verdict()
+        shares = pools.shares_of(loss, microbatch.rows if is_mean else 1) if scope.metered else None
         if shares is None:
-            self._known = False
-            return lambda: None
+            self._found = False
+            return lambda: None, Verdict()
 
         def by_unit() -> Tensor:
-            scale = (microbatch.rows if reduction == "mean" else 1) / (scope.boosted or 1)
-            losses_R = shares()[: microbatch.real] * scale
+            losses_R = shares()[: microbatch.real] / (scope.boosted or 1)
             return losses_R if microbatch.units is None else _means(losses_R, microbatch.units)
 
-        return by_unit
+        counts_padding = (trace := trace_of(loss)) is not None and Past.COUNTS_PADDING in trace.past
+        return by_unit, Verdict(unproven=PADDING if counts_padding else None)
 
 
 def _means(losses_R: Tensor, units: tuple[int, ...]) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 UNKNOWN_LOSS = (
     "The noised loss is NaN, because the loss could not be taken apart into the records' own. Training is "
     "not affected. To get it, end the loss in `losses.mean()` or `losses.sum()`, or in one of torch's loss "
-    "functions, outside compiled code, and give padded positions a loss of 0."
+    "functions, outside compiled code, and add any term without a gradient before that."
 )
 
 

@@ -16,6 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dpgrad
+from dpgrad import marks, trees
+from dpgrad.accounting.report import read_report
 from dpgrad.checkpoint import card
 from dpgrad.cli import main
 from tests.support import models, reference
@@ -218,7 +220,77 @@ def test_records_that_a_model_keeps_stay_out_of_its_pickles():
         copy.deepcopy(run.model),
         run.model.to_standard_module(),
     ):
-        assert model.features is None and model.seen == [] and model.table.sum() == 2
+        assert model.features is None and not trees.tensors(model.seen) and model.table.sum() == 2
+
+
+def slots(s, x):
+    s.slots[0] = s.info["features"] = x.detach()
+    return s.inner(x) / s.info["temperature"] * s.info["scale"]
+
+
+def test_what_lies_beside_kept_records_stays():
+    info = {"temperature": 10.0, "scale": torch.tensor(2.0)}
+    run = Run(model=Net(slots, inner=network(), slots=[None, 3], info=dict(info))).train(2)
+    for model in (copy.deepcopy(run.model), run.model.to_standard_module()):
+        assert model.slots == [None, 3] and model.info == info | {"features": None}
+
+
+def test_a_model_with_an_attribute_named_modules():
+    (model := network()).modules = []
+    model.load_state_dict(model.state_dict())
+    assert len(model.state_dict()) == 4
+
+
+def test_loading_at_every_step_keeps_one_history():
+    run, target = Run(), network()
+    for _ in range(4):
+        target.load_state_dict(run.train(1).model.state_dict())
+    assert len(marks.brought_by(target)) == 1 and trained_on(target) == EIGHT
+
+
+def test_a_copy_counts_the_steps_that_it_may_have_followed():
+    run = Run().train(1)
+    average = copy.deepcopy(run.model.to_standard_module())
+    Run(model=run.model._module, engine=run.engine).train(3)
+    assert trained_on(average) == EIGHT
+
+
+def test_only_weights_as_they_were_trained_are_vouched_for(tmp_path):
+    def is_named(model, name):
+        model.save_pretrained(tmp_path / name)
+        card, report = (tmp_path / name / "README.md").read_text(), read_report(tmp_path / name)
+        assert report["steps"] == 1 and ("An earlier state" in card) != bool(report["weights"])
+        return bool(report["weights"])
+
+    private, optimizer, _ = reference.made_private(models.one_block(), models.tokens(), noise_multiplier=1.0)
+    list(optimizer.updates(models.own_loss))
+    assert is_named(private, "private")
+    model = private.to_standard_module()
+    assert is_named(model, "unwrapped") and not is_named(copy.deepcopy(model), "copy")
+    model.lm_head.weight.data += 1e-3
+    assert not is_named(model, "changed")
+
+
+def test_a_state_dict_that_another_model_saves(tmp_path):
+    model = models.one_block()
+    steps_after_one_more(model)
+    models.one_block().save_pretrained(tmp_path, state_dict=model.state_dict(destination={}))
+    assert steps_after_one_more(loaded(tmp_path)) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config")
+def test_loading_into_an_adapter_that_is_there(tmp_path):
+    model, other = adapted(models.one_block()), adapted(models.one_block())
+    steps_after_one_more(model)
+    model.save_pretrained(tmp_path)
+    other.load_adapter(tmp_path, "default", is_trainable=True)
+    assert steps_after_one_more(other) == 2
+
+
+def test_an_evaluation_of_loaded_weights_stays_with_them():
+    (model := network()).load_state_dict(Run().train(4).model.state_dict())
+    dpgrad.PrivacyEngine().evaluate(lambda *_: 1.0, torch.utils.data.DataLoader(dataset()), module=model)
+    assert trained_on(model) == [*FOUR, (10.0, 1.0, 1), *FOUR]
 
 
 def test_the_statement_keeps_the_rest_of_the_card_and_users_text_stays_text(tmp_path):

@@ -32,6 +32,8 @@ LENGTH = 40
 CHATS = [conversation(f"Where is {n}?", "On Monday. Yes"[: n + 4].strip()) for n in range(9)]
 CHATS += [conversation("Where?", "Yes.", "It?", "Monday"), conversation("Where?", "It ships. " * 20)]
 CHATS += [conversation("Where? " * 20, "This answer is cut.")]
+HELD_OUT = [conversation("Where is it?", "Yes."), conversation("It?", "On Monday.", "Where?", "It ships.")]
+HELD_OUT += [conversation("Where? " * 20, "This one is cut too, and does not count.")]
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,7 @@ def inputs(tmp_path_factory):
     for name, template in {"chat": TEMPLATES["chatml"][0], "base": None}.items():
         save_model(folder / name, tokenizer_of(template, starts=False))
     write_lines(folder / "chats.jsonl", [{"messages": m, "who": n // 2} for n, m in enumerate(CHATS)])
+    write_lines(folder / "held_out.jsonl", [{"messages": m} for m in HELD_OUT])
     write_lines(folder / "pairs.jsonl", [{"q": m[0]["content"], "a": m[1]["content"]} for m in CHATS])
     write_lines(folder / "mixed.jsonl", [{"text": "Yes."}, {"messages": CHATS[0]}])
     (folder / "notes.txt").write_text("\n".join(m[1]["content"] for m in CHATS))
@@ -90,10 +93,10 @@ def answers_loss(model, batch):
     return (losses * batch["learned"][0, 1:]).sum() / batch["learned"].sum().clamp(min=1)
 
 
-def expected_batch(tokenizer):
+def expected_batch(tokenizer, chats=CHATS):
     """Made without the command's code: an answer follows the generation prompt, and a line break ends it."""
-    ids, learned = torch.zeros(2, len(CHATS), LENGTH, dtype=torch.long)
-    for row, messages in enumerate(CHATS):
+    ids, learned = torch.zeros(2, len(chats), LENGTH, dtype=torch.long)
+    for row, messages in enumerate(chats):
         whole = tokenizer.apply_chat_template(messages)["input_ids"][:LENGTH]
         ids[row, : len(whole)] = torch.tensor(whole)
         for turn in range(1, len(messages), 2):
@@ -101,6 +104,12 @@ def expected_batch(tokenizer):
             end = tokenizer.apply_chat_template(messages[: turn + 1])["input_ids"]
             learned[row, len(start) : len(end) - 1] = 1
     return {"ids": ids, "learned": learned}
+
+
+def held_out_loss(model, folder):
+    batch = expected_batch(transformers.AutoTokenizer.from_pretrained(folder), HELD_OUT)
+    each = [answers_loss(model, {k: v[row : row + 1] for k, v in batch.items()}).item() for row in range(2)]
+    return pytest.approx(sum(each) / 2, abs=1e-4)
 
 
 @pytest.mark.parametrize("microbatch", [1, 5])
@@ -113,11 +122,10 @@ def test_the_clipped_sum_is_that_of_the_one_record_loop(command, inputs, microba
     watch_updates(monkeypatch, lambda _, m: found.append(reference.gradients_of(m)), noise=False)
     monkeypatch.setattr(training, "outcome", lambda _: "")
     flags = "--steps", 1, "--micro-batch-size", microbatch, "--max-grad-norm", bound
-    assert main(command(*flags, "--eval-data", "chats.jsonl")) == 0
+    assert main(command(*flags, "--eval-data", "held_out.jsonl")) == 0
     total = {name: gradient * len(CHATS) for name, gradient in found[0].items()}
     reference.assert_close(total, reference.clipped_sum(gradients, bound), 1e-5)
-    each = [answers_loss(model, {k: v[row : row + 1] for k, v in batch.items()}).item() for row in range(11)]
-    assert losses_in(capsys.readouterr().out)[0] == pytest.approx(sum(each) / 11, abs=1e-4)
+    assert losses_in(capsys.readouterr().out)[0] == held_out_loss(model, inputs / "chat")
 
 
 def test_a_dry_run_gives_the_real_runs_plan(command, output, tmp_path, monkeypatch, capsys):
@@ -211,15 +219,14 @@ def test_the_rate_goes_by_updates_across_a_resume(command, flags, factors, monke
     assert rates == pytest.approx([0.02 * factor for factor in factors])
 
 
-def test_the_adapter_gives_the_trained_model(command, inputs, output, tmp_path, monkeypatch, capsys):
-    assert main(command("--model", "chat", "--lora", 2, "--keep-adapter", "--eval-data", "chats.jsonl")) == 0
+def test_the_adapter_gives_the_trained_model(command, output, capsys):
+    assert (
+        main(command("--model", "chat", "--lora", 2, "--keep-adapter", "--eval-data", "held_out.jsonl")) == 0
+    )
     before, after = losses_in(capsys.readouterr().out)
-    monkeypatch.chdir(tmp_path)
     base = peft.PeftConfig.from_pretrained(output).base_model_name_or_path
     model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), output)
-    batch = expected_batch(transformers.AutoTokenizer.from_pretrained(output))
-    each = [answers_loss(model, {k: v[row : row + 1] for k, v in batch.items()}).item() for row in range(11)]
-    assert after == pytest.approx(sum(each) / 11, abs=1e-4) and after != before
+    assert base == "./chat" and after == held_out_loss(model, output) and after != before
     assert not (output / "model.safetensors").exists()
 
 

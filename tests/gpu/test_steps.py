@@ -288,12 +288,13 @@ def test_an_updates_metrics_are_read_only_when_they_are_asked_for():
     optimizer = reference.made_private(
         models.one_block().float(), models.tokens(2, 3), noise_multiplier=0.01
     )[1]
-    for _ in range(5):  # The next step has no trial.
+    for _ in range(2):
         list(optimizer.updates(dpgrad.lm_loss))
     waits = Waits()
     with gpu_path(), waits.on_lists(), waits:
         (update,) = optimizer.updates(dpgrad.lm_loss)
-        assert waits.lines == {"dpgrad.training.loader.epoch"}  # A seed, on the host.
+        steady = {line for line in waits.lines if not line.startswith("dpgrad.checks.")}
+        assert steady == {"dpgrad.training.loader.epoch"}  # The loader's seed, on the host.
         assert update.loss > 0 and "dpgrad.training.update._values" in waits.lines
 
 

@@ -123,6 +123,17 @@ def test_a_private_held_out_set_has_noise_inside_the_budget(tmp_path, kind):
     assert report["steps"] == 2 and 2.9 < report["epsilon"] == found["epsilon"] <= 3
 
 
+def test_what_a_subclass_logs_in_a_private_evaluation_is_dropped(tmp_path):
+    trainer = trainer_for("plain", tmp_path, lora(), privacy=NOISE | {"private_eval": True})
+    usual = trainer.compute_loss
+    trainer.compute_loss = lambda *given, **named: (trainer.log({"eval_own": 1.0}), usual(*given, **named))[1]
+    with told():
+        trainer.evaluate(dataset("plain", HELD_OUT))
+    assert [entry.keys() & {"eval_own", "eval_loss"} for entry in trainer.state.log_history] == [
+        {"eval_loss"}
+    ]
+
+
 def run_in(folder, steps, resume=None, **privacy):
     options = {"max_steps": steps, "save_strategy": "steps", "save_steps": 2, "privacy": privacy or NOISE}
     trainer = trainer_for("plain", folder, models.one_block(), records()[:2], **options)

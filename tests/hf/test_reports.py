@@ -53,7 +53,7 @@ def test_a_folder_with_weights_of_unknown_history_is_refused(tmp_path):
 def test_weights_that_were_saved_again_keep_their_history_and_are_not_vouched_for(first, tmp_path, capsys):
     models.shaken(load(first)).save_pretrained(tmp_path / "again")
     assert read_report(tmp_path / "again")["steps"] == 2 and matches(tmp_path / "again", capsys) is None
-    assert "saved again outside a private run" in (tmp_path / "again" / "README.md").read_text()
+    assert "outside their private run" in (tmp_path / "again" / "README.md").read_text()
     assert tuned_to(tmp_path / "next", load(tmp_path / "again"))["steps"] == 3
     assert matches(tmp_path / "next", capsys)
 

@@ -21,7 +21,7 @@ class Talkative(Tagger):
         loss = token_mean(scores := self.scores(batch), batch)
         self.log("train_loss", loss.detach(), on_epoch=True)
         self.log_dict({"largest": scores.max(), "words": batch["ids"].double().mean()})
-        return {"loss": loss, "mean": scores.detach().mean()}
+        return {"loss": loss, "mean": scores.detach().mean(), "log": {"least": scores.detach().min()}}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.log("first", batch["ids"].double().sum())
@@ -60,6 +60,17 @@ def test_load_from_checkpoint_brings_the_history(tmp_path, weights_only):
             Tagger.load_from_checkpoint(path), loader(8, 2)
         )
     assert second.engine.accountant.history == [(1.0, 0.25, 8)]
+
+
+def test_a_number_is_taken_for_the_loss_by_its_name_and_not_its_value():
+    def training_step(self, batch):
+        loss = token_mean(self.scores(batch), batch)
+        self.log_dict({"main_loss": loss.item(), "train/loss": loss.item()})
+        return loss
+
+    with pytest.warns(UserWarning, match="'main_loss' is not logged"):
+        (trainer := trainer_with(private())).fit(variant(training_step=training_step)(), loader())
+    assert trainer.callback_metrics.keys() & {"main_loss", "train/loss"} == {"train/loss"}
 
 
 def test_early_stopping_goes_by_the_noised_loss():

@@ -133,3 +133,5 @@ def test_shared_records_are_found_by_place_and_by_value():
     assert shared_records(texts, [{"ids": torch.tensor([2, 1]), "text": "a"}])
     assert not shared_records(Subset(data, [0, 1]), Subset(data, [2, 3]))
     assert not shared_records(texts, [{"ids": [2, 1], "text": "b"}])
+    equal = TensorDataset(torch.ones(4, 2))
+    assert not shared_records(Subset(equal, [0, 1]), Subset(equal, [2, 3]))

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 import dpgrad
 from dpgrad.mechanism import metrics
 from dpgrad.mechanism.randomness import Randomness
+from dpgrad.training.loader import BatchStream
 from dpgrad.training.optimizer import run_behind
 from tests.support import layouts, loops, models, reference
 from tests.support.loops import UPDATES, Program, cross_entropy, told
@@ -53,6 +54,13 @@ LOSSES = {
     "a stack": lambda model, batch: torch.stack([row.square().sum() for row in model(batch["x"])]).mean(),
     "reordered": reordered,
     "two terms": two_terms,
+    "one minus a mean": lambda model, batch: 1 - model(batch["x"]).tanh().mean(),
+    "constants on the way": lambda model, batch: torch.tensor(2.0) - 3 * (cross_entropy(model, batch) - 0.5),
+    "Python's sum": lambda model, batch: sum([cross_entropy(model, batch), torch.ones(())]),
+    "added to a tensor": lambda model, batch: torch.ones((), dtype=torch.float64).add_(
+        cross_entropy(model, batch)
+    ),
+    "from zero": lambda model, batch: sum(F.cross_entropy(model(batch["x"]), batch["y"]) for _ in range(1)),
 }
 
 
@@ -89,7 +97,7 @@ def test_each_units_loss_is_that_of_the_unit_alone(name, limit):
     assert_the_units_own(loops.classifier(), LOSSES[name], max_physical_batch_size=limit)
 
 
-@pytest.mark.parametrize("name", ["cross-entropy", "a mean", "mse", "two terms"])
+@pytest.mark.parametrize("name", ["cross-entropy", "a mean", "mse", "two terms", "from zero"])
 def test_so_is_a_loss_inside_the_model(name):
     assert_the_units_own(with_own_loss(LOSSES[name]), own, max_physical_batch_size=4)
 
@@ -138,32 +146,43 @@ def test_a_regression_head():
     assert_the_units_own(model, models.own_loss, records)
 
 
-@pytest.mark.parametrize("limit", [None, 2])
-def test_a_term_without_a_gradient_stays_out(limit):
-    """No check vouches for it, so it could hand one record's value to all the others."""
-
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_later_term_without_a_gradient_leaves_the_loss_unknown_for_good(inside):
     def loss_fn(model, batch):
         return cross_entropy(model, batch) + batch["x"].abs().mean()
 
-    found = tallied(Program(UPDATES, RECORDS, max_physical_batch_size=limit), loss_fn)[1]
-    torch.testing.assert_close(found, each_loss(loops.classifier(), default_collate(RECORDS)).detach())
+    program = Program(UPDATES, RECORDS, with_own_loss(loss_fn) if inside else None)
+    loss_fn = own if inside else loss_fn
+    with told():
+        (first,) = program.optimizer.updates(loss_fn)
+        with mock.patch.object(BatchStream, "limit", 1):  # As after a lack of memory.
+            (second,) = program.optimizer.updates(loss_fn)
+        assert math.isnan(first.loss) and math.isnan(second.loss)
 
 
 def padded(items):
     return nn.utils.rnn.pad_sequence(items, batch_first=True)
 
 
-@pytest.mark.parametrize("counts", [False, True])
-def test_padding_that_has_a_value_and_no_gradient_leaves_the_loss_unknown(counts):
+ON_PADDING = {
+    "nothing": lambda scores, ids: (scores - ids).square().sum(1),
+    "a value": lambda scores, ids: (scores - 1).square().sum(1),
+    "a term without a gradient": lambda scores, ids: scores.sum(1) + ids.double().exp().sum(1),
+    "a count that is not used": lambda scores, ids: [(ids == 0).sum(1), scores.sum(1)][1],
+}
+
+
+@pytest.mark.parametrize("name", ON_PADDING)
+def test_padding_that_has_a_value_makes_units_run_alone(name):
     def loss_fn(model, ids):
-        errors = model(ids)[..., 0] * (ids > 0) - (1 if counts else ids)
-        return errors.square().sum(1).mean()
+        return ON_PADDING[name](model(ids)[..., 0] * (ids > 0), ids).mean() / 100
 
     records = [torch.randint(1, 5, (length,)) for length in (2, 3, 9)]
-    program = Program(UPDATES, records, nn.Embedding(5, 1), collate=padded)
     with told() as messages:
-        losses = [update.loss for _ in range(3) for update in program.optimizer.updates(loss_fn)]
-    assert list(map(math.isnan, losses)) == [counts] * 3 and bool(messages) == counts
+        assert_the_units_own(nn.Embedding(5, 1), loss_fn, records, collate=padded)
+    assert ("takes in padded positions" in str(messages)) == (
+        name in ("a value", "a term without a gradient")
+    )
 
 
 def test_a_loss_that_cannot_be_taken_apart_trains_and_says_so_when_it_is_read():
@@ -284,6 +303,16 @@ def test_the_mean_of_ten_is_near_the_truth(scale):
     found = [update.loss for _ in range(2) for update in optimizer.updates(lambda model, x: model(x).mean())]
     assert abs(np.mean(found[20:30]) - losses.mean()) < (0.05 if scale >= 1 else 0.3) * scale
     assert len(set(found)) == len(found)
+
+
+def test_a_large_loss_is_found_in_a_few_steps():
+    program = Program(UPDATES, loops.table(64), noise_multiplier=0.05)
+    found = [
+        update.loss
+        for _ in range(8)
+        for update in program.optimizer.updates(lambda model, batch: cross_entropy(model, batch) + 1e5)
+    ]
+    assert found[-2:] == pytest.approx([1e5, 1e5], rel=0.05)
 
 
 def check_on_ranks():

@@ -54,6 +54,7 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
     if name == "__deepcopy__":
         with torch_private.without_dispatch_modes():
             return _like(copy.deepcopy(*args), args[0])
+    offset = pooling.constant_in(name, args, kwargs) if name in pools.SIGNS else None
     with follower.calling(name, (*args, *kwargs.values())) as note:
         result = mean_by_record(follower, func, args, kwargs) if func in mean_losses.FUNCTIONS else None
         result = func(*args, **kwargs) if result is None else result
@@ -70,6 +71,8 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
         scope.recomputes |= not torch_private.is_plain_autograd()
         if pools.may_pool(name, kwargs):
             pooling.note(func, args, kwargs, result)
+        elif offset is not None:
+            pools.mark_offset(result, offset)
     return result
 
 

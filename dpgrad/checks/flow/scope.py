@@ -99,8 +99,7 @@ class Scope:
     unproven: str | None = None
 
     metered: bool = False  # Whether each record's share of the loss is wanted.
-    tries_padding: bool = False  # Whether the model's outputs show their padded positions this time,
-    padding_counts: bool = False  # and a sum has taken values from those.
+    tries_padding: bool = False  # Whether the model's outputs show their padded positions this time.
 
     # While backward runs: the verdict on its loss, that loss's recipe, and whether the records are in it.
     running: Verdict | None = None

@@ -160,10 +160,14 @@ class Tainted(Observer):
         result = super().run(func, name, args, kwargs)
         if pools.may_pool(name, kwargs) and not (named or mean_losses.has_labels(args)):
             self._note_pool(func, args, kwargs, result)
+        elif (
+            pools.adds_zero(name, args) and isinstance(result, Tensor) and result.grad_fn and not result.ndim
+        ):
+            self.pools.setdefault(call_site(), None)
         return result
 
     def _note_pool(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        made = flow.trace_of(result) if isinstance(result, Tensor) else None
+        made = flow.trace_of(result) if isinstance(result, Tensor) and result.grad_fn else None
         summands = pools.summands_of(func, args, kwargs, result) if made and made.worst == TOTAL else None
         if summands and (trace := flow.trace_of(summands.values)) and trace.is_clean and not trace.ragged:
             site, dim = call_site(), trace.dim_of(range(self.rows), summands.values.shape)
