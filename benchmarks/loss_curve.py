@@ -61,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a CSV file, such as the E2E challenge's development set")
     parser.add_argument("--column", default="ref")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--plot", type=Path, default=Path("docs/metrics.png"))
     options = parser.parse_args()
     with options.data.open(encoding="utf-8", newline="") as file:
