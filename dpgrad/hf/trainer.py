@@ -369,22 +369,18 @@ class PrivateTrainer(ShardingTrainer):
         if logs:
             super().log(logs, start_time)
 
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> Any:
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         given = self.eval_dataset if eval_dataset is None else eval_dataset
         given = self.eval_dataset[given] if isinstance(given, str) else given
         self._refuse_overlap(given)
         with self._logs.during("evaluation"):
             if not self.privacy.private_eval or given is None or isinstance(given, dict):
-                return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+                return super().evaluate(eval_dataset, *args, **kwargs)
             name, loader = self.privacy.user_ids, self._loader_over(given, self.data_collator)
             with self._logs.during("step"):
                 loss = self._noised_loss(loader, name and users.column(given, name))
-            metrics = {
-                f"{metric_key_prefix}_loss": loss.mean,
-                f"{metric_key_prefix}_loss_error": loss.standard_error,
-            }
+            prefix = (*args[1:], kwargs.get("metric_key_prefix", "eval"))[0]
+            metrics = {f"{prefix}_loss": loss.mean, f"{prefix}_loss_error": loss.standard_error}
             metrics["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
             self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)

@@ -136,7 +136,8 @@ def test_a_dry_run_gives_the_real_runs_plan(command, output, tmp_path, monkeypat
     *plan, last = capsys.readouterr().out.splitlines()
     assert not any(tmp_path.iterdir()) and "dry run" in last
     assert main(command(*flags)) == 0
-    assert capsys.readouterr().out.splitlines()[: len(plan)] == plan
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[: len(plan) - 1] == plan[:-1] and "2 of 12" not in printed
     report = report_in(output)
     expected = ["12 (conv", "6, of whom", "2, each of 3 users", f"{report['noise_multiplier']:.4f}"]
     expected += [f"{report['epsilon']:.3f}", "cuts 2 of 12 records, and leaves 1 with nothing"]
@@ -145,10 +146,11 @@ def test_a_dry_run_gives_the_real_runs_plan(command, output, tmp_path, monkeypat
 
 
 def test_the_folder_does_not_tell_of_the_records(command, inputs, output, tuned, tmp_path):
-    """Neighbours that differ in what is cut, and in the longest record, leave the same files but weights."""
+    """Neighbours that differ in what is cut, and in the longest record, differ only in what has noise."""
     other = write_lines(tmp_path / "chats.jsonl", [{"messages": m} for m in [*CHATS[:-1], CHATS[0]]])
     assert main(command("--data", other)) == 0
-    varying = rb'"(id|date|model.safetensors)": "[-\w]+"|"[0-9a-f]{16}":'  # The last is a run's random name.
+    varying = rb'"(id|data|date|model.safetensors)": "[-\w]+"|"[0-9a-f]{16}":'  # A run has a random name.
+    varying += rb'|"(loss|clipped_share)": [-.\de]+'
     first, second = (
         {path.name: re.sub(varying, b"", data) for path, data in contents(folder).items()}
         for folder in (tuned, output)

@@ -329,7 +329,9 @@ def ranks_of(launcher):
 
 @forks
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_path, victim, capsys):
+def test_two_ranks_end_together_and_are_resumed(
+    command, inputs, output, tmp_path, victim, capsys, monkeypatch
+):
     log, flags = tmp_path / "log", ["--steps", 20, "--save-every", 1]
     if victim == "launcher":
         flags += ["--lora", 2, "--keep-adapter", "--precision", "bf16", "--checkpoint-activations"]
@@ -365,6 +367,7 @@ def test_two_ranks_end_together_and_are_resumed(command, inputs, output, tmp_pat
             if "lora_B" in name
         ]
         assert len(moved) == 7 and all(moved) and report_in(output)["steps"] == 20
+        monkeypatch.chdir(inputs)  # The adapter names its base by a relative path.
         assert (
             loss_of(output, 5e-3) == losses_in(printed)[-1]
             and loss_of(inputs / "llama", 5e-3) != losses_in(printed)[-1]

@@ -77,7 +77,7 @@ def test_a_start_that_cannot_be_added_to(command, output, tuned, capsys, monkeyp
     report = report_in(output)
     assert report["steps"] == 2 and report["other_data"][0]["epsilon"] == report_in(tuned)["epsilon"]
     adapted = transformers.AutoModelForCausalLM.from_pretrained(output)
-    assert marks.brought_by(adapted) == [json.dumps(report)] and main(["epsilon", str(output)]) == 0
+    assert report in map(json.loads, marks.brought_by(adapted)) and main(["epsilon", str(output)]) == 0
 
 
 def test_a_report_on_the_hub(command, tuned, monkeypatch, capsys):

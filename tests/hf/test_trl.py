@@ -193,10 +193,12 @@ def test_a_subclass_whose_loss_couples_records_is_refused(tmp_path):
 def test_a_resumed_run_accounts_for_every_step(tmp_path, kind, build):
     options = {"privacy": {"target_epsilon": 4.0}, "gradient_accumulation_steps": 1, "max_steps": 7}
     options |= {"save_strategy": "steps", "save_steps": 4, "learning_rate": 0.01}
-    whole, resumed = (trainer_for(kind, tmp_path, build(), **options) for _ in range(2))
+    whole, resumed = (
+        trainer_for(kind, folder, build(), **options) for folder in (tmp_path / "whole", tmp_path)
+    )
     whole.train()
     released = trainers.Released(resumed)
-    resumed.train(str(tmp_path / "checkpoint-4"))
+    resumed.train(str(tmp_path / "whole" / "checkpoint-4"))
     assert len(released.sums) == 3
     assert resumed.privacy_engine.accountant.history == whole.privacy_engine.accountant.history
     report = json.loads((tmp_path / "checkpoint-7" / "privacy.json").read_text())
