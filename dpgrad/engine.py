@@ -320,9 +320,8 @@ class PrivacyEngine:
         except Exception:
             model.cleanup() if isinstance(model, Hooks) else model.to_standard_module()
             raise
-        if run.banding is not None and without(
-            history, [goal.history]
-        ):  # The optimizer came with a loaded state.
+        # The optimizer may have come with a loaded state.
+        if run.banding is not None and without(history, [goal.history]):
             run.band(run.banding.resumed(list(history), run.steps))
 
     def evaluate(

@@ -51,9 +51,8 @@ def brought_by(model: Any) -> list[str]:
     }
     entries = [table.get(KEY) for table in configs.values()]
     entries += [(getattr(config, ADAPTER_FIELD, None) or {}).get(KEY) for config in adapter_configs(model)]
-    listed = (one for entry in entries if entry for one in (entry if isinstance(entry, list) else [entry]))
     loaded = (text for table in tables for text in table.get(_LOADED, ()))
-    return list(dict.fromkeys([*map(json.dumps, listed), *loaded]))
+    return list(dict.fromkeys([*map(json.dumps, filter(None, entries)), *loaded]))
 
 
 def adapter_configs(model: Any) -> list[Any]:

@@ -96,6 +96,8 @@ def privacy_report(
         spent = epsilon if budget.delta == delta else accountant.get_epsilon(budget.delta)
         if spent > budget.epsilon:
             warnings.append("The history spends more than the budget.")
+    training = _summary(of_training(history, runs or {}))
+    evaluations = sum(name.startswith(EVALUATION) for name in runs or ())
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -116,8 +118,8 @@ def privacy_report(
         "noise_bands": noise_bands,
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
-        **_summary(of_training(history, runs or {})),
-        "evaluations": sum(name.startswith(EVALUATION) for name in runs or ()),
+        **training,
+        "evaluations": evaluations,
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
         "loss_checked": bool(loss_checked),
@@ -128,7 +130,7 @@ def privacy_report(
         "runs": {name: [list(run) for run in steps] for name, steps in (runs or {}).items()},
         "other_data": [dict(entry) for entry in other_data],
         "warnings": warnings,
-        "covered": _covered(history, runs or {}),
+        "covered": _covered(training["steps"], evaluations),
         "not_covered": _not_covered(protected, secure_mode, loss_checked) + [_OTHER_DATA] * bool(other_data),
     }
 
@@ -162,9 +164,7 @@ def _unit_statement(unit: str, most_records: int | None) -> str:
     )
 
 
-def _covered(history: list[HistoryEntry], runs: Mapping[str, list[HistoryEntry]]) -> list[str]:
-    steps = _summary(of_training(history, runs))["steps"]
-    evaluations = sum(name.startswith(EVALUATION) for name in runs)
+def _covered(steps: int, evaluations: int) -> list[str]:
     items = [
         f"Training: the weights after each of its steps ({steps:,}), and all that is computed from those.",
         "The training loss and the clipped share, as dpgrad gives them, with noise.",

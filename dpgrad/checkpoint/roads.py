@@ -37,9 +37,8 @@ def _wrap(module: str, kind: str, **wrappers: Callable[..., Any]) -> None:
 
 def _state_dict(method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = method(model, *args, **kwargs)
-    is_part = args[1:2] not in ((), ("",)) or kwargs.get(
-        "prefix"
-    )  # The call for the whole model will see to it.
+    # The call for the whole model will see to its parts.
+    is_part = args[1:2] not in ((), ("",)) or kwargs.get("prefix")
     if not (is_part or kwargs.get("keep_vars")) and (found := marks.on(model)):
         marks.put_on_tensors(state.values(), found)
     return state

@@ -113,11 +113,8 @@ class PrivateTrainer(ShardingTrainer):
         self._refuse_overlap(self.eval_dataset)
 
     def _refuse_overlap(self, given: Any) -> None:
-        if not self.privacy.private_eval and self._holds_training_records(given):
+        if not self.privacy.private_eval and self._overlaps.between(self.train_dataset, given):
             raise PrivacyError(evaluating.OVERLAP)
-
-    def _holds_training_records(self, given: Any) -> bool:
-        return self._overlaps.between(self.train_dataset, given)
 
     @property
     def _delta(self) -> float:

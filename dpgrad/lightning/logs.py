@@ -27,9 +27,7 @@ class Logs:
         self._trainer, self._module, self._log = trainer, trainer.lightning_module, log
         self._signature = inspect.signature(self._module.log)
         self._calls: list[dict[str, Any]] = []  # Of the running microbatch.
-        self._of_loss: dict[
-            str, dict[str, Any]
-        ] = {}  # The options of the names that the loss was logged under.
+        self._of_loss: dict[str, dict[str, Any]] = {}  # The loss's names, with their options.
         self._said, self._is_ours, self._average = set[str](), False, None
 
     def passes(self, hook: str, name: str, *args: Any, **kwargs: Any) -> None:
@@ -59,8 +57,7 @@ class Logs:
             self.log(name, metrics[0], **options | {"batch_size": 1, "reduce_fx": "mean"})
         self.log(CLIPPED_SHARE, metrics[1], batch_size=1)
         self._average = smoothed(self._average, metrics[0])
-        if not self._trainer.barebones:
-            self.log("smoothed_loss", self._average, prog_bar=True, logger=False, batch_size=1)
+        self.log("smoothed_loss", self._average, prog_bar=True, logger=False, batch_size=1)
         if self._trainer.global_step == 0 and math.isnan(metrics[0]):
             warnings.warn(UNKNOWN_LOSS, stacklevel=2)
 

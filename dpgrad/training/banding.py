@@ -42,10 +42,8 @@ class Banding:
 
     def resumed(self, history: History, steps_done: int) -> "Banding":
         """It involves no other rank, since a state may be loaded on one at a time."""
-        planned = (
-            *history,
-            *without(self.goal.history, [history]),
-        )  # With the evaluations that are yet to come.
+        # With the evaluations that are yet to come.
+        planned = *history, *without(self.goal.history, [history])
         left = dataclasses.replace(self.goal, steps=self.goal.steps - steps_done, history=planned)
         if left.steps <= 0:
             return self

@@ -27,13 +27,11 @@ def sampling_for(
 ) -> Sampling:
     """Sampling from the records that `loader` would visit, or from their users; or a refusal."""
     require_choice("poisson_sampling", poisson, (True, False))
-    population, batches = (
-        population_of(loader, repeats=user_ids is not None),
-        accelerated.whole_batches(loader),
-    )
+    population = population_of(loader, repeats=user_ids is not None)
     if isinstance(loader, PrivateLoader):
         batch_size, shuffled, drop_last = microbatches_of(loader).source.sampling.batch_size, True, False
     else:
+        batches = accelerated.whole_batches(loader)
         batch_size, drop_last = batches.batch_size, batches.drop_last
         shuffled = not isinstance(batches.sampler, data.SequentialSampler)
     if population.size and (user_ids is not None or most_records is not None):

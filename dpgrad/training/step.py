@@ -205,9 +205,7 @@ class Stepper:
     skips: list[bool] = field(default_factory=list)  # Without a source: whether each coming step only adds.
     tied: list[int] | None = None  # The parameters that were trainable when the model got the ledger.
     process: int = field(default_factory=os.getpid)
-    metrics: Tensor | None = (
-        None  # The last step's loss and clipped share, with noise, if the library ran it.
-    )
+    metrics: Tensor | None = None  # The last step's, with noise, if the library ran it.
     _next_bound: Callable[[], float] | None = None  # Under adaptive clipping. It waits for the last step.
 
     @property

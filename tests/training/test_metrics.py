@@ -185,6 +185,16 @@ def test_padding_that_has_a_value_makes_units_run_alone(name):
     )
 
 
+def test_inside_a_model_such_padding_is_refused():
+    def forward(s, ids):
+        return ON_PADDING["a value"](s.inner(ids)[..., 0] * (ids > 0), ids).mean()
+
+    records = [torch.randint(1, 5, (length,)) for length in (2, 3, 9)]
+    program = Program(UPDATES, records, Net(forward, inner=nn.Embedding(5, 1)), collate=padded)
+    with pytest.raises(dpgrad.PrivacyError, match="how far that is padded"):
+        next(program.optimizer.updates(lambda model, ids: model(ids)))
+
+
 def test_a_loss_that_cannot_be_taken_apart_trains_and_says_so_when_it_is_read():
     def loss_fn(model, batch):
         losses = each_loss(model, batch)

@@ -71,9 +71,13 @@ def padded_dims(owners: Owners) -> list[int]:
     ]
 
 
+def is_padding(owners: Owners) -> NDArray[np.bool_]:
+    return (owners > 0) & (owners & 1 == 1)
+
+
 def mixes_padding(owners: Owners, dims: Sequence[int]) -> bool:
     """Whether padding meets other entries along `dims`."""
-    padding = (owners > 0) & (owners & 1 == 1)
+    padding = is_padding(owners)
     return bool(padding.any() and (padding.any(tuple(dims)) & ~padding.all(tuple(dims))).any())
 
 

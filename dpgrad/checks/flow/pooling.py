@@ -47,5 +47,5 @@ def _counts_padding(summands: Summands, trace: Trace) -> bool:
     if not own.mixes_padding(trace.owners, summands.dims):
         return False
     with torch_private.without_torch_function(), torch_private.without_dispatch_modes():
-        padding = torch.from_numpy(np.array((trace.owners > 0) & (trace.owners & 1 == 1)))
+        padding = torch.from_numpy(np.array(own.is_padding(trace.owners)))
         return bool((summands.values.detach().nan_to_num().ne(0) & padding.to(summands.values.device)).any())
