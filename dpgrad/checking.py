@@ -137,6 +137,17 @@ def _without_traces(batch: Any) -> Any:
         )
 
 
+class _WholeLoss(nn.Module):
+    """For a loss that calls the model's parts. Without a loader, no trace follows the rows between them."""
+
+    def __init__(self, model: nn.Module, loss_fn: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._checked, self._compute = model, lambda batch: loss_fn(model, batch)
+
+    def forward(self, batch: Any) -> Tensor:
+        return self._compute(batch)
+
+
 class _Trial:
     def __init__(
         self, model: nn.Module, loss_fn: Callable[..., Tensor], batch: Any, batch_first: bool
@@ -197,6 +208,12 @@ class _Trial:
                 return float(((bare - padded).norm() / bare.norm().clamp(min=1e-30)).nan_to_num())
         return 0.0
 
+    def _goes_through_forward(self) -> bool:
+        calls: list[Any] = []
+        with self.model.register_forward_pre_hook(lambda *_: calls.append(None)):
+            self._backward(self.pick([0]))
+        return bool(calls)
+
     def measure(self, result: CheckResult, reduction: str) -> None:
         records, tolerance = list(range(self.rows)), _TOLERANCES.get(self.parameters[0].dtype, 5e-2)
         if (moved := self._moved_by_padding()) > max(tolerance, 1e-4):
@@ -212,6 +229,8 @@ class _Trial:
         expected = torch.zeros_like(self._gradient())
         for record in usable.nonzero().flatten().tolist():
             expected += self._plain_gradient([record]) * min(1.0, bound / float(norms[record]))
+        if not self._goes_through_forward():
+            self.model, self.loss_fn = _WholeLoss(self.model, self.loss_fn), lambda whole, batch: whole(batch)
         private = GradSampleModule(self.model, self.batch_first, reduction, grad_sample_mode="ghost")
         tracker = tracker_in(private)
         settings = Settings(0.0, Clipping("flat", bound), 1, reduction == "mean")
@@ -224,7 +243,8 @@ class _Trial:
             return self._gradient()
 
         found = private_sum(records)
-        methods = tracker.plans.methods()
+        inner = "_checked." * isinstance(self.model, _WholeLoss)
+        methods = [(name.removeprefix(inner), *rest) for name, *rest in tracker.plans.methods()]
         removed = records[:: -(-self.rows // _MOST_REMOVALS)]
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound

@@ -324,7 +324,7 @@ def keywords_of_running_call() -> dict[str, Any]:
     frame: Any = sys._getframe()
     while frame.f_globals.get("__name__") != nn.Module.__module__:
         frame = frame.f_back
-    return dict(frame.f_locals["kwargs"])
+    return frame.f_locals["kwargs"]  # type: ignore[no-any-return]
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -14,7 +14,17 @@ from dpgrad.accounting import auditing, groups
 from dpgrad.checkpoint import earlier
 from dpgrad.checks import matching, outputs, owned_loss, plain_loop
 from dpgrad.checks.collation import Collation
-from dpgrad.checks.flow import by_place, calls, constants, places, random_draws, recipes, verdict, weights
+from dpgrad.checks.flow import (
+    by_place,
+    calls,
+    constants,
+    follower,
+    places,
+    random_draws,
+    recipes,
+    verdict,
+    weights,
+)
 from dpgrad.checks.forward_passes import ForwardPasses
 from dpgrad.checks.matching import Match
 from dpgrad.checks.owned_loss import OwnedLoss
@@ -25,14 +35,16 @@ from dpgrad.checks.probe.plan_cache import PlanCache
 from dpgrad.checks.probe.probe import Probe
 from dpgrad.checks.probe.trials import Trials
 from dpgrad.checks.side_modules import SideModules
+from dpgrad.checks.weight_use import WeightUse
 from dpgrad.distributed import Topology
 from dpgrad.distributed.replicas import Replicas
 from dpgrad.forms import measure_together
 from dpgrad.forms.head import DELTAS, HeadForm, head_form
 from dpgrad.forms.routed import RoutedForm, _Unread
-from dpgrad.grad_sample import mean_losses
+from dpgrad.grad_sample import mean_losses, validator
 from dpgrad.grad_sample.batch import Batch
 from dpgrad.grad_sample.plan import Plan
+from dpgrad.grad_sample.scattered import Scattered
 from dpgrad.grad_sample.taps.tap import Taps
 from dpgrad.grad_sample.taps.usual import Usual
 from dpgrad.kernels import Kernel
@@ -57,6 +69,7 @@ from tests.checkpoint import test_provenance
 from tests.checks import (
     test_generated_programs,
     test_lengths,
+    test_parts,
     test_plain_loops,
     test_probe,
     test_replaced_forwards,
@@ -67,7 +80,7 @@ from tests.checks import (
 from tests.checks.flow import test_losses
 from tests.distributed import test_agreement, test_failures, test_layouts, test_traffic
 from tests.gpu import test_rounding, test_steps
-from tests.layers import test_experts, test_look_alikes
+from tests.layers import test_batch_norm, test_experts, test_look_alikes
 from tests.mechanism import test_banded_noise, test_noise, test_sampling
 from tests.support import layouts
 from tests.support.interpreter import gpu_path
@@ -591,6 +604,30 @@ FAULTS = {
     "padding is not tested": (
         *(PlanCache._without_padding, "if not wider", "if True"),
         case(test_lengths.test_pooling_must_leave_the_padding_out, False),
+    ),
+    "a chunk's tokens go to other records": (
+        *(Scattered._joined, "places_N[order_N] =", "places_N[np.roll(order_N, 1)] ="),
+        case(test_parts.test_parts_train_in_whole_microbatches, "plain", "chunks of tokens"),
+    ),
+    "a class token is nobody's": (
+        *(WeightUse._tapped, "filled or trace_of(like)", "trace_of(like)"),
+        case(test_parts.test_coupling_is_refused_with_its_cause, "plain", "through a token of another row"),
+    ),
+    "a gradient that was not split is released": (
+        *(WeightUse._tapped, "call.batch.refuse(fault)", "pass"),
+        test_parts.test_a_gradient_that_was_not_split_is_refused_though_the_loss_is_trusted,
+    ),
+    "a backward between the parts is not seen": (
+        *(follower.between_outputs, "outputs or start is loss", "start is loss"),
+        case(test_parts.test_what_is_not_shown_runs_one_record_at_a_time, "backward of its own"),
+    ),
+    "a chunk's padding is not guarded": (
+        *(WeightUse._tapped, "trace.has_padding", "False"),
+        case(test_parts.test_padding_that_counts_between_the_parts_is_refused, "in chunks", True),
+    ),
+    "a woken BatchNorm stores a batch": (
+        *(validator._Guard.__call__, "layer.training and", "False and"),
+        case(test_batch_norm.test_a_woken_layer_keeps_nothing_of_a_call_without_gradients, lambda m, x: m(x)),
     ),
 }
 

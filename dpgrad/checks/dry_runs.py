@@ -102,7 +102,7 @@ class DryRuns:
 
     def _result(self, collated: Collated) -> Result:
         tracker, memory = self._tracker, flow.Memory(self._tracker.loss_reduction)
-        program = flow.Program(shortcut=self._singles.program.shortcut)
+        program = flow.Program(shortcut=self._singles.program.shortcut, parts=self._singles.program.parts)
         scope = flow.Scope(
             1, 1, program, Microbatch(self._singles.logical_batch, 0, 1, 1, 1), memory, owned=True
         )

@@ -3,7 +3,17 @@
 from dpgrad import torch_private
 from dpgrad.checks.followed import FollowedBatch
 from dpgrad.checks.matching import FOREIGN, Mismatch
-from dpgrad.distributed.topology import local_part
+from dpgrad.distributed.topology import Topology, local_part
+
+_CAUSES = (
+    "Either its .grad was set by hand or left over: call optimizer.zero_grad() before each batch. Or it is "
+    "used outside the model's forward() where it meets no row of the private loader's batch, as in a penalty "
+    "or in a factor of the mean loss. Apply a factor to each record's loss, and average last. A penalty on "
+    "the weights needs no records, so add its gradient after the noise, which is exact. For a pull toward "
+    "fixed weights, as in FedProx: `optimizer.attach_step_hook(lambda o: [p.grad.add_(p.detach() - w, "
+    "alpha=mu) for p, w in zip(o.params, anchors)])`. For a pull toward zero, the optimizer's weight_decay "
+    "does the same."
+)
 
 
 def fault_in(batch: FollowedBatch, *, zeros_pass: bool = False) -> str | None:
@@ -12,20 +22,18 @@ def fault_in(batch: FollowedBatch, *, zeros_pass: bool = False) -> str | None:
     if batch.rows == 0:  # No plan can be made from no records, so autograd may have left zeros.
         for parameter in topology.parameters:
             parameter.grad = None
-    for name, parameter in zip(topology.names, topology.parameters, strict=True):
-        if parameter.grad is not None and (not zeros_pass or local_part(parameter.grad).any()):
-            return (
-                f"`{name}` received a gradient that belongs to no record: it is used outside the model's "
-                "forward(), such as in a penalty in the loss, or its .grad was set by hand or left over. "
-                "Move the use into the model, and call optimizer.zero_grad() before each batch. A penalty "
-                "on the weights needs no records, so add its gradient after the noise, which is exact. For "
-                "a pull toward fixed weights, as in FedProx: `optimizer.attach_step_hook(lambda o: "
-                "[p.grad.add_(p.detach() - w, alpha=mu) for p, w in zip(o.params, anchors)])`. For a pull "
-                "toward zero, the optimizer's weight_decay does the same."
-            )
+    if fault := gradient_in(topology, zeros_pass=zeros_pass):
+        return fault
     if isinstance(batch.match, Mismatch):
         return batch.match.reason
     return FOREIGN if batch.microbatch and batch.microbatch.logical_batch.is_released else batch.refusal
+
+
+def gradient_in(topology: Topology, *, zeros_pass: bool = False) -> str | None:
+    for name, parameter in zip(topology.names, topology.parameters, strict=True):
+        if parameter.grad is not None and (not zeros_pass or local_part(parameter.grad).any()):
+            return f"`{name}` received a gradient that belongs to no record. {_CAUSES}"
+    return None
 
 
 def hook_in(batch: FollowedBatch) -> str | None:

@@ -141,12 +141,12 @@ def _checked(
     for attempt, given in ((layout._replace(inputs=tuple(roles)), others), (layout, leaves)):
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
             result = run(attempt, [given[0].clone() if _is_tensor(given[0]) else given[0], *given[1:]])
-            if all(map(_agree, trees.leaves(result), expected)):
+            if all(map(agree, trees.leaves(result), expected)):
                 return run(attempt, given)
     return None
 
 
-def _agree(found: Tensor, wanted: Tensor) -> bool:
+def agree(found: Tensor, wanted: Tensor) -> bool:
     tolerance = 16 * torch.finfo(wanted.dtype).eps ** 0.75
     close = found.shape == wanted.shape and torch.allclose(
         found, wanted, tolerance, tolerance, equal_nan=True

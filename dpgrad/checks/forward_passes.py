@@ -4,14 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from dpgrad import trees
 from dpgrad.checks import matching
 from dpgrad.checks.flow import Memory, Program, Scope, watch
+from dpgrad.checks.flow.trace import is_exchangeable
 from dpgrad.checks.followed import FollowedBatch
 from dpgrad.checks.matching import Match, Mismatch
 from dpgrad.checks.passes import Passes
 from dpgrad.checks.probe.plan_cache import ForwardPass
 from dpgrad.checks.tracker import Tracker
+from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.batch import Phase
+from dpgrad.grad_sample.inputs import Inputs
 from dpgrad.grad_sample.plan import Plan
 from dpgrad.mechanism.sampling import LogicalBatch
 
@@ -54,15 +58,65 @@ class ForwardPasses:
         """That of the last forward pass, until a step takes it."""
         return None if self._open is None or self._open.phase is Phase.TAKEN else self._open
 
+    def takes(self, scope: Scope, arguments: Any, reader: Inputs) -> bool:
+        """Whether a part of the model gets the rows that the open batch has, and all their positions."""
+        if matching.problem_in(scope, arguments) is not None:  # It is entered to be refused.
+            return True
+        rows = None
+        with contextlib.suppress(PrivacyError):
+            rows = reader.rows(arguments)
+        rebuilt = scope.left is not None or any(map(is_exchangeable, trees.tensors(arguments)))
+        if rows is None or not (rebuilt or matching.scope_in(arguments)):
+            return False  # It gets no records, as a table of positions does.
+        if self._is_alone(scope):
+            return True
+        found, batch = matching.match(scope, arguments, rows, reader.dim), self._open_on(scope)
+        if not isinstance(found, Match) or matching.as_list(arguments, found.microbatch):
+            return False
+        shown = matching.shown(found.paddings, arguments, rows, reader.dim)
+        same = (
+            found.copies is not None
+            if batch is None
+            else self._continues(batch, found) and batch.rows == rows
+        )
+        return same and shown.whole and not shown.unproven
+
+    def _open_on(self, scope: Scope) -> FollowedBatch | None:
+        batch = self.open_batch
+        return batch if batch is not None and batch.scope is scope else None
+
+    def _is_alone(self, scope: Scope) -> bool:
+        """Whether all of a call's rows can count as one."""
+        batch = self._open_on(scope)
+        return scope.rows == 1 and (batch is None or batch.rows == 1)
+
+    def begin_operation(self, scope: Scope) -> int:
+        """An operation outside the model takes its weights. Gives the rows of the batch for their forms."""
+        batch, self._given = self._open_on(scope), scope
+        if batch is not None:
+            self._found = batch.match
+            return batch.rows
+        is_own = self._is_own is not None and self._is_own(scope.microbatch.logical_batch)
+        self._found = Match(scope, tuple(range(scope.rows))) if is_own else Mismatch(matching.FOREIGN)
+        return scope.rows
+
+    def is_one_unit(self, scope: Scope) -> bool:
+        return self._one_unit or scope.rows == 1
+
     def begin(self, arguments: Any, rows: int, now: ForwardPass) -> ForwardPass:
         """`now`, with what the arguments' traces show."""
-        found, self._given = self._match(arguments, rows), matching.scope_in(arguments)
+        found, self._given = self._match(arguments, rows, now.reader.dim), matching.scope_in(arguments)
         now, self.count = now._replace(call=self.count), self.count + 1
         listed = isinstance(found, Match) and matching.as_list(arguments, found.microbatch)
+        scope = self._scope_for(arguments) if self._one_unit or now.entry is not self._tracker.root else None
+        if scope is not None and now.entry is not self._tracker.root and self._is_alone(scope):
+            whole = matching.problem_in(scope, arguments) is None and found != Mismatch(matching.FOREIGN)
+        else:
+            whole = self._one_unit and isinstance(found, Mismatch) and not found.shown
+        if scope is not None and whole:
+            found, now = Match(scope, (0,)), now._replace(one_unit=True)
         if self._one_unit:
-            whole = isinstance(found, Mismatch) and not found.shown and (scope := self._scope_for(arguments))
-            found = Match(scope, (0,)) if whole and scope else found
-            now = now._replace(one_unit=bool(whole), always_one_row=bool(whole) or rows == 1)
+            now = now._replace(always_one_row=now.one_unit or rows == 1)
         self._found = found
         if isinstance(found, Mismatch):
             self.unfollowed = self.unfollowed if found.shown else found.reason
@@ -70,7 +124,7 @@ class ForwardPasses:
         if found is None or now.one_unit:
             return now
         self.unfollowed = listed or self.unfollowed
-        shown = matching.shown(found.paddings, arguments, rows, self._tracker.inputs.dim)
+        shown = matching.shown(found.paddings, arguments, rows, now.reader.dim)
         found.scope.unproven = shown.unproven or found.scope.unproven
         if found.copies and self._copies.setdefault(now.call, found.copies) != found.copies:
             found.scope.unproven = "each record has another number of rows than in an earlier batch"
@@ -81,8 +135,7 @@ class ForwardPasses:
             mismatch=listed or None, paddings=shown.paddings, padded_inputs=shown.seen, by_mask=by_mask
         )
 
-    def _match(self, arguments: Any, rows: int) -> Match | Mismatch | None:
-        dim = self._tracker.inputs.dim
+    def _match(self, arguments: Any, rows: int, dim: int) -> Match | Mismatch | None:
         if self._is_own is None:  # Another run's loader still says which rows are padding.
             scope = matching.scope_in(arguments)
             padded = scope is not None and scope.microbatch.real < scope.microbatch.rows

@@ -101,6 +101,21 @@ def scope_in(arguments: Any) -> flow.Scope | None:
     return max((scope for scope in scopes if scope.microbatch), key=lambda scope: scope.number, default=None)
 
 
+def dim_of(tensor: Tensor, usual: int = 0) -> int | None:
+    """The one dimension that is known to have its records. A single record shows only in the `usual` one."""
+    if (trace := flow.trace_of(tensor)) is None or trace.ragged or tensor.is_nested:
+        return None
+    if trace.scope.rows == 1:
+        return usual if tensor.shape[usual : usual + 1] == (1,) else None
+    return next(iter(trace.records_along)) if len(trace.records_along) == 1 else None
+
+
+def problem_in(scope: flow.Scope, arguments: Any) -> Mismatch | None:
+    """Why the arguments' entries are not single records' own, however they are arranged."""
+    traces = filter(None, map(flow.trace_of, trees.tensors(arguments)))
+    return next(filter(None, (_problem_in(trace, scope, scope.rows) for trace in traces)), None)
+
+
 def match(scope: flow.Scope, arguments: Any, rows: int, dim: int) -> Match | Mismatch:
     """`dim` is the dimension of the model's inputs that holds the rows."""
     microbatch, columns = scope.microbatch, []
@@ -218,7 +233,14 @@ def as_list(arguments: Any, microbatch: Microbatch) -> str | None:
     """What to say if the records came as a list, whose first tensor is as long as the list by chance."""
     args, kwargs = arguments
     lists = (value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple)))
-    found = any(len(value) == len(trees.tensors(value)) == microbatch.rows > 1 for value in lists)
+    lists = (value for value in lists if len(value) == len(trees.tensors(value)) == microbatch.rows > 1)
+    traced = any(map(flow.trace_of, trees.tensors(arguments)))
+
+    def is_one_record(tensor: Tensor) -> bool:
+        trace = flow.trace_of(tensor)
+        return not traced if trace is None else len(trace.records) < 2
+
+    found = any(all(map(is_one_record, trees.tensors(value))) for value in lists)
     return f"The model got a list with a tensor for each record. {_IN_ROWS}" if found else None
 
 
@@ -233,6 +255,7 @@ class Shown(NamedTuple):
     paddings: tuple[Padding, ...]  # Each spares the arguments that belong to another field.
     seen: bool  # Whether any argument is known to hold padding.
     unproven: str | None = None
+    whole: bool = True  # False if it has only a slice of the positions.
 
 
 class _Holding(NamedTuple):
@@ -260,7 +283,8 @@ def shown(paddings: tuple[Padding, ...], arguments: Any, rows: int, rows_dim: in
         spared = [path for path, holding in holdings.items() if several and padding in holding.others]
         if padding in held or not spared:
             taken.append(dataclasses.replace(padding, spared=frozenset(spared)))
-    return Shown(tuple(taken), seen, _MOVED if any(holding.moved for holding in holdings.values()) else None)
+    moved = any(holding.moved for holding in holdings.values())
+    return Shown(tuple(taken), seen, _MOVED if moved else None, bool(held) or not seen)
 
 
 def _holding(codes: Owners, paddings: tuple[Padding, ...], rows_dim: int) -> _Holding:

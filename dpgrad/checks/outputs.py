@@ -1,5 +1,6 @@
 """Gives the model's outputs their traces, so that the records are followed on to the loss."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def read_inputs(call: FollowedCall, arguments: Any) -> None:
     with_rows = inputs.with_rows(arguments, call.plan.input_dims) if scope.microbatch else []
     for tensor in trees.tensors(arguments):
         if (trace := flow.trace_of(tensor)) is not None:
-            scope.unproven = (_unproven_in(trace) if trace.scope is scope else None) or scope.unproven
+            scope.unproven = (unproven_in(trace) if trace.scope is scope else None) or scope.unproven
             continue
         placed = any(t is tensor and by_place.input_differs(t, dim, call.order) for t, dim in with_rows)
         uses = (use for use in uses_behind(note_of(tensor)) if use.suspect and (use.by_row or placed))
@@ -81,7 +82,7 @@ def of_one_record(scope: flow.Scope, source: InputTrace, output: Any) -> Any:
     return trees.with_tensors(traced, output)
 
 
-def _unproven_in(trace: flow.Trace) -> str | None:
+def unproven_in(trace: flow.Trace) -> str | None:
     """Why an input of the model may not be its records' own, where no trial can tell."""
     if trace.worst == own.LOST and trace.cause is not None:
         return f"the records were lost at {trace.cause.place}, before the model"
@@ -235,6 +236,12 @@ def _with_padding(
     spans = zip(flags.shape, flags.nonzero(), strict=True)
     positions = tuple(slice(None) if size == 1 else slice(at.min(), at.max() + 1) for size, at in spans)
 
+    return guarded(call, tensor, flow.Trace(scope, trace.owners | flags), positions)
+
+
+def guarded(call: FollowedCall, tensor: Tensor, trace: flow.Trace, positions: Any) -> flow.Trace:
+    """The trace of a tensor whose padded `positions` must get no gradient."""
+
     def refuse_gradient(gradient: Tensor | None) -> None:
         if gradient is not None and gradient[positions].nan_to_num().any():
             call.batch.refuse(
@@ -244,6 +251,7 @@ def _with_padding(
                 "from a pad; or pad on the right."
             )
 
-    if tensor.requires_grad:
-        tensor.register_hook(refuse_gradient)
-    return flow.Trace(scope, trace.owners | flags)
+    if not tensor.requires_grad:
+        return trace
+    tensor.register_hook(refuse_gradient)
+    return dataclasses.replace(trace, past=trace.past | Past.GUARDED)

@@ -1,6 +1,7 @@
 """Follows a model's forward and backward passes, and collects each batch's forms."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, cast
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private, torch_trial, trees
-from dpgrad.checks import escape_guard, outputs
+from dpgrad.checks import escape_guard, matching, outputs
 from dpgrad.checks.flow import Scope, watch
-from dpgrad.checks.flow.places import Expression
+from dpgrad.checks.flow.places import Expression, in_checkpoint
 from dpgrad.checks.flow.recipes import Use
 from dpgrad.checks.followed import FollowedBatch, FollowedCall
 from dpgrad.checks.lengths import Trimmed
@@ -26,8 +27,12 @@ from dpgrad.grad_sample.grouping import Grouping
 from dpgrad.grad_sample.plan import Plan, Structure
 from dpgrad.grad_sample.taps.copies import RecordCopies, carrier
 from dpgrad.grad_sample.taps.tap import Taps
-from dpgrad.grad_sample.validator import ModuleValidator
+from dpgrad.grad_sample.validator import ModuleValidator, guard_statistics
 
+_CHECKPOINTED = (
+    "The whole model is called inside torch.utils.checkpoint, so backward would run it again unchecked. That "
+    "saves next to no memory: call the model directly, and checkpoint the blocks inside its forward."
+)
 # Global, because an optimizer has only its parameters by which to find their model.
 # By the parameter's id, which holds while its tracker does. A weak reference to it would stop `model.to`.
 _trackers: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
@@ -57,8 +62,8 @@ def waiting_trackers() -> "list[Tracker]":
 class Owner(Protocol):
     """Whoever uses a tracker's batches up, and so decides which forward passes belong to one."""
 
-    def describe(self, arguments: Any, rows: int) -> ForwardPass:
-        """A forward pass begins."""
+    def describe(self, arguments: Any, rows: int, now: ForwardPass) -> ForwardPass:
+        """A forward pass begins. The result is `now`, with what the owner knows of it."""
 
     def batch_for(self, rows: int, plan: Plan) -> tuple[FollowedBatch, Sequence[int] | None]:
         """That pass has a plan now. Also gives each row's record, if that is known."""
@@ -95,7 +100,7 @@ class Tracker:
         self.root, self.loss_reduction, self.dense = self.topology.root, loss_reduction, dense
         self.inputs = inputs.Inputs(self.root, 0 if batch_first else 1)
         self.taps = Taps(self.structure.callable)
-        self.plans = PlanCache(self.structure, self.taps, self.inputs, loss_reduction)
+        self.plans = PlanCache(self.structure, self.taps, loss_reduction)
         self.latest: FollowedBatch | None = None  # The last batch that backward reached.
         self._owner: Owner | None = None
         self._open: FollowedBatch | None = None  # That of the last forward pass, while there is no owner.
@@ -104,10 +109,8 @@ class Tracker:
         self._again = False  # Whether that pass has to be repeated.
         self._finishing = False
         self._inside = contextlib.ExitStack()  # Until that pass ends.
-        self._now, self._first_node = (
-            ForwardPass(),
-            0,
-        )  # What is known of it, and the autograd nodes before it.
+        self._now = ForwardPass(self.root, self.inputs)  # What is known of it.
+        self._first_node = 0  # The autograd nodes before it.
         self._source: outputs.InputTrace | None = None
         self._dry_run: Scope | None = None
         self._on_weights = _Hook()
@@ -124,6 +127,7 @@ class Tracker:
             self.root.register_forward_hook(
                 _Hook(self._telling(self._after)), with_kwargs=True, always_call=True
             ),
+            *guard_statistics(self.root),
         ]
         if self.topology.tensor is not None:
             hooks += tensor_parallel.await_embeddings(self.root)
@@ -198,6 +202,10 @@ class Tracker:
         """Whether the model is running to be checked, and not to be trained."""
         return self.plans.probing or self._dry_run is not None
 
+    @property
+    def in_dry_run(self) -> bool:
+        return self._dry_run is not None
+
     @contextlib.contextmanager
     def dry_run(self, scope: Scope) -> Iterator[None]:
         """Meanwhile the model is a plain one, whose outputs are those of the scope's one record."""
@@ -224,7 +232,27 @@ class Tracker:
 
         return told
 
-    def _before(self, _: nn.Module, *arguments: Any) -> None:
+    def enter(self, part: nn.Module, arguments: Any) -> bool:
+        """Run a call of a part that has just begun as a forward pass. False if it will be repeated."""
+
+        def after(*given: Any) -> Any:
+            hook.remove()
+            return self._after(*given)
+
+        try:
+            self._telling(self._before)(part, *arguments)
+        except BaseException:
+            self._inside.close()
+            raise
+        hook = part.register_forward_hook(_Hook(self._telling(after)), with_kwargs=True, always_call=True)
+        self._inside.callback(hook.remove)
+        return not self._again
+
+    def reader_for(self, entry: nn.Module, arguments: Any) -> inputs.Inputs:
+        dim_of = functools.partial(matching.dim_of, usual=self.inputs.dim)
+        return self.inputs.knowing(arguments, dim_of, any_dim=entry is not self.root)
+
+    def _before(self, entry: nn.Module, *arguments: Any) -> None:
         if self.plans.probing or (self.taps.call is not None and torch_private.in_backward()):
             return
         self._inside.close()
@@ -233,20 +261,24 @@ class Tracker:
         self._arguments = self._source = None
         if not torch.is_grad_enabled():
             return
+        if (torch_private.saving_hooks() is not None or torch_private.in_backward()) and in_checkpoint():
+            raise PrivacyError(_CHECKPOINTED)
         self._inside.enter_context(watch.paused())
         if self._dry_run is not None:
             self._inside.enter_context(torch_private.eagerly())
-            self._source = self._source_of(self._dry_run, arguments)
+            self._source = self.source_of(self._dry_run, arguments)
         elif indices := self.trainable():
-            looked_up = vars(self.root).get("forward")
+            looked_up = vars(entry).get("forward")
             self.restore_taps()
-            self._arguments, self._again = arguments, looked_up is not vars(self.root)["forward"]
-            if not self._again:  # Otherwise the root's `forward` was looked up before its tap was put back.
-                self._begin(arguments, indices)
+            self.taps.install(entry)
+            self._arguments, self._again = arguments, looked_up is not vars(entry)["forward"]
+            if not self._again:  # Otherwise its `forward` was looked up before its tap was in place.
+                self._begin(entry, arguments, indices)
 
-    def _begin(self, arguments: Any, indices: list[int]) -> None:
-        rows, owner = self.inputs.rows(arguments), self._owner
-        self._now = now = ForwardPass() if owner is None else owner.describe(arguments, rows)
+    def _begin(self, entry: nn.Module, arguments: Any, indices: list[int]) -> None:
+        now, owner = ForwardPass(entry, self.reader_for(entry, arguments)), self._owner
+        rows = now.reader.rows(arguments)
+        self._now = now = now if owner is None else owner.describe(arguments, rows, now)
         rows = 1 if now.one_unit else rows
         plan, self._trimmed = self.plans.get(arguments, rows, indices, now)
         batch, order = (
@@ -255,7 +287,7 @@ class Tracker:
         call = FollowedCall(self.structure, plan, batch, self.loss_reduction, self._on_backward)
         call.order, call.is_judged = order or call.order, batch.scope.memory is not None
         outputs.read_inputs(call, arguments)
-        self._source = self._source_of(batch.scope, arguments)
+        self._source = self.source_of(batch.scope, arguments)
         if owner is not None:
             self._inside.enter_context(owner.forward_context())
         call.metered = batch.scope.metered
@@ -264,14 +296,25 @@ class Tracker:
         self.taps.activate(call)
         self._first_node = torch_private.autograd_nodes_so_far()
 
-    def _source_of(self, scope: Scope, arguments: Any) -> outputs.InputTrace:
+    def call_without_module(self, rows: int, *, half_precision: bool) -> FollowedCall:
+        """For one operation outside the model. Its results are to get `at_result` as a hook."""
+        assert self._owner is not None
+        self.structure.refuse_changes()
+        plan = Plan(self.trainable(), half_precision=half_precision)
+        batch, order = self._owner.batch_for(rows, plan)
+        call = FollowedCall(self.structure, plan, batch, self.loss_reduction, self._on_backward)
+        call.order, call.running, call.returned = order or call.order, False, True
+        batch.calls += 1
+        return call
+
+    def source_of(self, scope: Scope, arguments: Any) -> outputs.InputTrace:
         """A number that the loop hands over in an attribute is a constant of the loss like any other."""
         source, attributes = outputs.InputTrace.of(scope, arguments), self.plans.attributes
         if attributes is not None and not scope.owned:
             source.note.uses.append(Use(Expression("an attribute of the model"), attributes.numbers))
         return source
 
-    def _after(self, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def _after(self, entry: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         if self.plans.probing:
             return None
         call, given, again = cast("FollowedCall | None", self.taps.call), self._arguments, self._again
@@ -291,8 +334,8 @@ class Tracker:
                 self.plans.after_forward(call.plan, given, call.rows, nodes, self._now)
                 return self._returned(call, source, (args, kwargs), output)
         if again:
-            return self.root(*given[0], **given[1])
-        return None if call is None else self._retried(call, *given)
+            return entry(*given[0], **given[1])
+        return None if call is None else self._retried(entry, call, *given)
 
     def _returned(self, call: FollowedCall, source: outputs.InputTrace, arguments: Any, output: Any) -> Any:
         call.batch.calls += 1
@@ -315,7 +358,7 @@ class Tracker:
             pools.lead_to(trees.leaves(output)[place], found)
         return output
 
-    def _retried(self, call: FollowedCall, args: Any, kwargs: Any) -> Any:
+    def _retried(self, entry: nn.Module, call: FollowedCall, args: Any, kwargs: Any) -> Any:
         """The batch took a path that the plan does not know: plan again from this batch, and repeat it."""
         if self.plans.unplanned or self.topology.in_lockstep:
             raise PrivacyError(
@@ -325,7 +368,7 @@ class Tracker:
             )
         self.plans.unplanned = call.failures
         try:
-            return self.root(*args, **kwargs)
+            return entry(*args, **kwargs)
         finally:
             self.plans.unplanned = {}
 
@@ -337,10 +380,13 @@ class Tracker:
         return batch
 
     def _at_output(self, call: FollowedCall) -> None:
-        call.wanted = call.accumulates()
         if call.recomputes:
             self.restore_taps()
         self.taps.activate(call)
+        self.at_result(call)
+
+    def at_result(self, call: FollowedCall) -> None:
+        call.wanted = call.accumulates()
         self._finish_later()
         if call.wanted:
             outputs.read_verdict(call)
@@ -372,6 +418,8 @@ class Tracker:
         if batch is None or batch.phase is not Phase.REACHED:
             return
         batch.backlog.catch_up()
+        for index, form in batch.scattered.forms():
+            batch.add(index, form, only_use=False)
         if self._owner is None:
             watch.end(batch.scope)
             if fault := escape_guard.fault_in(batch, zeros_pass=True):

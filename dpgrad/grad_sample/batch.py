@@ -30,6 +30,7 @@ from dpgrad.forms import (
 )
 from dpgrad.grad_sample.backlog import Backlog
 from dpgrad.grad_sample.grouping import Grouping
+from dpgrad.grad_sample.scattered import Scattered
 from dpgrad.kernels import uploaded
 
 
@@ -73,6 +74,7 @@ class Batch:
         self.backlog.clear()
         self.phase = Phase.OPEN
         self.held: dict[int, list[Form]] = {}
+        self.scattered = Scattered(self.rows)
         self.measured: dict[int, tuple[Tensor, Tensor]] = {}  # Of forms that were dropped.
         self.settled: dict[int, Tensor] = {}  # The final measures `[2, B]` of single parameters.
         self.receiver: Callable[[int, Form], None] | None = None  # If set, it gets each form to deal with.

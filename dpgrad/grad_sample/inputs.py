@@ -18,12 +18,21 @@ Picker = Callable[[list[int]], Any]
 
 
 class Inputs:
-    """`dim` is the dimension along which records lie in the first tensor."""
+    """`dim` is the dimension along which records lie in the first tensor, or in the first `known` one."""
 
     def __init__(self, model: nn.Module, dim: int) -> None:
         self.dim = dim
+        self.known: dict[int, int] = {}  # Where some tensors have them, by their places among the leaves.
         bag = next((module for module in model.modules() if isinstance(module, nn.EmbeddingBag)), None)
         self._bag_end = None if bag is None else int(bag.include_last_offset)
+
+    def knowing(self, arguments: Any, dim_of: Callable[[Tensor], int | None], *, any_dim: bool) -> "Inputs":
+        """For these arguments alone. With `any_dim`, the first whose records are known decides `dim`."""
+        leaves, made = enumerate(trees.leaves(arguments, _is_column)), copy.copy(self)
+        found = ((place, dim_of(leaf)) for place, leaf in leaves if isinstance(leaf, Tensor))
+        made.known = {place: dim for place, dim in found if dim is not None}
+        made.dim = next(iter(made.known.values()), self.dim) if any_dim else self.dim
+        return made
 
     def rows(self, arguments: Any) -> int:
         args, kwargs = arguments
@@ -31,12 +40,14 @@ class Inputs:
         leaves = trees.leaves([args, [kwargs[name] for name in named]])
         if (offsets := self._offsets(leaves)) is not None:
             return len(offsets) - (self._bag_end or 0)
+        placed = trees.leaves(arguments, _is_column)
+        along = {id(placed[place]) for place, dim in self.known.items() if dim == self.dim}
         for leaf in leaves:
             if isinstance(leaf, rnn.PackedSequence):
                 return int(leaf.batch_sizes[0])
-            if isinstance(leaf, Tensor) and leaf.ndim:
+            if isinstance(leaf, Tensor) and leaf.ndim and (id(leaf) in along or not along):
                 return leaf.shape[min(self.dim, leaf.ndim - 1)]
-        if lists := [leaf for leaf in trees.leaves(arguments, _is_column) if _is_column(leaf)]:
+        if lists := [leaf for leaf in placed if _is_column(leaf)]:
             return len(lists[0])
         raise PrivacyError(
             "The model got no tensor of records. Pass the batch as tensors, one row per record."
@@ -57,7 +68,7 @@ class Inputs:
         """
         leaves = trees.leaves(arguments, _is_column)
         offsets = self._offsets(leaves)
-        options = [self._options(leaf, rows) for leaf in leaves]
+        options = [self._options(leaf, rows, self.known.get(place)) for place, leaf in enumerate(leaves)]
         changes = [(place, dim) for place, dims in enumerate(options) for dim in dims[1:]]
         combinations = (c for count in range(4) for c in itertools.combinations(changes, count))
         for changed in itertools.islice(combinations, 24):
@@ -71,11 +82,13 @@ class Inputs:
 
             yield pick
 
-    def _options(self, leaf: Any, rows: int) -> list[int | None]:
+    def _options(self, leaf: Any, rows: int, known: int | None) -> list[int | None]:
         if isinstance(leaf, rnn.PackedSequence):
             return [0]
         if not isinstance(leaf, Tensor):
             return [0, None] if _is_column(leaf) and len(leaf) == rows else [None]
+        if known is not None and leaf.shape[known] == rows:
+            return [known]
         usual = min(self.dim, leaf.ndim - 1)
         dims = [dim for dim, size in enumerate(leaf.shape) if size == rows]
         return [usual, None, *(dim for dim in dims if dim != usual)] if usual in dims else [None, *dims]
@@ -113,6 +126,13 @@ def _picked(leaf: Any, dim: int | None, records: list[int]) -> Any:
         except (TypeError, RuntimeError):
             return leaf
     return leaf
+
+
+def copied(arguments: Any) -> Any:
+    """Such that a call can change nothing in the originals."""
+    return trees.mapped(
+        lambda leaf: leaf if isinstance(leaf, rnn.PackedSequence) else _picked(leaf, None, []), arguments
+    )
 
 
 def dims_of_rows(arguments: Any, pick: Picker) -> dict[int, int]:

@@ -1,6 +1,8 @@
 """How each parameter of a model gets its per-record gradient, for one kind of input."""
 
+import copy
 import functools
+import operator
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,7 @@ from torch import nn
 from dpgrad import torch_private
 from dpgrad.distributed import Topology
 from dpgrad.distributed.tensor_parallel import Split
+from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample.axes import CallAxes, Role
 from dpgrad.grad_sample.mean_losses import RECORDS_FIRST
 from dpgrad.layers import Rule
@@ -21,6 +24,11 @@ Slot = tuple[nn.Module, str, int]
 # The keys that lead to one of the model's outputs.
 Path = tuple[Any, ...]
 _CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
+_shape_of = operator.attrgetter("shape")
+_REPLACED = (
+    "was resized or replaced after it was made private. Add adapters, resize embeddings and apply "
+    "`fully_shard` first, and make the model private last."
+)
 
 
 def callable_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -42,6 +50,7 @@ class Structure:
 
     def __init__(self, topology: Topology) -> None:
         self.topology, self.root = topology, topology.root
+        self.entry = self.root  # The module that the program calls.
         self.names = {module: name for name, module in self.root.named_modules() if self._is_member(module)}
         index_of = {id(parameter): index for index, parameter in enumerate(topology.parameters)}
         self.own: dict[nn.Module, list[Slot]] = {
@@ -61,7 +70,13 @@ class Structure:
         self._children = [table.copy() for table in map(torch_private.modules_in, self._attributes)]
         slots = (slot for slots in self.own.values() for slot in slots)
         self._unsharded = [slot for slot in slots if topology.places[slot[2]].unit is None]
+        self._shapes = list(map(_shape_of, topology.parameters))
         self._homes = [vars(module) for module, _, _ in self._unsharded]
+
+    def entered_at(self, module: nn.Module) -> "Structure":
+        entered = copy.copy(self)
+        entered.entry = module
+        return entered
 
     def _is_member(self, module: nn.Module) -> bool:
         return module is self.root or _is_key(module)
@@ -79,6 +94,18 @@ class Structure:
         parameters, tables = self.topology.parameters, map(torch_private.parameters_in, self._homes)
         pairs = zip(self._unsharded, tables, strict=True)
         return [slot for slot, table in pairs if table.get(slot[1]) is not parameters[slot[2]]]
+
+    def refuse_changes(self) -> None:
+        if (module := self.with_other_children()) is not None:
+            raise PrivacyError(f"A module in {self.label(module)} {_REPLACED}")
+        shapes = list(map(_shape_of, self.topology.parameters))
+        resized = (
+            [i for i, shape in enumerate(shapes) if shape != self._shapes[i]]
+            if shapes != self._shapes
+            else []
+        )
+        for index in [slot[2] for slot in self.replaced_slots()] + resized:
+            raise PrivacyError(f"The model's `{self.topology.names[index]}` {_REPLACED}")
 
     def label(self, module: nn.Module) -> str:
         name = self.names[module]
@@ -146,6 +173,7 @@ class Plan:
     indices: list[int]  # The trainable parameters.
     sites: dict[nn.Module, Site] = field(default_factory=dict)
     operations: dict[Any, CallAxes] = field(default_factory=dict)  # Of those on `RecordCopies`.
+    shared_draws: set[Any] = field(default_factory=set)  # The call sites that draw once for all records.
     uses: Counter[int] = field(default_factory=Counter)  # The forms that one backward gives a parameter.
     written_out: set[int] = field(default_factory=set)  # Whose `RecordCopies` got a gradient themselves.
     shares_casts: bool = True  # Whether one cast of a parameter serves all records, as none is written to.
@@ -183,6 +211,7 @@ class Plan:
             self,
             sites=sites,
             operations=earlier.operations | self.operations,
+            shared_draws=earlier.shared_draws | self.shared_draws,
             uses=self.uses + unused,
             shares_casts=earlier.shares_casts and self.shares_casts,
             written_out=earlier.written_out | self.written_out,

@@ -1,16 +1,25 @@
 """Problems that show in a model's layers alone, before any data is seen."""
 
 import copy
+import functools
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
+from dpgrad.layers.registry import patched_forward
 
 _M = TypeVar("_M", bound=nn.Module)
 _FIX = "call `ModuleValidator.fix(model)`"
+_FREEZE = (
+    "freeze its statistics with `ModuleValidator.freeze_batch_norm(model)`, which keeps it in eval mode even "
+    "after model.train()"
+)
 
 
 class ModuleValidator:
@@ -25,7 +34,7 @@ class ModuleValidator:
             strict: Raise them instead, together as one.
         """
         errors = [
-            PrivacyError(f"{f'`{name}`' if name else 'The model'} ({type(layer).__name__}) {problem}")
+            PrivacyError(f"{_label(name, layer)} {problem}")
             for name, layer in module.named_modules()
             for problem in _problems(layer)
         ]
@@ -43,10 +52,32 @@ class ModuleValidator:
         return not cls.validate(module)
 
     @classmethod
+    def freeze_batch_norm(cls, module: _M) -> _M:
+        """Put each layer with running statistics in eval mode for good, in place, and return the model.
+
+        A BatchNorm then scales and shifts each record by itself, so a pretrained model keeps what it has
+        learned. Its scale and shift still train, unless you freeze those too. `del layer.train` undoes it.
+
+        Args:
+            module: The model, before or after `make_private`.
+
+        Example:
+            >>> import torch, dpgrad
+            >>> dpgrad.ModuleValidator.freeze_batch_norm(torch.nn.BatchNorm2d(8)).train().training
+            False
+        """
+        for layer in filter(_has_statistics, module.modules()):
+            vars(layer)["train"] = functools.partial(_train_around, layer)
+            layer.training = False
+        return module
+
+    @classmethod
     def fix(cls, module: _M, *, num_groups: int | None = None) -> _M:
         """A copy with GroupNorm for BatchNorm, and without running statistics or leaking options.
 
-        Each GroupNorm keeps the old scale and shift. Build the optimizer from the copy.
+        Each GroupNorm keeps the old scale and shift, but not what the statistics have learned. So for a
+        pretrained model, use `freeze_batch_norm`, whose layers this leaves as they are. A BatchNorm with a
+        `forward` or hooks of its own raises `PrivacyError`. Build the optimizer from the copy.
 
         Args:
             module: The model, which stays as it is.
@@ -61,7 +92,15 @@ class ModuleValidator:
         holder = nn.ModuleList([copy.deepcopy(module)])
         replacements: dict[nn.Module, nn.Module] = {}
         for path, layer in list(holder.named_modules(remove_duplicate=False)):
+            if getattr(vars(layer).get("train"), "func", None) is _train_around:
+                continue
             if isinstance(layer, torch_private.BatchNorm):
+                if not _only_normalises(layer):
+                    raise PrivacyError(
+                        f"{_label(path[2:], layer)} has a forward or hooks of its own, as an activation, "
+                        f"which a GroupNorm in its place would lose. Instead, {_FREEZE}. Or build the model "
+                        "with another norm."
+                    )
                 if layer not in replacements:
                     replacements[layer] = _group_norm(layer, num_groups)
                 holder.set_submodule(path, replacements[layer])
@@ -86,17 +125,72 @@ class ModuleValidator:
         return fixed
 
 
+def guard_statistics(model: nn.Module) -> list[RemovableHandle]:
+    """Refuse a call in training mode before it changes any running statistics, even without gradients."""
+    layers = ((name, layer) for name, layer in model.named_modules() if _has_statistics(layer))
+    return [layer.register_forward_pre_hook(_Guard(_label(name, layer))) for name, layer in layers]
+
+
+class _Guard:
+    """It does nothing in a copy or a pickle of the model. Pickled models name this class."""
+
+    def __init__(self, label: str | None = None) -> None:
+        self.label = label
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Guard, ()
+
+    def __call__(self, layer: nn.Module, _: Any) -> None:
+        if layer.training and self.label is not None:
+            raise PrivacyError(f"{self.label} {_of_statistics(layer)}")
+
+
+def _train_around(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """A frozen layer's `train`. A dropout inside it still follows. Pickled models name this function."""
+    type(layer).train(layer, mode)
+    layer.training = False
+    return layer
+
+
+def _label(name: str, layer: nn.Module) -> str:
+    return f"{f'`{name}`' if name else 'The model'} ({type(layer).__name__})"
+
+
+def _has_statistics(layer: nn.Module) -> bool:
+    keeps = isinstance(layer, torch_private.BatchNorm) or getattr(layer, "track_running_stats", False)
+    return bool(keeps) and getattr(layer, "running_mean", None) is not None
+
+
+def _only_normalises(layer: nn.Module) -> bool:
+    hooks = (hook for table in torch_private.forward_hooks(layer) for hook in table.values())
+    return (
+        type(layer).forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward)
+        and patched_forward(layer) is None
+        and all(hook.__module__.startswith("dpgrad.") or isinstance(layer, LazyModuleMixin) for hook in hooks)
+    )
+
+
+def _of_statistics(layer: Any) -> str:
+    """For a layer that takes statistics of the batch, or keeps some."""
+    if isinstance(layer, torch_private.BatchNorm):
+        harm = "mixes the records of a batch, so one record's influence cannot be bounded"
+        change = f"replace it with GroupNorm, or {_FIX}" if _only_normalises(layer) else "use another norm"
+    else:
+        harm = "keeps unnoised running statistics of the records"
+        change = f"set track_running_stats=False, or {_FIX}"
+    if not _has_statistics(layer):
+        return f"{harm}. Instead, {change}."
+    mean = layer.running_mean
+    if not (is_lazy(mean) or mean.is_meta) and (mean.any() or (layer.running_var != 1).any()):
+        return f"{harm}. It is in training mode: {_FREEZE}. Only to train from scratch, {change}."
+    return f"{harm}. It is in training mode: {change}. For a pretrained model, {_FREEZE}."
+
+
 def _problems(layer: nn.Module) -> list[str]:
     problems = []
-    if isinstance(layer, torch_private.BatchNorm):
-        problems.append(
-            "mixes the records of a batch, so one record's influence cannot be bounded. Replace it with "
-            f"GroupNorm, or {_FIX}."
-        )
-    elif getattr(layer, "track_running_stats", False):
-        problems.append(
-            f"keeps unnoised running statistics of the records. Set track_running_stats=False, or {_FIX}."
-        )
+    normalises = isinstance(layer, torch_private.BatchNorm) or getattr(layer, "track_running_stats", False)
+    if normalises and (layer.training or not _has_statistics(layer)):
+        problems.append(_of_statistics(layer))
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
         if layer.max_norm is not None:
             problems.append(

@@ -1,13 +1,13 @@
-"""LayerNorm, GroupNorm and InstanceNorm: each scales and shifts an input normalised per record."""
+"""LayerNorm, GroupNorm, InstanceNorm and frozen BatchNorm: each scales and shifts a normalised input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dpgrad.forms import DenseForm, Form
+from dpgrad.forms import DenseForm, Form, wide
 from dpgrad.forms.base import dense_forms
 from dpgrad.forms.normalised import affine_gradients
 from dpgrad.forms.products import widen
@@ -46,7 +46,7 @@ def layer_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[An
 
 @built_in("group norm", nn.GroupNorm, input_dims=lambda layer: 2)
 def group_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
-    return _per_channel(layer, activations[0], backprops, layer.num_groups)
+    return _per_channel(layer, backprops, lambda: _by_group(layer, activations[0], layer.num_groups))
 
 
 @built_in(
@@ -56,16 +56,34 @@ def group_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[An
     also=lambda layer: not layer.track_running_stats,
 )
 def instance_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
-    return _per_channel(layer, activations[0], backprops, backprops.shape[1])
+    return _per_channel(layer, backprops, lambda: _by_group(layer, activations[0], backprops.shape[1]))
 
 
-def _per_channel(layer: Any, inputs: Tensor, backprops: Tensor, groups: int) -> dict[Any, Form]:
+@built_in(
+    "batch norm",
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    input_dims=lambda layer: 2,
+    also=lambda layer: not layer.training and layer.running_mean is not None,
+)
+def batch_norm(layer: Any, activations: list[Any], backprops: Tensor) -> dict[Any, Form]:
+    def normalised() -> Tensor:
+        inputs = widen(activations[0])
+        statistics = layer.running_mean.to(inputs.dtype), layer.running_var.to(inputs.dtype)
+        return F.batch_norm(inputs, *statistics, eps=layer.eps)
+
+    return _per_channel(layer, backprops, normalised)
+
+
+def _by_group(layer: Any, inputs: Tensor, groups: int) -> Tensor:
     grouped_BGN = widen(inputs).reshape(len(inputs), groups, -1)
-    normalised = F.layer_norm(grouped_BGN, grouped_BGN.shape[2:], eps=layer.eps)
+    return F.layer_norm(grouped_BGN, grouped_BGN.shape[2:], eps=layer.eps)
+
+
+def _per_channel(layer: Any, backprops: Tensor, normalised: Callable[[], Tensor]) -> dict[Any, Form]:
     backprops_BCN = backprops.reshape(*backprops.shape[:2], -1)
     forms: dict[Any, Form] = {}
     if trainable(layer, "weight"):
-        forms[layer.weight] = DenseForm(normalised.reshape_as(backprops_BCN).mul_(backprops_BCN).sum(2))
+        forms[layer.weight] = DenseForm(normalised().reshape_as(backprops_BCN).mul_(backprops_BCN).sum(2))
     if trainable(layer, "bias"):
-        forms[layer.bias] = DenseForm(backprops_BCN.sum(2, dtype=normalised.dtype))
+        forms[layer.bias] = DenseForm(backprops_BCN.sum(2, dtype=wide(backprops.dtype)))
     return forms

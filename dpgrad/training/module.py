@@ -1,5 +1,6 @@
 """The wrapper that users hold."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -99,6 +100,20 @@ class GradSampleModule(nn.Module):
                 raise
             model = self._module
             return getattr(model if hasattr(model, name) else self._tracker.root, name)
+
+    # A container's layers may be called in turn.
+
+    def __getitem__(self, key: Any) -> Any:
+        return operator.getitem(self._tracker.root, key)  # type: ignore[call-overload]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._tracker.root)  # type: ignore[call-overload]
+
+    def __len__(self) -> int:
+        return len(self._tracker.root)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _wrapped, (self._module, *self._settings)

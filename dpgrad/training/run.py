@@ -11,6 +11,7 @@ from dpgrad.checks.flow import Program
 from dpgrad.checks.followed import FollowedBatch, FollowedCall
 from dpgrad.checks.forward_passes import ForwardPasses
 from dpgrad.checks.matching import Mismatch
+from dpgrad.checks.parts import Parts
 from dpgrad.checks.passes import Passes
 from dpgrad.checks.plain_loop import PlainLoop
 from dpgrad.checks.probe.plan_cache import ForwardPass
@@ -87,6 +88,8 @@ class Run(Stepper):
         self.side_modules, self.gradients = SideModules(), ReleasedGradients(topology.parameters)
         passes.keeps_waiting = trust_loss
         program.secret_seeds, program.shortcut = _weakly(self.seeds.secret), self.side_modules.shortcut
+        self.parts = Parts(tracker, self.forward_passes)
+        program.parts = weakref.ref(self.parts)
         tracker.serve(self)
         spending.tie(tracker.root, ledger)
         self.gradients.clear()
@@ -105,8 +108,9 @@ class Run(Stepper):
 
     # Forward
 
-    def describe(self, arguments: Any, rows: int) -> ForwardPass:
-        now = ForwardPass(self.steps_here + 1, self.largest_batch == rows == 1, refusal=self.refusal)
+    def describe(self, arguments: Any, rows: int, now: ForwardPass) -> ForwardPass:
+        alone = self.largest_batch == rows == 1
+        now = now._replace(step=self.steps_here + 1, always_one_row=alone, refusal=self.refusal)
         if self.tracker.topology.in_lockstep:
             now = now._replace(on_any_rank=lambda flag: self.retries.on_any_rank(flag)[0])
         return self.forward_passes.begin(arguments, rows, now)
@@ -210,6 +214,7 @@ class Run(Stepper):
         self.passes.excuse()
         self._drop_sum()
         self.forward_passes.forget()
+        del self.parts
         self.stage = Stage.CLOSED
 
 

@@ -373,7 +373,8 @@ class Stepper:
         if self.stage is Stage.SPOILED or self._has_several_logical_batches():
             raise PrivacyError(_SEVERAL)
         if not self.pending:
-            raise PrivacyError(_NO_BACKWARD)
+            stray = self.stage is not Stage.RELEASED and escape_guard.gradient_in(self.tracker.topology)
+            raise PrivacyError(f"{_NO_BACKWARD} {stray}" if stray else _NO_BACKWARD)
 
     def _has_several_logical_batches(self) -> bool:
         matched = (batch for batch in self.pending if not isinstance(batch.match, Mismatch))
@@ -451,7 +452,8 @@ _SEVERAL = (
 )
 _NO_BACKWARD = (
     "step() was called, but no backward() has gone through the model since the last step or zero_grad(). "
-    "Call the model itself (not its .forward), then loss.backward(), then step()."
+    "Call the model, then loss.backward(), then step(). Its parts and other methods can be called in its "
+    "place only on a batch of the loader that make_private returned, before that batch's step."
 )
 
 

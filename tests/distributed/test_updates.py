@@ -99,3 +99,22 @@ def check_trouble():
 
 def test_ranks_refuse_and_slow_down_together_and_see_through_fsdps_casts():
     run_on_ranks(check_trouble, 2)
+
+
+def check_parts():
+    def in_turn(model, batch):
+        body, head = model
+        return torch.nn.functional.cross_entropy(head(body(batch["x"])), batch["y"])
+
+    expected = loops.as_alone(loops.classifier(), cross_entropy, loops.table(7))
+    for loop, sharded, limit in itertools.product((PLAIN, UPDATES), (False, True), (3, 7)):
+        parts = torch.nn.ModuleList([loops.classifier()[:2], loops.classifier()[2]])
+        for part in parts if sharded else ():
+            fully_shard(part, mesh=layouts.everyone())
+        model = parts if sharded else layouts.ddp(parts)
+        program = Program(loop, loops.table(7), model, max_physical_batch_size=limit).train(in_turn, 2)
+        torch.testing.assert_close(program.sums, [expected] * 2)
+
+
+def test_parts_are_called_in_turn_on_two_ranks():
+    run_on_ranks(check_parts, 2)

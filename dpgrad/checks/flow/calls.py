@@ -54,6 +54,27 @@ def followed(follower: Follower, func: Any, args: Any, kwargs: dict[str, Any]) -
     if name == "__deepcopy__":
         with torch_private.without_dispatch_modes():
             return _like(copy.deepcopy(*args), args[0])
+    if (use := _use_of_weights(follower, func, name, args, kwargs)) is None:
+        return _computed(follower, func, name, args, kwargs)
+    result = use.result(_computed(follower, func, name, *use.detached))
+    return _computed(follower, func, name, args, kwargs) if result is None else result[0]
+
+
+def _use_of_weights(follower: Follower, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A `WeightUse`, if the records meet weights of the private model in this call."""
+    tensors = tensors_in((*args, *kwargs.values()))
+    if len(tensors) < 2 or not torch.is_grad_enabled():
+        return None
+    with torch_private.without_torch_function():
+        traces = list(map(trace_of, tensors))
+        if not any(tensor.requires_grad for tensor, trace in zip(tensors, traces, strict=True) if not trace):
+            return None
+    scope = follower.scope_for(traces) if any(traces) else None
+    parts = None if scope is None else scope.program.parts()
+    return None if parts is None else parts.use_of_weights(scope, func, name, (args, kwargs))
+
+
+def _computed(follower: Follower, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     offset = pooling.constant_in(name, args, kwargs) if name in pools.SIGNS else None
     with follower.calling(name, (*args, *kwargs.values())) as note:
         result = mean_by_record(follower, func, args, kwargs) if func in mean_losses.FUNCTIONS else None

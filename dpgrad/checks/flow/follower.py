@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -146,7 +147,7 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
             given = by_place.constants_of(operator.rule, tensors, traces, written) if traces else {}
             secret = operator.draws and self._is_secret(scope, args, kwargs, traced=bool(traces))
             if scope is not None and secret:
-                with scope.program.secret_seeds("operator"):
+                with random_draws.seeded_in_secret(scope, self._asked or operator.name):
                     result = random_draws.from_global_generator(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
@@ -305,13 +306,43 @@ def inputs_of(output: Node) -> Sequence[Node]:
     return output.metadata["dpgrad output"]  # type: ignore[index]
 
 
+def between_outputs(loss: Node | None) -> Iterator[Node]:
+    """The nodes outside the model through which the loss's gradient goes on its way to any part of it."""
+    seen, waiting = set[Node](), [loss]
+    for start in waiting:
+        nodes = list(history(start, is_output))
+        ends = (start, *(after for node in nodes for after, _ in node.next_functions))
+        outputs = {end for end in ends if end is not None and is_output(end)}
+        yield from nodes if outputs or start is loss else ()
+        waiting += [before for output in outputs - seen for before in inputs_of(output)]
+        seen |= outputs
+
+
 def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
     past, sources = trace.past, op.traces.values()
     for source in sources:
         past |= source.past
-    if computes and any(source.has_padding for source in sources) and not trace.has_padding:
-        past |= Past.NOTHING if op.name in _LENGTHS and op.first.ndim == 2 else Past.OVER_PADDING
+    padded = [t for t in op.tensors if (source := op.trace(t)) and source.has_padding] if computes else []
+    if padded and op.out.shape == (len(trace.records),) and trace.has_padding and _sums_zeros(op, op.first):
+        owners = np.where(trace.owners > 0, trace.owners & ~1, trace.owners)  # A chunk of only padding.
+        trace = dataclasses.replace(trace, owners=owners)
+    if not trace.has_padding and not all(_ignores_padding(op, tensor) for tensor in padded):
+        past |= Past.OVER_PADDING
     return trace if past is trace.past else dataclasses.replace(trace, past=past)
+
+
+def _ignores_padding(op: Operation, tensor: Tensor) -> bool:
+    """Whether its padded positions add nothing to the result, or else backward will show that they do."""
+    guarded = Past.GUARDED in op.traces[id(tensor)].past and tensor.requires_grad
+    return guarded or (op.name in _LENGTHS and op.first.ndim == 2) or _sums_zeros(op, tensor)
+
+
+def _sums_zeros(op: Operation, tensor: Tensor) -> bool:
+    """Whether it is a sum, to which the tensor's padded positions add nothing. A GPU is waited for."""
+    if op.name != "sum" or tensor.is_meta:
+        return False
+    padding = torch.from_numpy(own.is_padding(op.owners(tensor))).to(tensor.device)
+    return not tensor.detach().masked_select(padding).any()
 
 
 def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:

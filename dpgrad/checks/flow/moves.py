@@ -96,6 +96,9 @@ def divided(op: Operation) -> list[Trace | None]:
     dim = op["dim"] % op.first.ndim
     if dim in op.traces[id(op.first)].records_along:  # Python can count the parts.
         op.scope.read_rows(Expression("its parts"), op.place())
+    elif op.asked != "chunk" and len(op.outputs) > 1 and dim in own.padded_dims(op.owners(op.first)):
+        op.scope.counts[len(op.outputs)] = f"{op.place()} made a number of parts that goes by the padding"
+        op.scope.program.left = op.scope.program.left or op.place()
     if op.name == "unbind":
         return [_part(op, dim, index) for index in range(len(op.outputs))]
     ends = [0, *itertools.accumulate(out.shape[dim] for out in op.outputs)]

@@ -82,6 +82,14 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def in_checkpoint() -> bool:
+    """Whether the running code is a function that backward will compute again."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and package_of(frame) != "torch.utils.checkpoint.":
+        frame = frame.f_back
+    return frame is not None
+
+
 def lines_of_callers() -> tuple[tuple[str, int], ...]:
     return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in stack(sys._getframe(1)))
 

@@ -1,11 +1,13 @@
 """Random draws outside the model: which are made secret, and how long their rows stay alike in law."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dpgrad.checks.flow import places
 from dpgrad.checks.flow.by_place import differs_by_record
 from dpgrad.checks.flow.scope import Scope
 from dpgrad.checks.flow.trace import is_exchangeable
@@ -24,6 +26,15 @@ def is_secret(args: Any, kwargs: dict[str, Any], scope: Scope, *, traced: bool, 
         return scope.rows_read is not None and any(tuple(shape[:1]) == (scope.rows,) for shape in shapes)
     sizes = (size for shape in shapes for size in shape[:2] if type(size) is int)
     return scope.owned or (in_loop and scope.rows_read is not None) or any(n % scope.rows == 0 for n in sizes)
+
+
+def seeded_in_secret(scope: Scope, name: str) -> contextlib.AbstractContextManager[Any]:
+    """A checkpoint draws again from the state that it began with, which is secret only in an owned loss."""
+    if not places.in_checkpoint():
+        return scope.program.secret_seeds("operator")
+    if not scope.owned:
+        scope.unproven = f"{places.here(name)} draws inside a checkpoint, which needs the program's own seed"
+    return contextlib.nullcontext()
 
 
 def from_global_generator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

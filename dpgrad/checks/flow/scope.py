@@ -37,6 +37,7 @@ class Program:
     # Gets a module that is called on records, and its arguments. If the call need not be followed, the
     # result gives its output its traces.
     shortcut: Callable[["Scope", nn.Module, Any], Callable[[Any], None] | None] = lambda *_: None
+    parts: Callable[[], Any] = lambda: None  # A weak reference to the private model's `Parts`.
     left: Place | None = None  # Where a value of the records first left torch.
 
 

@@ -5,7 +5,7 @@ from torch.autograd.function import BackwardCFunction
 
 from dpgrad import torch_private
 from dpgrad.checks.flow import constants, weights
-from dpgrad.checks.flow.follower import history, is_output
+from dpgrad.checks.flow.follower import between_outputs
 from dpgrad.checks.flow.owners import COUPLED, LOST
 from dpgrad.checks.flow.places import Place
 from dpgrad.checks.flow.scope import Verdict
@@ -41,7 +41,7 @@ def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
         assert trace.cause is not None
         return Verdict(unproven=f"the records were lost at {trace.cause.place}")
     found = weights.judged(trace.terms, scope, memory, start) if scope.rows > 1 else Verdict()
-    own_backward = (n for n in history(loss.grad_fn, is_output) if isinstance(n, BackwardCFunction))
+    own_backward = (n for n in between_outputs(loss.grad_fn) if isinstance(n, BackwardCFunction))
     if (node := next((n for n in own_backward if not torch_private.is_ddp_sink(n)), None)) is not None:
         return found._replace(unproven=f"`{node.name()}` has a backward of its own")
     return found._replace(unproven=found.unproven or constants.changed_outside(scope))

@@ -258,9 +258,9 @@ def _hooking_modules() -> Iterator[None]:
 
 
 @torch.compiler.disable
-def _before_module(module: nn.Module, args: Any) -> None:
+def _before_module(module: nn.Module, args: Any) -> Any:
     if _watch.undo is None or _watch.busy:
-        return
+        return None
     arguments = args, torch_private.keywords_of_running_call()
     with torch_private.without_torch_function():
         traces = [trace for tensor in trees.tensors(arguments) if (trace := trace_of(tensor))]
@@ -269,7 +269,9 @@ def _before_module(module: nn.Module, args: Any) -> None:
         _settle()
     scope = max((t.scope for t in traces), key=lambda scope: scope.number, default=_watch.follower.scope)
     if scope is None:
-        return
+        return None
+    if (parts := scope.program.parts()) is not None and parts.include(scope, module, arguments):
+        return parts.call(scope, module, arguments)
     if (finish := scope.program.shortcut(scope, module, arguments)) is not None:
         depth = _watch.pauses + 1
 
@@ -284,3 +286,4 @@ def _before_module(module: nn.Module, args: Any) -> None:
 
         handle = module.register_forward_hook(torch.compiler.disable(after), always_call=True)
         pause()
+    return None

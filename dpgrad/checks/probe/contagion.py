@@ -186,7 +186,7 @@ class Tainted(Observer):
 
     def observe(self, tap: Tap, args: Any, kwargs: Any) -> Any:
         module = tap.module
-        if module is self.structure.root and not self.stack:
+        if module is self.structure.entry and not self.stack:
             return self.through(tap, args, kwargs)
         layouts = list(self.survey.layouts["module"][module].values()) if self.rows > 1 else []
         label = self.structure.label(module)

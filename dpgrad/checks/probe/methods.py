@@ -79,7 +79,7 @@ class MethodChoice:
             return False
         if any(topology.places[slot[2]].on_tensor_mesh for slot in self.structure.slots(module)):
             return False
-        barred = {Kind.IRREGULAR} if module is self.structure.root else {Kind.IRREGULAR, Kind.OPAQUE}
+        barred = {Kind.IRREGULAR} if module is self.structure.entry else {Kind.IRREGULAR, Kind.OPAQUE}
         return bool(layouts) and all(
             (not self.many or layout._replace(outputs=()).has_records)
             and not barred.intersection(layout.inputs + layout.outputs)
@@ -108,10 +108,12 @@ class MethodChoice:
             if chosen is None:
                 raise PrivacyError(
                     f"The gradient of `{self.structure.topology.names[index]}` cannot be split by record. "
-                    "It is used through a reference kept outside its module, or its rows cannot be followed "
-                    "and no module around it can run record by record (one that holds another FSDP2 unit, a "
-                    "reentrant checkpoint or tensor parallelism cannot). Read it from its module in "
-                    "forward(), shard and checkpoint whole blocks, or freeze it."
+                    "In trial runs, neither a rule nor a copy for each record kept the records' gradients "
+                    "apart, and no module around it could run record by record and do so. That happens where "
+                    "it is used through a reference kept outside its module, or where its rows are picked or "
+                    "sorted in a module that holds another FSDP2 unit, a reentrant checkpoint or tensor "
+                    "parallelism. Read it from its module in forward(), shard and checkpoint whole blocks, "
+                    "or freeze it."
                 )
             self.looped.add(chosen)
 
@@ -138,7 +140,7 @@ class MethodChoice:
                 self._set_layouts(site, module, layouts)
         for index in sorted(self.copied):
             self._copy(index, looped, inside, plan)
-        for module in mean_losses.outermost_models(structure.root):
+        for module in mean_losses.outermost_models(structure.entry):
             site_of(module).has_loss = True
         for module in self.survey.first.mean_losses:
             site_of(module).mean_losses = self.mean_losses.get(module, [RECORDS_FIRST])
@@ -149,7 +151,7 @@ class MethodChoice:
             )
         plan.reached = set().union(*(recording.reached for recording in self.survey.recordings))
         for module in (
-            self.survey.first.boundaries.union(structure.topology.units) - inside - {structure.root}
+            self.survey.first.boundaries.union(structure.topology.units) - inside - {structure.entry}
         ):
             if self.many and self.survey.returns_unbatched(module):
                 site_of(module).expands = True
@@ -157,6 +159,11 @@ class MethodChoice:
             key: layout._replace(time_first=(None, key) in self.time_first)
             for key, layout in self.survey.layouts["operation"][None].items()
         }
+        draws = self.survey.layouts["draw"][None].items() if self.many else ()
+        plan.shared_draws = {site for site, layout in draws if set(layout.outputs) == {Kind.FIXED}}
+        if structure.entry is not structure.root:  # The others' taps stay idle meanwhile.
+            near = plan.reached.union(structure.entry.modules())
+            plan.sites = {module: site for module, site in plan.sites.items() if module in near}
         return plan
 
     def _copy(self, index: int, looped: set[nn.Module], inside: set[nn.Module], plan: Plan) -> None:

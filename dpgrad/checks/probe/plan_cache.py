@@ -1,7 +1,7 @@
 """Keeps one plan for each kind of call of a model, has one made when none fits, and repeats the checks."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,8 +33,10 @@ CHECKING = "Checking that the model and its loss keep the records apart, so the 
 
 
 class ForwardPass(NamedTuple):
-    """What a tracker's owner knows about a forward pass."""
+    """What a tracker and its owner know about a forward pass."""
 
+    entry: nn.Module  # The model, or the part of it that is called.
+    reader: inputs.Inputs
     step: int = 1
     always_one_row: bool = False
     paddings: tuple[Padding, ...] = ()
@@ -51,6 +53,7 @@ class ForwardPass(NamedTuple):
 class _Sample(NamedTuple):
     """The microbatch on which the checks run, and the rank whose it is."""
 
+    reader: inputs.Inputs
     arguments: Any
     rows: int
     paddings: tuple[Padding, ...]
@@ -59,13 +62,13 @@ class _Sample(NamedTuple):
 
 
 class PlanCache:
-    def __init__(self, structure: Structure, taps: Taps, reader: inputs.Inputs, loss_reduction: str) -> None:
-        self.structure, self.taps, self.reader, self.loss_reduction = structure, taps, reader, loss_reduction
+    def __init__(self, structure: Structure, taps: Taps, loss_reduction: str) -> None:
+        self.structure, self.taps, self.loss_reduction = structure, taps, loss_reduction
         self.topology = structure.topology
         self.newest: Plan | None = None
         self.probing = False
         self.unplanned: dict[int, nn.Module | None] = {}  # Where the plan has just failed on this batch.
-        self._by_kind: dict[Any, Plan] = {}
+        self._plans: dict[nn.Module, dict[Any, Plan]] = defaultdict(dict)  # By entry, and kind of call.
         # How often a recognised layer's settings have changed. One that keeps changing takes a fallback.
         self._changes = Counter[nn.Module]()
         self.attributes: Attributes | None = None  # As they are in the latest forward pass.
@@ -76,20 +79,26 @@ class PlanCache:
         self.attributes = self.attributes or Attributes(self.structure.names)
         return self.attributes.generators
 
+    def look_at_attributes(self) -> Attributes:
+        """Where no plan is asked for."""
+        if self.attributes is None or not self.attributes.hold:
+            self.attributes = Attributes(self.structure.names)
+        return self.attributes
+
     def methods(self) -> list[tuple[str, str, str]]:
         """The name, class and method of each layer with trainable parameters, under the newest plan."""
         return [] if self.newest is None else self.newest.describe(self.structure)
 
     def forget(self) -> None:
         """The model computes something else than when its plans were proved."""
-        self._by_kind.clear()
+        self._plans.clear()
 
     def get(
         self, arguments: Any, rows: int, indices: list[int], now: ForwardPass
     ) -> tuple[Plan, list[Trimmed]]:
         """The plan, and what a trial without this batch's padding has shown, if one was due."""
         kind, lockstep = self._kind(arguments, indices), self.topology.in_lockstep
-        plan = self._by_kind.get(kind)
+        plan = self._plans[now.entry].get(kind)
         if plan is not None and (layers := plan.with_other_settings()):
             self._changes.update(layers)
             self.forget()
@@ -97,14 +106,14 @@ class PlanCache:
         # One row can neither show mixing nor hold padding, so it is tried only if it has to be.
         must_try_one = plan is None or bool(self.unplanned) or now.always_one_row
         proved = plan if plan and not self.unplanned and (plan.for_many or now.always_one_row) else None
-        changed = now.on_any_rank(proved is not None and not self._is_as_checked(proved, arguments))
+        changed = now.on_any_rank(proved is not None and not self._is_as_checked(proved, arguments, rows))
         scheduled = proved is not None and now.step >= 2 * proved.checked_at
         due = proved is None or ((changed or scheduled) and self._has_values())
         self._just_checked = False
         untried = due or bool(proved and proved.checked_at == now.step and now.call not in proved.widest)
         if now.by_mask and (untried or now.paddings):
             now = now._replace(paddings=tuple(lengths.by_mask(arguments)[:1]) or now.paddings)
-        sample = _Sample(arguments, rows, now.paddings, now.padded_inputs, self.topology.rank)
+        sample = _Sample(now.reader, arguments, rows, now.paddings, now.padded_inputs, self.topology.rank)
         if untried and lockstep:  # Every rank probes the same records, and so reaches the same plan.
             sample = self._of_fullest_rank(sample)
         if sample.rows == 0 or (sample.rows == 1 and not must_try_one):
@@ -118,8 +127,8 @@ class PlanCache:
         trimmed = self._without_padding(plan, sample, now) if untried or not lockstep else []
         return plan, trimmed if sample.rank == self.topology.rank else []
 
-    def _is_as_checked(self, plan: Plan, arguments: Any) -> bool:
-        numbers = inputs.numbers(arguments, self.reader.rows(arguments))
+    def _is_as_checked(self, plan: Plan, arguments: Any, rows: int) -> bool:
+        numbers = inputs.numbers(arguments, rows)
         known = next((state for state, given in plan.states if given == numbers and state.hold), None)
         self.attributes = known or self.attributes
         return known is not None
@@ -128,11 +137,11 @@ class PlanCache:
         """The pass made so many autograd `nodes`. A new number of them shows that it took another path."""
         is_new = nodes not in plan.node_counts and not self._just_checked and plan.for_many and rows > 1
         if now.on_any_rank(is_new) and self._has_values():
-            sample = _Sample(arguments, rows, (), False, self.topology.rank)
+            sample = _Sample(now.reader, arguments, rows, (), False, self.topology.rank)
             sample = self._of_fullest_rank(sample) if self.topology.in_lockstep else sample
             with self._blaming(now, earlier_steps=False), self._trials(plan.indices, now) as trials:
                 trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
-                Probe(trials, self.reader, *sample[:2], always_one_row=False).examined()
+                Probe(trials, *sample[:3], always_one_row=False).examined()
         if rows > 1:
             plan.node_counts.add(nodes)
 
@@ -149,13 +158,13 @@ class PlanCache:
     ) -> Plan:
         """A new plan, or this one after a repeat of the checks."""
         with self._trials(indices, now) as trials:
-            probe = Probe(trials, self.reader, *sample[:2], always_one_row=now.always_one_row)
+            probe = Probe(trials, *sample[:3], always_one_row=now.always_one_row)
             if plan is not None and (lost := plan.without_rule(trials.rules)):
                 self._changes.update(lost)
                 self.forget()
                 plan = None
             if plan is None:
-                plan = self._kept(kind, probe.plan(indices, self.unplanned))
+                plan = self._kept(self._plans[now.entry], kind, probe.plan(indices, self.unplanned))
             else:
                 trials.repeats, trials.mean_losses = now.step.bit_length(), plan.mean_losses()
                 plan.outputs |= probe.examined().outputs.planned()
@@ -174,7 +183,7 @@ class PlanCache:
             self._trials(plan.indices, now) as trials,
             trials.every_module_tapped(),
         ):
-            trimmed = padding_trial.tried(trials, self.reader, *sample[:3], seen=sample.padded_inputs)
+            trimmed = padding_trial.tried(trials, *sample[:4], seen=sample.padded_inputs)
         widest |= wider
         return trimmed
 
@@ -183,7 +192,8 @@ class PlanCache:
         ModuleValidator.validate(self.structure.root, strict=True)
         unsupported.refuse_callers(self.topology.wrapper)
         unruly = {module for module, changes in self._changes.items() if changes > 1}
-        trials, self.probing = Trials(self.structure, self.taps, indices, self.loss_reduction, unruly), True
+        structure = self.structure.entered_at(now.entry)
+        trials, self.probing = Trials(structure, self.taps, indices, self.loss_reduction, unruly), True
         try:
             with trials.set_up():
                 yield trials
@@ -199,21 +209,17 @@ class PlanCache:
         """Not so in a simulation, on the meta device or on fake tensors."""
         return storage_of(local_part(self.topology.parameters[0].data)).device.type != "meta"
 
-    def _kept(self, kind: Any, plan: Plan) -> Plan:
-        if (known := self._by_kind.get(kind)) is not None and known.for_many:
+    def _kept(self, by_kind: dict[Any, Plan], kind: Any, plan: Plan) -> Plan:
+        if (known := by_kind.get(kind)) is not None and known.for_many:
             plan = plan.with_branches_of(known)
-        self.newest = self._by_kind[kind] = plan
-        if len(self._by_kind) > _MOST_PLANS:
-            del self._by_kind[next(iter(self._by_kind))]
+        self.newest = by_kind[kind] = plan
+        if len(by_kind) > _MOST_PLANS:
+            del by_kind[next(iter(by_kind))]
         return plan
 
     def _kind(self, arguments: Any, indices: list[int]) -> tuple[Any, ...]:
         structure, device = self.structure, self.topology.device.type
-        if structure.with_other_children() is not None or structure.replaced_slots():
-            raise PrivacyError(
-                "The model's modules or parameters were replaced after it was made private. Add adapters, "
-                "resize embeddings and apply `fully_shard` first, and make the model private last."
-            )
+        structure.refuse_changes()
         return (
             inputs.signature(arguments),
             tuple(indices),
@@ -233,4 +239,4 @@ class PlanCache:
             like = next(ours)
             return tensor.to(like.device).requires_grad_(like.requires_grad)
 
-        return _Sample(trees.with_tensors(placed, theirs.arguments), *theirs[1:])
+        return theirs._replace(arguments=trees.with_tensors(placed, theirs.arguments))

@@ -41,8 +41,19 @@ class Shape(NamedTuple):
 class Seen:
     inputs: list[Any]
     outputs: list[Any]
-    routed: bool  # Whether an input's rows were picked or ordered by the data.
+    # For each operation that picked or ordered an input's rows: among how many entries, and how many it took.
+    routed: frozenset[tuple[int, int]]
     untracked: bool = False
+
+
+class _Routing(NamedTuple):
+    depth: int  # Of the module in which it happened.
+    sizes: frozenset[tuple[int, int]]  # As in `Seen`.
+
+    @staticmethod
+    def joined(routings: Sequence["_Routing"]) -> "_Routing":
+        depth = min((routing.depth for routing in routings), default=0)
+        return _Routing(depth, frozenset().union(*(routing.sizes for routing in routings)))
 
 
 class Observer(Unwritten):
@@ -58,7 +69,7 @@ class Observer(Unwritten):
             list
         )  # By the module that calls them.
         self.targets: list[int] = []  # How many each of the model's losses over classes counted.
-        self._with_loss = set(mean_losses.outermost_models(structure.root))
+        self._with_loss = set(mean_losses.outermost_models(structure.entry))
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if func in mean_losses.FUNCTIONS and (named := mean_losses.arguments_of(func, args, kwargs)):
@@ -107,7 +118,7 @@ class Recording(Observer):
     ) -> None:
         super().__init__(structure, rows, reduction, known)
         self.rules = rules
-        # By kind of call ("operation", "module" or "rule"), module and key.
+        # By kind of call ("operation", "draw", "module" or "rule"), module and key.
         self.seen: dict[tuple[str, Any, Any], list[Seen]] = defaultdict(list)
         self.users: dict[int, set[tuple[nn.Module, ...]]] = defaultdict(set)  # The stack at each use.
         self.rejected: set[nn.Module] = set()  # Their rule turned a call down.
@@ -126,7 +137,7 @@ class Recording(Observer):
         self.draws = False  # Whether it used Python's or NumPy's chance.
         self._grad_modes = [True]
         self._indices: dict[int, int] = {}
-        self._routed = WeakIdKeyDictionary()  # Tensor -> depth of the module in which it was routed.
+        self._routed = WeakIdKeyDictionary()  # Each tensor's `_Routing`.
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = super().run(func, name, args, kwargs)
@@ -137,24 +148,32 @@ class Recording(Observer):
             return result
         with torch_private.without_torch_function():
             leaves = trees.leaves((args, kwargs))
-            depths = self._routing_depths(leaves)
+            routings = self._routings(leaves)
             # Only an operation on floating-point values may meet `RecordCopies`.
             if self.for_plan and any(map(_is_inexact, leaves)):
                 untracked = self._grad_modes[-1] and not torch.is_grad_enabled()
-                seen = Seen(described(leaves), described(trees.leaves(result)), bool(depths), untracked)
+                sizes = _Routing.joined(routings).sizes
+                seen = Seen(described(leaves), described(trees.leaves(result)), sizes, untracked)
                 self.seen["operation", None, (call_site(), ranks_of(leaves))].append(seen)
             if _routes(name, leaves, kwargs):
-                depths.append(len(self.stack))
+                among = sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor))
+                routings.append(_Routing(len(self.stack), frozenset([(among, made[0].numel())])))
             for tensor in made:
                 self.half_precision |= tensor.dtype in (torch.bfloat16, torch.float16)
-                if depths:
-                    self._routed[tensor] = min(depths)
+                if routings:
+                    self._routed[tensor] = _Routing.joined(routings)
             if not is_constant(name) and any(tensor.is_floating_point() for tensor in made):
                 for leaf in leaves:
                     if id(leaf) in self._indices:
                         self.users[self._indices[id(leaf)]].add(tuple(self.stack))
                         self.checkpointing.update(self._starting_checkpoints())
         return result
+
+    def drawn(self, result: Any) -> None:
+        with torch_private.without_torch_function():
+            self.seen["draw", None, call_site()].append(
+                Seen([], described(trees.leaves(result)), frozenset())
+            )
 
     def _starting_checkpoints(self) -> Iterator[nn.Module]:
         modules, inside = reversed(self.stack), False
@@ -167,7 +186,7 @@ class Recording(Observer):
                     yield module
                 inside = False
 
-    def _routing_depths(self, leaves: list[Any]) -> list[int]:
+    def _routings(self, leaves: list[Any]) -> list[_Routing]:
         tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor)) if self._routed else ()
         return [self._routed[tensor] for tensor in tensors if tensor in self._routed]
 
@@ -190,7 +209,7 @@ class Recording(Observer):
                 else:
                     self.rejected.add(module)
             entered = {
-                kind: Seen(described(leaves), [], bool(self._routing_depths(leaves)))
+                kind: Seen(described(leaves), [], _Routing.joined(self._routings(leaves)).sizes)
                 for kind, leaves in calls.items()
             }
         generators = [] if self.stack else generators_of(module.modules())
@@ -235,9 +254,9 @@ class Recording(Observer):
     def _leave(self, module: nn.Module, output: Any) -> None:
         self._weigh(module, "output", output)
         for tensor in trees.tensors(output):
-            if self._routed.get(tensor, 0) > len(self.stack):
+            if tensor in self._routed and self._routed[tensor].depth > len(self.stack):
                 # Values are taken to be back in their rows, which verification tests. Indices never are.
-                self._routed[tensor] = len(self.stack)
+                self._routed[tensor] = self._routed[tensor]._replace(depth=len(self.stack))
                 if tensor.is_floating_point():
                     del self._routed[tensor]
 

@@ -20,6 +20,7 @@ from dpgrad.generators import generators_of, seed_with, undisturbed
 from dpgrad.grad_sample.axes import name_of
 from dpgrad.grad_sample.plan import Structure
 from dpgrad.grad_sample.taps.copies import OPENED, in_place
+from dpgrad.grad_sample.taps.per_record import is_draw
 
 _DRAWS = {"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -39,8 +40,14 @@ class WithoutRandomness(TorchFunctionMode):
         if name in _DRAWS or name.startswith("bernoulli"):
             result = func(*args, **{**kwargs, "generator": None} if "generator" in kwargs else kwargs)
             result.detach().fill_(0.5 if name in _DRAWS else 1)
-            return result
-        return self.run(func, name, args, kwargs)
+        else:
+            result = self.run(func, name, args, kwargs)
+        if is_draw(name):
+            self.drawn(result)
+        return result
+
+    def drawn(self, result: Any) -> None:
+        """A random operation has given it."""
 
     def run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)

@@ -46,7 +46,9 @@ class Survey:
                     for side in ([seen.inputs for seen in calls], [seen.outputs for seen in calls])
                 ]
                 layout = CallAxes(*(tuple(role for role, _ in side) for side in sides))  # type: ignore[arg-type]
-                layouts.add(None if layout.has_records and any(seen.routed for seen in calls) else layout)
+                # What is picked among equally many entries in every run, as columns are, moves no row.
+                routed = calls[0].routed if len(calls) == 1 else len({seen.routed for seen in calls}) > 1
+                layouts.add(None if layout.has_records and routed else layout)
                 flat |= any(
                     isinstance(role, int) and leaf.sizes[role] != self.rows[0]
                     for side in sides

@@ -37,7 +37,7 @@ class Trials:
     ) -> None:
         """The `unruly` modules get no rule."""
         self.structure, self.taps, self.reduction, self.seed = structure, taps, reduction, 0
-        self.topology, self.root = structure.topology, structure.root
+        self.topology = structure.topology
         trainable = set(indices)
         self.rules = {
             module: rule
@@ -101,7 +101,7 @@ class Trials:
         try:
             hooks = saved_tensors_hooks(observer.count_and_drop, lambda _: torch.empty(0))
             with hooks, observer.trial(self.seed if seed is None else seed), observer.around_call():
-                return self.root(*args, **kwargs)
+                return self.structure.entry(*args, **kwargs)
         finally:
             self.taps.observer = None
             refuse_replacements(self.structure)

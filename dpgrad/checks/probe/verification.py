@@ -137,7 +137,7 @@ class Verifier:
         )
         self.taps.activate(call)
         with Unwritten(self.structure).trial(self.trials.seed), batch.diverted(taker):
-            output = self.trials.pruned(scalars_expanded(self.structure.root(*args, **kwargs)))
+            output = self.trials.pruned(scalars_expanded(self.structure.entry(*args, **kwargs)))
             leaves = trees.leaves(output)
             with torch_private.without_torch_function():
                 live = [place for place in places if trees.tensors(leaves[place])[0].requires_grad]

@@ -5,18 +5,23 @@ sequences. The module's `forward` is called as it is.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from dpgrad import torch_private, trees
-from dpgrad.grad_sample.axes import CallAxes, Kind, packed_like
+from dpgrad.generators import rewinder, undisturbed
+from dpgrad.grad_sample.axes import CallAxes, Kind, call_site, name_of, packed_like
 from dpgrad.grad_sample.call import Call
 from dpgrad.grad_sample.plan import Slot
 from dpgrad.grad_sample.taps.copies import RecordCopies, combined
+
+_DRAWS = ("rand", "bernoulli", "multinomial", "normal_", "uniform_", "exponential_", "poisson", "gumbel")
 
 
 def live_copies(call: Call, slots: list[Slot]) -> dict[int, Tensor]:
@@ -45,7 +50,7 @@ def run(
         for leaf, role in zip(leaves, layout.inputs, strict=True)
     ]
     views = {index: copies.unbind() for index, copies in live_copies(call, slots).items()}
-    results = []
+    results, draws = [], _SharedDraws(call.plan.shared_draws, call.structure.topology.device)
     with without_cudnn(module):
         for record in range(call.rows):
             # A copy, because the module may change its input in place, which `unbind` forbids.
@@ -54,7 +59,10 @@ def run(
                 for c, r in zip(columns, layout.inputs, strict=True)
             )
             args, kwargs = trees.rebuilt(arguments, own)
-            with torch_private.substituted((m, name, views[index][record]) for m, name, index in slots):
+            with (
+                torch_private.substituted((m, name, views[index][record]) for m, name, index in slots),
+                draws.of_next_record(),
+            ):
                 results.append(forward(*args, **kwargs))
     sources = frozenset(views).union(*(leaf.sources for leaf in leaves if isinstance(leaf, RecordCopies)))
     outputs: list[Any] = []
@@ -67,6 +75,37 @@ def run(
         else:
             outputs.append(sum(parts) if role is Kind.COUNT else None if role is Kind.OPAQUE else parts[0])
     return trees.rebuilt(results[0], outputs)
+
+
+def is_draw(name: str) -> bool:
+    return name.startswith(_DRAWS) or name == "normal" or "dropout" in name
+
+
+class _SharedDraws(TorchFunctionMode):
+    """What the batch would draw once at these `sites`, as an order of columns, is the same for all."""
+
+    def __init__(self, sites: set[Any], device: torch.device) -> None:
+        super().__init__()
+        self._sites, self._device = sites, device
+        self._rewinds: dict[Any, Callable[[], None]] = {}  # By site, and by how often that has drawn.
+        self._counts = Counter[Any]()
+
+    def of_next_record(self) -> contextlib.AbstractContextManager[Any]:
+        self._counts.clear()
+        return self if self._sites else contextlib.nullcontext()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_draw(name_of(func)) or (site := call_site()) not in self._sites:
+            return func(*args, **kwargs)
+        self._counts[site] += 1
+        key, generators = (site, self._counts[site]), list(filter(None, [kwargs.get("generator")]))
+        if key not in self._rewinds:
+            self._rewinds[key] = rewinder(self._device, generators)
+            return func(*args, **kwargs)
+        with undisturbed(self._device, generators):
+            self._rewinds[key]()
+            return func(*args, **kwargs)
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:
