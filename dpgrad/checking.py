@@ -244,7 +244,7 @@ class _Trial:
 
         found = private_sum(records)
         inner = "_checked." * isinstance(self.model, _WholeLoss)
-        methods = [(name.removeprefix(inner), *rest) for name, *rest in tracker.plans.methods()]
+        methods = [(name.removeprefix(inner), cls, how) for name, cls, how in tracker.plans.methods()]
         removed = records[:: -(-self.rows // _MOST_REMOVALS)]
         moves = [(found - private_sum(records[:row] + records[row + 1 :])).norm() for row in removed]
         result.layers, result.sensitivity = methods, float(max(moves)) / bound

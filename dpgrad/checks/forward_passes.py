@@ -74,11 +74,10 @@ class ForwardPasses:
         if not isinstance(found, Match) or matching.as_list(arguments, found.microbatch):
             return False
         shown = matching.shown(found.paddings, arguments, rows, reader.dim)
-        same = (
-            found.copies is not None
-            if batch is None
-            else self._continues(batch, found) and batch.rows == rows
-        )
+        if batch is None:  # A number of rows that the records decide is one that no other part will have.
+            same = found.copies is not None or not found.traced
+        else:
+            same = batch.rows == rows and self._continues(batch, found)
         return same and shown.whole and not shown.unproven
 
     def _open_on(self, scope: Scope) -> FollowedBatch | None:

@@ -80,6 +80,8 @@ class Parts:
 
     def use_of_weights(self, scope: Scope, func: Any, name: str, arguments: Any) -> WeightUse | None:
         """None for what has no record's rows, such as a penalty that is added to the mean."""
+        if name == "broadcast_tensors":  # Its operands do not meet yet.
+            return None
         with watch.paused():
             tensors = trees.tensors(arguments)
             if scope.microbatch is None or any(type(t).__module__.startswith("dpgrad.") for t in tensors):

@@ -57,7 +57,8 @@ class SideModules:
         if type(module).__hash__ is not object.__hash__ or next(module.parameters(), None) is None:
             return None
         tracker = first_tracker(module.parameters())
-        if tracker is not None and torch.is_grad_enabled():  # It has to stay compiled.
+        is_part = tracker is not None and module is not tracker.root and module in tracker.structure.names
+        if tracker is not None and torch.is_grad_enabled() and not is_part:  # It has to stay compiled.
             holds_it = any(value is tracker for value in vars(module).values())  # A `GradSampleModule`.
             is_wrapper = holds_it and torch_private.is_compiled(tracker.root)
             return (lambda _: None) if is_wrapper or torch_private.is_compiled(module) else None

@@ -345,6 +345,8 @@ class Tracker:
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._at_output(call))
                 call.returned = True
+        for node in source.nodes if self._now.entry is not self.root else ():
+            node.register_prehook(lambda _: self._past(call))
         inner = outputs.pools_behind(output) if call.metered else {}
         if self._owner is not None:
             output = self._owner.output_for(call, arguments, output)
@@ -384,6 +386,11 @@ class Tracker:
             self.restore_taps()
         self.taps.activate(call)
         self.at_result(call)
+
+    def _past(self, call: FollowedCall) -> None:
+        """Backward has left a part, which a checkpoint before it may call again as a plain module."""
+        if self.taps.call is call:
+            self.taps.activate(None)
 
     def at_result(self, call: FollowedCall) -> None:
         call.wanted = call.accumulates()

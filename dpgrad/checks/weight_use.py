@@ -105,8 +105,8 @@ class WeightUse:
             return None
         row_of = np.zeros(self._scope.rows, np.int64)
         row_of[list(call.order)] = np.arange(len(call.order))
-        rows = np.zeros((), np.int64) if trace is None else row_of[trace.owners >> 1]
-        product = bare.Product.of(self._func, *self._arguments, self._sources)
+        rows: Any = np.zeros((), np.int64) if trace is None else row_of[trace.owners >> 1]
+        product = bare.Product.of(self._func, self._arguments, self._sources)
         if product is not None and (rows.size == 1 or rows.shape[-1] == 1):
             return product.tapped(call, plain, np.broadcast_to(rows, (*plain.shape[:-1], 1)).reshape(-1))
         if trace is None or len(trace.records) == 1:

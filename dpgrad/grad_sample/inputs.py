@@ -32,6 +32,7 @@ class Inputs:
         found = ((place, dim_of(leaf)) for place, leaf in leaves if isinstance(leaf, Tensor))
         made.known = {place: dim for place, dim in found if dim is not None}
         made.dim = next(iter(made.known.values()), self.dim) if any_dim else self.dim
+        made.known = made.known if made.dim in made.known.values() else {}
         return made
 
     def rows(self, arguments: Any) -> int:

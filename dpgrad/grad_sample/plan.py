@@ -26,8 +26,8 @@ Path = tuple[Any, ...]
 _CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 _shape_of = operator.attrgetter("shape")
 _REPLACED = (
-    "was resized or replaced after it was made private. Add adapters, resize embeddings and apply "
-    "`fully_shard` first, and make the model private last."
+    "The model's modules or parameters were replaced after it was made private ({}). Add adapters, resize "
+    "embeddings and apply `fully_shard` first, and make the model private last."
 )
 
 
@@ -97,15 +97,12 @@ class Structure:
 
     def refuse_changes(self) -> None:
         if (module := self.with_other_children()) is not None:
-            raise PrivacyError(f"A module in {self.label(module)} {_REPLACED}")
-        shapes = list(map(_shape_of, self.topology.parameters))
-        resized = (
-            [i for i, shape in enumerate(shapes) if shape != self._shapes[i]]
-            if shapes != self._shapes
-            else []
-        )
-        for index in [slot[2] for slot in self.replaced_slots()] + resized:
-            raise PrivacyError(f"The model's `{self.topology.names[index]}` {_REPLACED}")
+            raise PrivacyError(_REPLACED.format(f"in {self.label(module)}"))
+        changed = [index for _, _, index in self.replaced_slots()]
+        if (shapes := list(map(_shape_of, self.topology.parameters))) != self._shapes:
+            changed += [index for index, shape in enumerate(shapes) if shape != self._shapes[index]]
+        if changed:
+            raise PrivacyError(_REPLACED.format(f"`{self.topology.names[changed[0]]}`"))
 
     def label(self, module: nn.Module) -> str:
         name = self.names[module]

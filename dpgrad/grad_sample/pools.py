@@ -22,6 +22,7 @@ from dpgrad.grad_sample.axes import call_site, name_of
 from dpgrad.kernels import uploaded
 
 _PARTS, _OFFSET, _INNER = "dpgrad parts", "dpgrad offset", "dpgrad pools"
+_OF_ONE = "dpgrad of one record"
 _MOST_PARTS = 1 << 24
 # Their means divide by something else than the number of terms.
 _UNEVEN = ("cross_entropy", "nll_loss", "ctc_loss")
@@ -79,8 +80,13 @@ def summands_of(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Su
     return Summands(values, dims, 1 / max(counts[kind], 1))
 
 
-def mark(result: Tensor, summands: Summands, records: NDArray[np.int32], count: int) -> None:
-    """`records` broadcasts to the summands, and is below 0 for those of none of the `count` records."""
+def mark(
+    result: Tensor, summands: Summands, records: NDArray[np.int32], count: int, *, of_one: bool = False
+) -> None:
+    """`records` broadcasts to the summands, and is below 0 for those of none of the `count` records.
+
+    A sum `of_one` record is a pool only if the loss turns out to be linear in it.
+    """
     (values, dims, factor), node = summands, result.grad_fn
     if node is None or count * result.numel() > _MOST_PARTS:
         return
@@ -96,6 +102,7 @@ def mark(result: Tensor, summands: Summands, records: NDArray[np.int32], count: 
             0, index, values.flatten(), alpha=factor
         )
         node.metadata[_PARTS] = parts.view(count + 1, -1)[1:]  # type: ignore[index]
+        node.metadata[_OF_ONE] = of_one  # type: ignore[index]
 
 
 def offset_of(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[int, Any] | None:
@@ -115,22 +122,22 @@ def mark_offset(result: Any, offset: Tensor | float) -> None:
 
 def outermost(loss: Tensor) -> list[Node] | None:
     """The first pools behind the loss, and the offsets. None if the loss is not made of those alone."""
-    found, seen, waiting = list[Node](), set[Any](), [(loss.grad_fn, loss.output_nr)]
+    found, seen, waiting = list[Node](), set[Any](), [(loss.grad_fn, loss.output_nr, True)]
     while waiting:
-        node, output = edge = waiting.pop()
+        node, output, linear = edge = waiting.pop()
         if node is None or edge in seen:
             continue
         seen.add(edge)
         notes: Any = node.metadata
-        if _PARTS in notes:
+        if _PARTS in notes and (linear or not notes[_OF_ONE]):
             found.append(node)
         elif _INNER in notes:
             found += notes[_INNER]
         elif torch_private.is_ddp_sink(node):
-            waiting.append(node.next_functions[output])
+            waiting.append((*node.next_functions[output], linear))
         elif _OFFSET in notes or _only_scales(node):
             found += [node] * (_OFFSET in notes)
-            waiting += node.next_functions
+            waiting += [(*after, linear and _is_linear(node)) for after in node.next_functions]
         else:
             return None
     return list(dict.fromkeys(found))
@@ -142,6 +149,13 @@ def _only_scales(node: Node) -> bool:
     if name.startswith(("Add", "Sub", "Rsub")):
         return len(leads) == 2 and all(leads)
     return any(leads) and (all(leads) or name.startswith(("Mul", "Div", "Dot")))
+
+
+def _is_linear(node: Node) -> bool:
+    name, leads = node.name(), [following is not None for following, _ in node.next_functions]
+    if name.startswith(("Mul", "Div")):
+        return sum(leads) == 1 and (leads[0] or name.startswith("Mul"))
+    return name.startswith(("AddBackward", "Sub", "Rsub", "Neg", "ToCopy"))
 
 
 def lead_to(output: Tensor, pools: list[Node] | None) -> None:

@@ -1,6 +1,5 @@
 """The wrapper that users hold."""
 
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -103,14 +102,18 @@ class GradSampleModule(nn.Module):
 
     # A container's layers may be called in turn.
 
+    @property
+    def _container(self) -> Any:
+        return self._tracker.root
+
     def __getitem__(self, key: Any) -> Any:
-        return operator.getitem(self._tracker.root, key)  # type: ignore[call-overload]
+        return self._container[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._tracker.root)  # type: ignore[call-overload]
+        return iter(self._container)
 
     def __len__(self) -> int:
-        return len(self._tracker.root)  # type: ignore[arg-type]
+        return len(self._container)
 
     def __bool__(self) -> bool:
         return True

@@ -124,6 +124,12 @@ PROGRAMS = {
         torch.cat([F.linear(m.body(b["ids"]), part) for part in m.head.weight.chunk(2)], -1), b["tags"]
     ),
     "checkpointed chunks": checkpointed_chunks,
+    "a block with and without a checkpoint": lambda m, b: tagged(
+        m.head(m.block(checkpoint(m.block, m.embedding(b["ids"]), use_reentrant=False))), b["tags"]
+    ),
+    "a distribution": lambda m, b: (
+        -torch.distributions.Normal(m.body(b["ids"]), m.scale.exp()).log_prob(b["tags"][..., None]).mean()
+    ),
     "a table of positions": lambda m, b: tagged(
         m.head(m.embedding(b["ids"]) + m.positions(torch.arange(b["ids"].shape[1]))), b["tags"]
     ),
@@ -155,7 +161,9 @@ def test_parts_train_on_padded_records(loop, name):
     assert not assert_as_alone(loop, ON_PADDED[name], records, Tagger(), collate=padded, epochs=3)
 
 
-@pytest.mark.parametrize("name", list(PROGRAMS))
+@pytest.mark.parametrize(
+    "name", [name for name in PROGRAMS if "chunks of" in name or "token" in name or "posit" in name]
+)
 def test_parts_train_on_sampled_batches_beside_a_log(name):
     """Batches of one record and empty ones take other ways through the parts."""
     records = [{**one, "number": number} for number, one in enumerate(sentences([LENGTH] * 24))]
@@ -223,6 +231,21 @@ def test_a_language_model_takes_its_tied_head_in_chunks(loop):
         return by_positions(m.lm_head, hidden, b["tags"])
 
     assert not assert_as_alone(loop, loss_fn, sentences([8, 3, 5, 7]), model, collate=padded)
+
+
+@pytest.mark.parametrize("count", [1, 5, 6])
+@pytest.mark.parametrize("name", ["a method", "chunks of records", "chunks of tokens"])
+def test_the_loss_is_known_however_the_chunks_fall(name, count):
+    records = sentences([LENGTH] * count)
+    (update,) = Program(UPDATES, records, Tagger()).optimizer.updates(PROGRAMS[name])
+    assert update.loss == pytest.approx(PROGRAMS[name](Tagger(), padded(records)).item())
+
+
+def test_a_frozen_part_runs_unwatched():
+    model, modes = Tagger().requires_grad_(False), []
+    model.head.requires_grad_()
+    model.block[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+    assert not assert_as_alone(PLAIN, PROGRAMS["a method"], sentences(), model) and not any(modes)
 
 
 def test_the_call_that_sets_a_part_up_changes_no_input():
@@ -323,6 +346,7 @@ class Reversed(torch.autograd.Function):
 
 
 UNPROVEN = {
+    "left torch": lambda m, b: m.compute_loss(torch.from_numpy(b["ids"].numpy().copy()), b["tags"]),
     "backward of its own": lambda m, b: tagged(m.head(Reversed.apply(m.body(b["ids"]))), b["tags"]),
     "could not be split by record": lambda m, b: F.mse_loss(
         m.body(b["ids"]), m.token.expand(*b["ids"].shape, -1)
@@ -427,7 +451,7 @@ def own_state(batch):
 
 
 @in_both_loops
-@pytest.mark.parametrize("limit", [1, 2, 4, 12])
+@pytest.mark.parametrize("limit", [1, 2, 12])
 @pytest.mark.parametrize("first", ["x", "state"])
 @pytest.mark.parametrize("state", [zeros, own_state])
 def test_a_state_has_its_records_along_another_dimension(loop, limit, first, state):

@@ -322,7 +322,9 @@ def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
     past, sources = trace.past, op.traces.values()
     for source in sources:
         past |= source.past
-    padded = [t for t in op.tensors if (source := op.trace(t)) and source.has_padding] if computes else []
+    padded = (
+        [t for t in op.tensors if id(t) in op.traces and op.traces[id(t)].has_padding] if computes else []
+    )
     if padded and op.out.shape == (len(trace.records),) and trace.has_padding and _sums_zeros(op, op.first):
         owners = np.where(trace.owners > 0, trace.owners & ~1, trace.owners)  # A chunk of only padding.
         trace = dataclasses.replace(trace, owners=owners)

@@ -18,7 +18,8 @@ def note(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     made = trace_of(result) if isinstance(result, torch.Tensor) else None
     if made is None or not (scope := made.scope).metered:
         return
-    pooled = result.requires_grad and (made.worst == TOTAL or scope.rows == 1)
+    of_one = scope.rows > 1 and not result.ndim and made.is_clean  # As of a chunk that has one record.
+    pooled = result.requires_grad and (made.worst == TOTAL or scope.rows == 1 or of_one)
     if not (pooled or scope.tries_padding):
         return
     summands = pools.summands_of(func, args, kwargs, result)
@@ -27,7 +28,7 @@ def note(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     if scope.tries_padding and _counts_padding(summands, trace):
         made.past |= Past.COUNTS_PADDING
     if pooled and trace.scope is scope:
-        pools.mark(result, summands, trace.owners >> 1, scope.rows)
+        pools.mark(result, summands, trace.owners >> 1, scope.rows, of_one=of_one)
 
 
 def constant_in(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | float | None:

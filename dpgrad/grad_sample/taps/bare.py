@@ -31,23 +31,20 @@ class Product(NamedTuple):
     transposed: bool  # The parameter is `[inputs, outputs]`.
 
     @staticmethod
-    def of(func: Any, args: Any, kwargs: dict[str, Any], sources: Sources) -> "Product | None":
+    def of(func: Any, arguments: Any, sources: Sources) -> "Product | None":
+        args, kwargs = arguments
         if func not in (F.linear, *_MATMULS) or len(args) < 2 or kwargs.keys() - {"bias"}:
             return None
-        inputs, weight, bias = (*args, kwargs.get("bias"))[:3]
+        inputs, weight, bias = args[0], args[1], args[2] if args[2:] else kwargs.get("bias")
+        if id(inputs) in sources or weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            return None
         base = torch_private.base_of(weight)
-        turned = (
-            isinstance(base, nn.Parameter) and weight.is_set_to(base.detach().t())
-            if weight.ndim == 2
-            else False
-        )
-        plain = [id(t) not in sources or isinstance(t, nn.Parameter) for t in (weight, bias)]
-        if id(inputs) in sources or weight.ndim != 2 or not ((plain[0] or turned) and plain[1]):
+        turned = isinstance(base, nn.Parameter) and base.ndim == 2 and weight.is_set_to(base.detach().t())
+        whole = [bias] if turned else [weight, bias]
+        if any(id(tensor) in sources and not isinstance(tensor, nn.Parameter) for tensor in whole):
             return None
-        if bias is not None and bias.shape != weight.shape[:1]:
-            return None
-        indices = (sources.get(id(tensor), [None])[0] for tensor in (weight, bias))
-        return Product(inputs, next(indices), next(indices), turned == (func is F.linear))
+        indices = [sources[id(tensor)][0] if id(tensor) in sources else None for tensor in (weight, bias)]
+        return Product(inputs, indices[0], indices[1], turned == (func is F.linear))
 
     def tapped(self, call: Call, output: Tensor, rows_N: Rows) -> Tensor:
         """`output` is the product with detached weights, and has these rows once it is a matrix."""
