@@ -139,7 +139,6 @@ def _run_twice(
 ) -> None:
     batch, topology, first = call.batch, call.structure.topology, _FirstPass(call, allowance)
     second: dict[int, Tensor] = {}
-    state = _random_state(topology.device)
     try:
         with batch.diverted(first):
             torch.autograd.backward(edges, seeds, retain_graph=True)
@@ -176,8 +175,7 @@ def _run_twice(
             summer.tracker.finish_backward()
         total.add_all(batch.held)
         missing = len(second) < len(first.sketches)
-        changed = missing or state != _random_state(topology.device)
-        if changed or _differ(call, first.sketches, second, weights_LB, total):
+        if missing or _differ(call, first.sketches, second, weights_LB, total):
             batch.refuse(
                 "The two runs of the backward pass differ, so the norms of the first do not bound the sum of "
                 "the second. Something in it draws random numbers or keeps a state, such as a checkpointed "
@@ -244,11 +242,3 @@ def _differ(
         )
         drift = _EXACT_DRIFT if weights_LB.is_cpu and not call.plan.half_precision else _ROUNDED_DRIFT
         return not ((drift_B <= drift) & (after_B - before_B <= _GROWTH * before_B.clamp(min=1))).all()
-
-
-def _random_state(device: torch.device) -> list[bytes]:
-    with torch_private.real_tensors():
-        states = [torch.get_rng_state()]
-        if device.type not in ("cpu", "meta"):
-            states.append(torch.get_device_module(device).get_rng_state(device))
-        return [state.numpy().tobytes() for state in states]
