@@ -1,9 +1,14 @@
 """Whether the next step still fits a budget, answered without accounting at every step."""
 
+import bisect
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpgrad.accounting.base import IAccountant, supposing
-from dpgrad.accounting.history import HistoryEntry, checked_run, grouped, require_delta
+from dpgrad.accounting.history import HistoryEntry, checked_run, grouped, require_delta, without
 from dpgrad.errors import require_number
 
 _FIRST_REACH = 1024
@@ -11,7 +16,7 @@ _MOST_SCHEDULED_REACH = 2048
 _SKETCH_SETTINGS = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Allowance:
     """After `history`, `steps` more fit, if none has less noise than `sigma` or a rate above `rate`."""
 
@@ -22,18 +27,19 @@ class _Allowance:
     steps: int
 
     def covers(self, accountant: IAccountant, step: HistoryEntry) -> bool:
+        """The steps since the last call join `history`, so that each is looked at once."""
         known, now = self.history, accountant.history
         last = max(len(known) - 1, 0)
-        if type(accountant) is not self.kind or len(now) < len(known) or now[:last] != known[:last]:
-            return False
-        since = [*now[len(known) :], step]
-        if known and now[last] != known[last]:
-            sigma, rate, steps = now[last]
-            if (sigma, rate) != known[last][:2] or steps < known[last][2]:
-                return False
-            since.append((sigma, rate, steps - known[last][2]))
-        sigmas, rates, counts = zip(*since, strict=True)
-        return min(sigmas) >= self.sigma and max(rates) <= self.rate and sum(counts) <= self.steps
+        tail = [(sigma, rate, steps) for sigma, rate, steps in now[last:]]
+        since, grown = without(tail, [known[last:]]), not without(known[last:], [tail])
+        known[last:] = tail
+        # Lists of the same objects compare by their addresses, in about a nanosecond each.
+        intact = type(accountant) is self.kind and grown and known == now
+        self.steps = self.steps - sum(run[2] for run in since) if intact and self._bounds(since) else 0
+        return self.steps > 0 and self._bounds([step])
+
+    def _bounds(self, runs: list[HistoryEntry]) -> bool:
+        return all(sigma >= self.sigma and rate <= self.rate for sigma, rate, _ in runs)
 
 
 class Budget:
@@ -67,27 +73,59 @@ class Budget:
         # Entries that were set as lists become tuples, so that they compare equal and cannot be edited.
         history = [(sigma, rate, steps) for sigma, rate, steps in accountant.history]
         accountant.history[:] = history
-        growth = 4
-        while True:
-            ahead = _foreseen(history, step, self._reach)
-            if self._fits(accountant, history, ahead):
-                self._allowance = _Allowance(type(accountant), history, *ahead)
-                self._reach = min(ahead[2] * growth, 10**9)
-                return True
-            if ahead == step:
-                return False
-            self._reach, growth = max(ahead[2] // 4, 1), 1
 
-    def _fits(self, accountant: IAccountant, history: list[HistoryEntry], ahead: HistoryEntry) -> bool:
-        if len(history) > 2 * _SKETCH_SETTINGS and ahead[2] > 1:
-            # A rounded history costs little, and settles all but the last few percent of the budget.
-            sketch = supposing(accountant, [*grouped(history, _SKETCH_SETTINGS), ahead])
-            epsilon = sketch.get_epsilon(self.delta)
-            if epsilon <= 0.99 * self.epsilon:
-                return True
-            if ahead[2] > len(history) // 16:  # Trying a shorter reach is cheaper than being sure.
-                return False
-        return supposing(accountant, [*history, ahead]).get_epsilon(self.delta) <= self.epsilon
+        def spent(runs: list[HistoryEntry], reach: int) -> float:
+            return supposing(accountant, [*runs, _foreseen(history, step, reach)]).get_epsilon(self.delta)
+
+        self._reach = _foreseen(history, step, self._reach)[2]
+        if len({run[:2] for run in history}) > 2 * _SKETCH_SETTINGS:
+            reach = self._under_a_schedule(spent, history)
+        else:
+            reach = self._tried(lambda reach: spent(history, reach) <= self.epsilon, 1)
+        ahead = _foreseen(history, step, reach) if reach else None
+        self._allowance = ahead and _Allowance(type(accountant), history, *ahead)
+        return ahead is not None
+
+    def _tried(self, fits: Callable[[int], bool], least: int) -> int:
+        """A number of steps that fit, or 0 if none was found down to about `least`."""
+        reach, growth = self._reach, 4
+        while not fits(reach):
+            if reach <= least:
+                return 0
+            reach, growth = max(reach // 4, 1), 1
+        self._reach = min(reach * growth, 10**9)
+        return reach
+
+    def _under_a_schedule(
+        self, spent: Callable[[list[HistoryEntry], int], float], history: list[HistoryEntry]
+    ) -> int:
+        """Accounting costs as much as the history has settings, so the whole of it is asked about last.
+
+        A rounded history settles all but the last percents of the budget. An estimate then finds its end.
+        """
+        rounded, most = grouped(history, _SKETCH_SETTINGS), sum(run[2] for run in history) // 8 + 2
+        if reach := self._tried(lambda reach: spent(rounded, reach) <= 0.99 * self.epsilon, most // 2):
+            return reach
+        estimate, limit = functools.partial(spent, _averaged(grouped(history))), self.epsilon
+        while most > 1:
+            reach = max(bisect.bisect(range(1, most), limit, key=estimate), 1)
+            if (exact := spent(history, reach)) <= self.epsilon:
+                return reach
+            most, limit = reach, self.epsilon * estimate(reach) / exact
+        return 0
+
+
+def _averaged(history: list[HistoryEntry]) -> list[HistoryEntry]:
+    """Settings within a percent or so, as their mean. That is close to what was spent, and no bound on it."""
+    alike = defaultdict[tuple[int, ...], list[HistoryEntry]](list)
+    for run in history:
+        alike[tuple(round(64 * math.log(value + 1e-300)) for value in run[:2])].append(run)
+    sums = ((runs, sum(run[2] for run in runs)) for runs in alike.values())
+    return [
+        (sum(s * n for s, _, n in runs) / steps, min(sum(q * n for _, q, n in runs) / steps, 1), steps)
+        for runs, steps in sums
+        if steps
+    ]
 
 
 def _foreseen(history: list[HistoryEntry], step: HistoryEntry, reach: int) -> HistoryEntry:

@@ -89,6 +89,7 @@ class Ledger:
     _suspended: Mapping[str, tuple[float, float]] = MappingProxyType({})  # Each such step's real setting.
     _reinstated: Mapping[str, tuple[float, float]] = MappingProxyType({})
     _own_steps = 0  # Those that `spend` recorded.
+    _tally: tuple[object, int] = None, 0  # How the history ended when its steps were last counted, and those.
 
     def __init__(self, accountant: IAccountant | None = None) -> None:
         self.accountant = accountant
@@ -116,7 +117,15 @@ class Ledger:
     @property
     def _updates(self) -> int:
         """A history may come without its streams' and draws' numbers. They were below this."""
-        return self.steps + (self.noise_bands - 1) * self.brought_steps
+        steps = self._known_steps()
+        return steps + (self.noise_bands - 1) * (steps - self._own_steps)
+
+    def _known_steps(self, more: int = 0) -> int:
+        """`steps`, without a walk through a schedule's long history. `more` were just recorded here."""
+        history = [] if self.accountant is None else self.accountant.history
+        end, (known, steps) = (id(history), len(history), history[-1:]), self._tally
+        self._tally = end, steps + more if more or end == known else self.steps
+        return self._tally[1]
 
     def allows(self, noise_multiplier: float, rate: float) -> bool:
         """Whether one more such step stays within the budget."""
@@ -155,7 +164,9 @@ class Ledger:
     def spend(self, name: str, noise_multiplier: float, rate: float) -> None:
         """Record a step, or a whole cycle of banded noise at its first step."""
         if self.accountant is not None:
+            self._known_steps()
             self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
+            self._known_steps(1)
             self._by_optimizer.setdefault(name, Counter())[noise_multiplier, rate] += 1
             self._own_steps += 1
 

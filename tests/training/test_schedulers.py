@@ -1,9 +1,13 @@
+import itertools
 import math
+import sys
 
 import pytest
 import torch
 
 import dpgrad
+from dpgrad.accounting.budget import Budget
+from dpgrad.mechanism.ledger import Ledger
 from tests.support.runs import Run, network
 
 SCHEDULES = {
@@ -51,6 +55,56 @@ def test_a_schedule_scales_per_layer_bounds_together():
     run.optimizer.step()
     norms = [p.grad.norm().item() * 5 / len(batch[0]) for p in run.model.parameters()]
     assert norms == pytest.approx([0.5e-3, 1e-3, 1.5e-3, 2e-3])
+
+
+def lines_run_by(work):
+    """Of the accounting and the ledger."""
+    lines = itertools.count()
+
+    def trace(frame, *_):
+        if "accounting" in frame.f_code.co_filename or frame.f_code.co_filename.endswith("ledger.py"):
+            next(lines)
+            return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(earlier)
+    return next(lines)
+
+
+def test_a_scheduled_step_takes_no_more_work_after_a_long_history():
+    work = []
+    for steps in (100, 2000):
+        run = Run(target_epsilon=50, steps=5000)
+        schedule = dpgrad.ExponentialNoise(run.optimizer, gamma=1.0001)
+        for _ in range(steps):
+            run.engine.accountant.step(noise_multiplier=run.optimizer.noise_multiplier, sample_rate=0.25)
+            schedule.step()
+        run.train(4, schedule.step)
+        work.append(lines_run_by(lambda: run.train(4, schedule.step)))  # noqa: B023
+    assert 0 < work[1] <= work[0]
+
+
+@pytest.mark.parametrize("steps", [300, 1200])
+def test_a_schedule_uses_its_budget_up_with_few_questions_about_its_whole_history(steps):
+    sizes = []
+
+    class Counting(dpgrad.RDPAccountant):
+        def get_epsilon(self, delta):
+            sizes.append(len(self.history))
+            return super().get_epsilon(delta, alphas=range(2, 20))
+
+    ledger = Ledger(Counting())
+    ledger.budget, sigma = Budget(3, 1e-5), 0.1 * steps**0.5
+    while ledger.allows(sigma := sigma * 0.9 ** (1 / steps), 0.06):
+        ledger.spend("run", sigma, 0.06)
+    assert ledger.steps > steps / 2 and len(sizes) < 45 and sum(size > 66 for size in sizes) <= 3
+    assert ledger.accountant.get_epsilon(1e-5) <= 3
+    ledger.spend("run", sigma, 0.06)
+    assert ledger.accountant.get_epsilon(1e-5) > 3
 
 
 def test_bad_schedules_are_refused():
