@@ -27,6 +27,7 @@ from dpgrad.checks.plain_loop import UNCONFIRMED
 from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.mechanism.ledger import Ledger, Setup
+from dpgrad.opacus_members import Guarded, refuse_if_changed
 from dpgrad.training import banding, evaluation
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.evaluation import Estimate
@@ -39,7 +40,7 @@ _DENSE_MODES = ("hooks", "functorch", "ew")
 _CRITERION_MODES = ("ghost", "ghost_fsdp")
 
 
-class PrivacyEngine:
+class PrivacyEngine(Guarded):
     """Makes a training run private, and accounts for what it spends.
 
     The weights after every step are (epsilon, delta)-differentially private for adding or removing one
@@ -182,6 +183,9 @@ class PrivacyEngine:
                 "noise_bands is planned for a budget and a length. Use make_private_with_epsilon."
             )
         require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
+        self._refuse_unused(module, optimizer, data_loader)
+        if isinstance(module, nn.Module):  # For a subclass's own checks.
+            self.validate(module=module, optimizer=None, data_loader=None)
         criteria = (
             [checked_criterion(criterion, loss_reduction)] if grad_sample_mode in _CRITERION_MODES else []
         )
@@ -236,6 +240,20 @@ class PrivacyEngine:
         run.source.require_same_records = RecordOrder(data_loader.dataset, run.source).require
         ghosts = [GhostCriterion(criterion, run.tracker) for criterion in criteria]
         return model if wrap_model else Hooks(model), private, *ghosts, loader
+
+    def _refuse_unused(self, module: object, optimizer: object, loader: object) -> None:
+        """Our own wrappers are built anew, and what the user has changed in them would be lost."""
+        if isinstance(module, GradSampleModule):
+            remedy = "Pass the model itself, and make the change in that."
+            refuse_if_changed(module, ("forward", "__call__", "zero_grad"), remedy)
+        if isinstance(optimizer, DPOptimizer):
+            remedy = "Pass the plain optimizer, and build yours around the one that comes back."
+            refuse_if_changed(optimizer, ("step", "pre_step", "zero_grad"), remedy)
+        if isinstance(loader, PrivateLoader):
+            remedy = "Make the change in the data set, or in collate_fn."
+            refuse_if_changed(loader, ("__iter__", "__len__"), remedy)
+        remedy = "The engine calls the accountant's `step` for each update, so override that."
+        refuse_if_changed(self.accountant, ("get_optimizer_hook_fn",), remedy)
 
     def make_private_with_epsilon(
         self,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from dpgrad.mechanism.clipping import Clipping
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.mechanism.randomness import Randomness, is_seeded, new_secret
 from dpgrad.mechanism.sampling import Poisson, Sampling
-from dpgrad.training import privacy_state, saved_state, spending
+from dpgrad.opacus_members import Guarded, forwarded
+from dpgrad.training import privacy_state, saved_state, spending, unkept
 from dpgrad.training.loader import PrivateLoader
 from dpgrad.training.run import Run, run_of
 from dpgrad.training.settings import Settings
@@ -36,7 +38,7 @@ class FromEngine(NamedTuple):
     model: nn.Module
 
 
-class DPOptimizer(Optimizer):
+class DPOptimizer(Optimizer, Guarded):
     """Wraps an optimizer over the parameters of a `GradSampleModule`, and makes its steps private.
 
     Each record's gradient is clipped, and their sum gets Gaussian noise with a standard deviation of
@@ -125,6 +127,20 @@ class DPOptimizer(Optimizer):
         if accelerated.is_optimizer(self.original_optimizer):  # `save_state` knows only that one.
             saved_state.carry_in(self.original_optimizer.optimizer, self._run)  # type: ignore[attr-defined]
         saved_state.carry_beside_weights(self._run)
+        unkept.guard(tracker.topology.parameters)
+        self._only_added = False
+        self._warn_of_left_out(tracker.trainable())
+
+    def _warn_of_left_out(self, trainable: list[int]) -> None:
+        """It may be meant: a group may follow, or another optimizer may take their noised gradients."""
+        topology, held, self._trainable = self._run.tracker.topology, set(map(id, self.params)), trainable
+        if names := [topology.names[i] for i in trainable if id(topology.parameters[i]) not in held]:
+            warnings.warn(
+                f"The optimizer does not hold {len(names)} of the model's trainable parameters, such as "
+                f"`{names[0]}`. They still count in each record's norm, unlike in Opacus, so the others are "
+                "clipped more. Freeze them with requires_grad_(False) until an optimizer takes them.",
+                stacklevel=4,
+            )
 
     @property
     def noise_multiplier(self) -> float:
@@ -179,6 +195,11 @@ class DPOptimizer(Optimizer):
     def params(self) -> list[nn.Parameter]:
         """The optimizer's trainable parameters."""
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    @property
+    def _is_last_step_skipped(self) -> bool:
+        """Opacus scripts ask this before they step a scheduler."""
+        return self._only_added
 
     def attach_step_hook(self, fn: Callable[["DPOptimizer"], None]) -> None:
         """Have a function called after the noise and before each update.
@@ -265,6 +286,11 @@ class DPOptimizer(Optimizer):
         Args:
             do_skip: True if that step is only to add its batch to the sum.
         """
+        if do_skip and self._run.source is not None:
+            raise PrivacyError(
+                "signal_skip_step cannot join batches of the private loader, since a record may be in "
+                "several. Raise batch_size, and set max_physical_batch_size."
+            )
         self._run.skips.append(do_skip)
 
     @torch.compiler.disable
@@ -310,16 +336,23 @@ class DPOptimizer(Optimizer):
     @torch.compiler.disable
     @torch.no_grad()
     @watch.paused()
-    def pre_step(self) -> bool:
-        """All of `step()` but the update. True if the logical batch is complete, and `p.grad` is noised."""
+    def pre_step(self, closure: Callable[[], Any] | None = None) -> bool:
+        """All of `step()` but the update. True if the logical batch is complete, and `p.grad` is noised.
+
+        Args:
+            closure: Accepted for Opacus scripts. As there, only `step` calls one.
+        """
         prepared = accelerated.optimizers_with(self, self.original_optimizer)
         with self._run.dropping_on_failure():
             self._refuse_misuse(prepared)
         released = self._run.step([group.get("lr") for group in self.param_groups])
+        self._only_added = not released
         for optimizer in prepared:  # A prepared scheduler then waits for the update.
             torch_private.set_step_skipped(optimizer, not released)
         if not released:
             return False
+        if self._run.tied is not None and self._run.tied != self._trainable:
+            self._warn_of_left_out(self._run.tied)
         try:
             for hook in self._hooks:
                 hook(self)
@@ -382,7 +415,7 @@ class DPOptimizer(Optimizer):
         """Hooks, and whatever else the wrapped optimizer has, are its own."""
         if name in ("original_optimizer", "_run") or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.original_optimizer, name)
+        return forwarded(self, self.original_optimizer, name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.original_optimizer.add_param_group(param_group)

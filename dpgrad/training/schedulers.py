@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dpgrad.errors import PrivacyError, require_count, require_number
+from dpgrad.opacus_members import Guarded
 from dpgrad.training.optimizer import DPOptimizer
 
 __all__ = [
@@ -20,7 +21,7 @@ __all__ = [
 ]
 
 
-class _Schedule:
+class _Schedule(Guarded):
     setting: str  # The optimizer's attribute that it sets.
     _saved: tuple[str, ...]
 
