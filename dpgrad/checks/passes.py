@@ -19,7 +19,7 @@ from dpgrad import accelerated, torch_private
 from dpgrad.checks.flow import Scope
 from dpgrad.checks.flow.trace import forget_constants
 from dpgrad.errors import PrivacyError
-from dpgrad.mechanism.sampling import LogicalBatch, Microbatch
+from dpgrad.mechanism.sampling import BatchIndex, LogicalBatch, Microbatch
 
 _REMEDY = (
     "Run `for batch in loader` to its end, and leave it only right after optimizer.steps has grown. Do not "
@@ -41,12 +41,17 @@ _MOST_WAITING, _MOST_PASSES, _MOST_REPEATS = 4096, 64, 100
 class Pass:
     batches: deque[LogicalBatch] = field(default_factory=deque)  # Those that it has yielded, in order.
     waiting: deque[Scope] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))  # For the model.
+    # Their places in it. Another pass may begin with one of them meanwhile.
+    places: weakref.WeakKeyDictionary[LogicalBatch, BatchIndex] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     last: Microbatch | None = None  # The last that it has yielded,
     thread: int = 0  # and to which thread.
     live: bool = True
     finished: bool = False
     stepped: bool = False
     looks_ahead: bool = False
+    restarted: bool = False  # Whether another pass began while this one was inside a logical batch.
 
 
 class Passes:
@@ -73,16 +78,20 @@ class Passes:
     # The loader
 
     def begin(self) -> tuple[Pass, LogicalBatch | None]:
-        """A new pass, and the logical batch with which it has to begin, if any."""
+        """A new pass, and the logical batch with which it has to begin, if any.
+
+        The pass that has that batch may be live, as an interrupted one is while a traceback holds it.
+        """
         forget_constants()  # Those made after a peek at a batch are no part of this pass's losses.
         kept = [own for own in self._recent if own.live or own.waiting or (own.stepped and self._owed(own))]
         self._recent = [*kept[-_MOST_PASSES:], new := Pass()]
         if self._begun is not None and self._begun[0].is_released:
             self._begun = None
-        if self._begun is None or self._begun[1].live or self._begun[1].finished:
+        if self._begun is None or self._begun[1].finished:
             return new, None
-        unfinished, self._unfinished = self._unfinished, None
-        self._restarts += unfinished is not None
+        unfinished, self._unfinished, left = self._unfinished, None, self._begun[1]
+        if unfinished is not None and not left.restarted:
+            self._restarts, left.restarted = self._restarts + 1, True
         if unfinished is not None and self._restarts > 1:
             self._restarts = 0
             raise PrivacyError(_UNFINISHED.format(unfinished.part + 1, unfinished.parts))
@@ -96,6 +105,10 @@ class Passes:
         """The next pass begins with it, though the model may not have run on it yet."""
         self._begun, self._unfinished = (logical_batch, Pass(live=False)), None
 
+    def owed_before(self, own: Pass, unread: LogicalBatch) -> LogicalBatch | None:
+        """Where to go on after a pass that ended at a failed read. None if a later pass has begun."""
+        return next(iter(self._owed(own)), unread) if own is self._recent[-1] else None
+
     def hand_out(self, own: Pass, scope: Scope) -> None:
         microbatch = own.last = scope.microbatch
         own.thread, self._all[microbatch] = threading.get_ident(), own
@@ -103,6 +116,7 @@ class Passes:
         self.has_moved_on = True
         if microbatch.part == 0:
             own.batches.append(microbatch.logical_batch)
+            own.places[microbatch.logical_batch] = microbatch.logical_batch.index
 
     def finish(self, own: Pass) -> None:
         """The pass has no more batches. No later step of it will show that its last ones were skipped."""
@@ -173,7 +187,7 @@ class Passes:
         logical_batch, own, unfinished = microbatch.logical_batch, self._all[microbatch], self._unfinished
         if logical_batch.is_released:
             return
-        own.stepped = True
+        own.stepped, logical_batch.index = True, own.places[logical_batch]
         own.looks_ahead |= own.thread != threading.get_ident() or own.last not in (None, microbatch)
         if unfinished is not None and unfinished.logical_batch is not logical_batch:
             raise PrivacyError(_UNFINISHED.format(unfinished.part + 1, unfinished.parts))

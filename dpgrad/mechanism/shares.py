@@ -16,6 +16,10 @@ class Share(NamedTuple):
     records: list[int]
     units: tuple[int, ...] | None = None
 
+    def only(self, places: list[int]) -> "Share":
+        units = self.units and tuple(self.units[place] for place in places)
+        return Share([self.records[place] for place in places], units)
+
 
 def shares(
     logical_batch: LogicalBatch, rank: int, ranks: int, limit: int | None, lengths: Lengths | None = None

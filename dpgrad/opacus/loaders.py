@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from torch.utils.data import DataLoader, Dataset
 from dpgrad.errors import PrivacyError, require_count, require_number
 from dpgrad.mechanism.randomness import Randomness, new_secret
 from dpgrad.mechanism.sampling import Poisson
+from dpgrad.opacus_members import Guarded
 from dpgrad.training.loader import (
     KEPT_OPTIONS,
     Cut,
+    FailedRead,
     Microbatches,
     PrivateLoader,
+    batches_of,
     collated,
     microbatches_of,
     with_limit,
@@ -28,8 +31,10 @@ from dpgrad.training.records import sampling_for
 from dpgrad.training.run import Run
 from dpgrad.training.source import BatchSource
 
+_Marked = Generator[tuple[Any, bool] | FailedRead, None, None]
 
-class DPDataLoader(PrivateLoader):
+
+class DPDataLoader(PrivateLoader, Guarded):
     """A loader that draws each record independently. `make_private` takes it, and keeps its rate.
 
     Used without an engine, it yields a batch of no rows where it draws none.
@@ -81,6 +86,11 @@ class DPDataLoader(PrivateLoader):
             batch_first: As for `DPDataLoader`.
             rand_on_empty: As for `DPDataLoader`.
         """
+        if cls.__init__ is not DPDataLoader.__init__:
+            raise PrivacyError(
+                f"from_data_loader would not call the `__init__` of {cls.__name__}. Call "
+                f"{cls.__name__}(dataset, sample_rate=batch_size / len(dataset)) instead."
+            )
         loader = cls.__new__(cls)
         loader._set_up(data_loader, None, generator, distributed, batch_first)
         return loader
@@ -105,12 +115,16 @@ class DPDataLoader(PrivateLoader):
         self.distributed, self._record_dim = distributed, 0 if batch_first else 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return (batch for batch, _ in _without_padding(self, self._record_dim))
+        return batches_of(_without_padding(self, self._record_dim))
 
 
-def _without_padding(loader: PrivateLoader, dim: int) -> Iterator[tuple[Any, bool]]:
+def _without_padding(loader: PrivateLoader, dim: int) -> _Marked:
     """Each batch, and whether it ends its logical batch. No engine would give padding a weight of 0."""
-    for made, microbatch in collated(loader):
+    for item in collated(loader):
+        if isinstance(item, FailedRead):
+            yield item
+            continue
+        made, microbatch = item
         yield made.batch if microbatch.real else _emptied(made.batch, dim), microbatch.last
 
 
@@ -143,13 +157,16 @@ class _SignallingLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        _drop_half_done(self._run)  # It must not join the next logical batch.
-        for batch, last in self._microbatches():
-            self._run.skips.clear()
-            self._run.skips.append(not last)
-            yield batch
+        return batches_of(self._signalled())
 
-    def _microbatches(self) -> Iterator[tuple[Any, bool]]:
+    def _signalled(self) -> _Marked:
+        _drop_half_done(self._run, 4)  # It must not join the next logical batch.
+        for item in self._microbatches():
+            if not isinstance(item, FailedRead):
+                self._run.skips[:] = [not item[1]]
+            yield item
+
+    def _microbatches(self) -> _Marked:
         loader = self._loader
         if isinstance(loader, DPDataLoader):
             return _without_padding(with_limit(loader, self._limit), loader._record_dim)
@@ -167,13 +184,13 @@ class _SignallingLoader:
         )
 
 
-def _drop_half_done(run: Run) -> None:
+def _drop_half_done(run: Run, stacklevel: int = 3) -> None:
     if run.drop_logical_batch():
         warnings.warn(
             "A logical batch was left before its last microbatch, and is dropped. If that happens often, "
             "large batches are taken less often than is accounted. Leave the loop only when optimizer.steps "
             "has grown.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 

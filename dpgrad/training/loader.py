@@ -3,11 +3,12 @@
 import itertools
 import math
 import sys
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ from dpgrad.distributed import Topology
 from dpgrad.errors import PrivacyError, require_count
 from dpgrad.mechanism.sampling import LogicalBatch, Microbatch, Population
 from dpgrad.mechanism.shares import Share, put_in_order, shares, single_units
-from dpgrad.training.fetching import Fetcher, Request, as_it_is
+from dpgrad.opacus_members import Guarded
+from dpgrad.training.fetching import Fetched, Request, TolerantFetcher, as_it_is
 from dpgrad.training.ordering import Lengths
 from dpgrad.training.source import BatchSource
 
@@ -39,6 +41,49 @@ KEPT_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
+_T = TypeVar("_T")
+_LEFT_OUT = (
+    "A record could not be read, and is left out of its batch. The step is taken all the same, so that no "
+    "record decides which steps are."
+)
+_NO_BATCH = (
+    "A batch could not be made even from those of its records that can be read, and skipping it would let "
+    "them decide which steps are taken. Mend the data set or collate_fn, and begin the loop again."
+)
+
+
+class FailedRead(NamedTuple):
+    """A pass yields it before the microbatch, since a generator that raised could not go on."""
+
+    error: Exception
+    logical_batch: LogicalBatch
+
+
+class Resumable(Iterator[_T]):
+    """Raises each failed read, and can be asked again afterwards, as torch's iterator can."""
+
+    def __init__(self, items: Generator[Any, None, None], pick: Callable[[Any], _T]) -> None:
+        self._items, self._pick, self.close = items, pick, items.close
+
+    def __next__(self) -> _T:
+        try:
+            if isinstance(item := next(self._items), FailedRead):
+                raise item.error
+            return self._pick(item)
+        finally:
+            del self  # A traceback must not keep the pass alive.
+
+
+def batches_of(items: Generator[tuple[Any, Any] | FailedRead, None, None]) -> Iterator[Any]:
+    return Resumable(items, lambda item: item[0])
+
+
+class _Note(NamedTuple):
+    logical_batch: LogicalBatch
+    part: int
+    parts: int
+    share: Share
+    seed: bytes
 
 
 @dataclass(frozen=True)
@@ -66,7 +111,7 @@ class Cut:
             )
 
 
-class Microbatches:
+class Microbatches(Guarded):
     """A batch sampler. An empty share gets the first record, to be run as padding."""
 
     def __init__(self, source: BatchSource, cut: Cut) -> None:
@@ -81,11 +126,11 @@ class Microbatches:
 
     def epoch(
         self,
-        notes: deque[tuple[LogicalBatch, int, int, Share]],
+        notes: deque[_Note],
         again: LogicalBatch | None = None,
         lengths: Lengths | None = None,
     ) -> Iterator[Request]:
-        """Each microbatch's records. Its logical batch, part, parts and share are added to `notes`."""
+        """Each microbatch's records. What else is known of it is added to `notes`."""
         cut = self.cut
         alike = lengths is not None and (lengths.stored or cut.ranks == 1)
         for logical_batch in self.source.epoch(again):
@@ -101,8 +146,9 @@ class Microbatches:
                 else shares(logical_batch, cut.rank, cut.ranks, cut.limit, None if alike else lengths)
             )
             for part, share in enumerate(own):
-                notes.append((logical_batch, part, len(own), share))
-                yield self.request(logical_batch, share.records, part)
+                request = self.request(logical_batch, share.records, part)
+                notes.append(_Note(logical_batch, part, len(own), share, request.seed))
+                yield request
 
     def request(self, logical_batch: LogicalBatch, records: list[int], name: object) -> Request:
         seed = self.source.randomness.seed("fetching", logical_batch.index.number, name, self.cut.rank)
@@ -115,17 +161,37 @@ class _Workers:
     def __init__(self, loader: data.DataLoader[Any], microbatches: Microbatches) -> None:
         options: dict[str, Any] = {name: getattr(loader, name) for name in KEPT_OPTIONS}
         options["collate_fn"], cut = as_it_is, microbatches.cut
-        fetcher: Any = Fetcher(loader.dataset, loader.collate_fn, cut.limit if cut.pad else None)
+        fetcher: Any = TolerantFetcher(loader.dataset, loader.collate_fn, cut.limit if cut.pad else None)
         self._microbatches, self.source, self._requests = microbatches, loader.collate_fn, _Requests()
         self._loader = data.DataLoader(fetcher, None, sampler=self._requests, **options)
 
     def epoch(
         self, again: LogicalBatch | None, lengths: Lengths | None
-    ) -> Iterator[tuple[Collated, Microbatch]]:
-        notes: deque[tuple[LogicalBatch, int, int, Share]] = deque()
+    ) -> Iterator[tuple[Collated, Microbatch] | FailedRead]:
+        notes, told = deque[_Note](), self._microbatches.source.told
         self._requests.current = self._microbatches.epoch(notes, again, lengths)
-        for made in self._loader:
-            logical_batch, part, parts, share = notes.popleft()
+        arrivals, error = iter(self._loader), None
+        while True:
+            try:
+                fetched: Fetched | None = next(arrivals, None)
+            except RuntimeError as failure:  # After a timeout, torch goes on waiting for the same batch.
+                if not self._loader.timeout:
+                    raise
+                yield FailedRead(error := failure, notes[0].logical_batch)
+                continue
+            if fetched is None and not notes:
+                return
+            logical_batch, part, parts, share, seed = notes.popleft()
+            if fetched is None or fetched.seed != seed:
+                raise PrivacyError(_NO_BATCH) from error
+            if fetched.error is not None and logical_batch not in told:
+                told.add(logical_batch)
+                yield FailedRead(fetched.error, logical_batch)
+            if (made := fetched.made) is None:
+                raise PrivacyError(_NO_BATCH) from fetched.error
+            if len(fetched.kept) < len(share.records):
+                warnings.warn(_LEFT_OUT, stacklevel=2)
+                share = share.only(fetched.kept)
             paddings, declared = (
                 (made.contents.paddings, made.contents.declared) if made.contents else ((), False)
             )
@@ -181,7 +247,7 @@ class PrivateLoader(data.DataLoader[Any]):
         return len(self._microbatches)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return (batch for batch, _ in _handed_out(self))
+        return batches_of(_handed_out(self))
 
 
 def is_prepared(loader: data.DataLoader[Any]) -> bool:
@@ -204,7 +270,7 @@ def with_limit(loader: PrivateLoader, limit: int) -> PrivateLoader:
 
 def collated(
     loader: PrivateLoader, again: LogicalBatch | None = None
-) -> Generator[tuple[Collated, Microbatch], None, None]:
+) -> Generator[tuple[Collated, Microbatch] | FailedRead, None, None]:
     """One pass, without traces. A pass that begins during another has workers of its own."""
     workers, loader._idle = loader._idle, None
     if workers is None or not loader.persistent_workers or workers.source is not loader.collate_fn:
@@ -225,7 +291,7 @@ def on_device(batch: Any, device: torch.device) -> Any:
 
 def _handed_out(
     loader: PrivateLoader, *, owned: bool = False, places: bool = False
-) -> Generator[tuple[Any, Scope], None, None]:
+) -> Generator[tuple[Any, Scope] | FailedRead, None, None]:
     """One pass: each batch with its scope, which is watched from then on.
 
     `owned` says that the library runs the loss, and `places` that it wants the batch on the model's device.
@@ -233,7 +299,7 @@ def _handed_out(
     source, count = loader._microbatches.source, 0
     own, again = source.passes.begin()
     batches = collated(loader, again)
-    origin = lines_of_callers()
+    origin, found = lines_of_callers(), None
     is_finalizing = sys.is_finalizing  # Python ends an unfinished pass after it has emptied the modules.
     try:
         while True:
@@ -242,6 +308,11 @@ def _handed_out(
                 source.require_same_records()
                 if (found := next(batches, None)) is None:
                     break
+            count += 1
+            if isinstance(found, FailedRead):
+                yield found
+                continue
+            with watch.paused():
                 made, microbatch = found
                 if (places or loader._places_batches) and (
                     topology := loader._topology and loader._topology()
@@ -254,14 +325,18 @@ def _handed_out(
                 collation.trace(made, scope)
                 source.passes.hand_out(own, scope)
                 watch.begin(scope, None if owned else own)
-            count += 1
             yield made.batch, scope
+        source.resume_at(0)
         source.passes.finish(own)
     finally:
         if not is_finalizing():
             watch.leave(own)
             with watch.paused():
                 batches.close()
+            if isinstance(found, FailedRead) and (
+                first := source.passes.owed_before(own, found.logical_batch)
+            ):
+                source.again(first)  # So a loop that is begun again makes as many steps as without it.
             whole = not owned and loader._was_measured and count == len(loader._microbatches)
             source.passes.leave(own, after_its_length=whole)
 
@@ -276,7 +351,7 @@ class BatchStream:
         self._given = self._loader = loader  # The second has the microbatches that are wanted now.
         self._device, self._source = device, loader._microbatches.source
         self._limit = loader._microbatches.cut.limit
-        self._pass: Generator[tuple[Any, Scope], None, None] | None = None
+        self._pass: Resumable[tuple[Any, Scope]] | None = None
         self._next: tuple[Any, Scope] | None = None
         self._scope: Scope | None = None  # Of the last microbatch that was fetched.
         self._begun: LogicalBatch | None = None
@@ -289,7 +364,8 @@ class BatchStream:
     def peek(self) -> tuple[Any, Scope]:
         """The next microbatch, which stays the next."""
         while self._next is None:
-            self._pass = self._pass or _handed_out(self._loader, owned=True, places=self._device is not None)
+            places = self._device is not None
+            self._pass = self._pass or Resumable(_handed_out(self._loader, owned=True, places=places), tuple)
             self._next = next(self._pass, None)
             if self._next is None:
                 self._pass = None
@@ -320,11 +396,13 @@ class BatchStream:
 
         def fetch(copies: int | None) -> Iterator[Collated]:
             """Without end, and far apart in the logical batch."""
-            fetcher, cut = Fetcher(loader.dataset, loader.collate_fn, copies), microbatches.cut
+            fetcher, cut = TolerantFetcher(loader.dataset, loader.collate_fn, copies), microbatches.cut
             own = shares(logical_batch, cut.rank, cut.ranks, None)[0].records
             for turn in itertools.count():
                 place = -1 if turn == 1 else int(turn * 0.618 % 1 * len(own))
-                made = fetcher[microbatches.request(logical_batch, own and [own[place]], ("alone", turn))]
+                fetched = fetcher[microbatches.request(logical_batch, own and [own[place]], ("alone", turn))]
+                if (made := fetched.made) is None:
+                    raise PrivacyError(_NO_BATCH) from fetched.error
                 yield (
                     made if self._device is None else replace(made, batch=on_device(made.batch, self._device))
                 )

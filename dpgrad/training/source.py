@@ -1,5 +1,6 @@
 """The logical batches of one `make_private`, in the order in which its loaders ask for them."""
 
+import weakref
 from collections.abc import Callable, Iterator
 
 from dpgrad.checks.flow import Program
@@ -17,12 +18,14 @@ class BatchSource:
         self.passes, self.program = Passes(), Program()
         self.require_same_records: Callable[[], None] = lambda: None  # Where their order matters.
         self.banding: Banding | None = None
+        # Those whose failed read the loop has been told of.
+        self.told: weakref.WeakSet[LogicalBatch] = weakref.WeakSet()
         self._start = 0
         self._steps_begun = 0
         self._next_step: int | None = None  # After the last logical batch that was stepped on.
 
     def resume_at(self, position: int) -> None:
-        """The next epoch begins there."""
+        """Passes begin there until one steps or runs to its end. So a look at a batch changes nothing."""
         self._start = position
 
     def again(self, logical_batch: LogicalBatch) -> None:
@@ -40,7 +43,7 @@ class BatchSource:
         It begins with the logical batch that is to be run `again`, which takes the first place.
         """
         steps, first = self.sampling.steps_per_epoch, None
-        start, self._start = self._start % steps, 0
+        start = self._start % steps
         step = self._steps_begun if self._next_step is None else self._next_step
         if again is not None and self.made(again):
             first = again.index.first if again.index.position == start else None
