@@ -8,12 +8,13 @@ from torch import nn
 
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
+from dpgrad.opacus_members import Guarded
 
 _M = TypeVar("_M", bound=nn.Module)
 _FIX = "call `ModuleValidator.fix(model)`"
 
 
-class ModuleValidator:
+class ModuleValidator(Guarded):
     """Lists and repairs layers that break the guarantee. The first batch is checked for the rest."""
 
     @classmethod

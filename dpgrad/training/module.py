@@ -9,11 +9,12 @@ from dpgrad.checks import idle_steps
 from dpgrad.checks.tracker import Tracker, first_tracker
 from dpgrad.errors import PrivacyError, require_choice
 from dpgrad.grad_sample.batch import Phase
+from dpgrad.opacus_members import Guarded, forwarded
 from dpgrad.training import spending
 from dpgrad.training.opacus_keys import torch_keys
 
 
-class GradSampleModule(nn.Module):
+class GradSampleModule(nn.Module, Guarded):
     """Computes each record's gradient during the model's ordinary backward pass.
 
     The gradients are exact, or `PrivacyError` says why they cannot be. `p.grad` stays None until a
@@ -98,7 +99,7 @@ class GradSampleModule(nn.Module):
             if name.startswith("__") or "_module" not in vars(self).get("_modules", {}):
                 raise
             model = self._module
-            return getattr(model if hasattr(model, name) else self._tracker.root, name)
+            return forwarded(self, model if hasattr(model, name) else self._tracker.root, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _wrapped, (self._module, *self._settings)
@@ -147,7 +148,7 @@ def _after_loading_as_part(wrapper: GradSampleModule, incompatible: Any) -> None
         ]
 
 
-class Hooks:
+class Hooks(Guarded):
     """What `make_private(wrap_model=False)` returns in the model's place. Go on calling the model itself."""
 
     def __init__(self, wrapper: GradSampleModule) -> None:
