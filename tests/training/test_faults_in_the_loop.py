@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import PrivacyError
-from tests.support.census import Census, ids_in, records
+from tests.support.census import Census, counter, ids_in, records
+from tests.support.ranks import run_on_ranks
 from tests.support.runs import Run, dataset
 
 pytestmark = pytest.mark.filterwarnings(
@@ -228,3 +229,21 @@ def test_a_prefetching_thread_may_draw_during_two_passes():
     run = Census(strategy="two_pass")
     run.model._module.register_forward_hook(during_backward, prepend=True)
     assert run.train(2, prefetched).members == Census().train(2).members
+
+
+def failing_on_one_rank():
+    def again(run):
+        with contextlib.suppress(OSError, RuntimeError):  # The other rank is told of it.
+            return list(run.optimizer.updates(lambda model, batch: model(batch).sum()))
+        return again(run)
+
+    bad, expected = {3, 4, 11}, Census().train().members
+    for loop in (again, lambda run: asking_again(run, [])):
+        model = torch.nn.parallel.DistributedDataParallel(counter())
+        run = Census(model=model, loader=DataLoader(Damaged(bad), 5), max_physical_batch_size=2)
+        loop(run)
+        assert run.members == without(expected, bad) != expected
+
+
+def test_ranks_stay_in_step_when_a_read_fails_on_one():
+    run_on_ranks(failing_on_one_rank, 2)
