@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from dpgrad import torch_private
 from dpgrad.errors import PrivacyError
 from dpgrad.layers.registry import patched_forward
+from dpgrad.opacus_members import Guarded
 
 _M = TypeVar("_M", bound=nn.Module)
 _FIX = "call `ModuleValidator.fix(model)`"
@@ -22,7 +23,7 @@ _FREEZE = (
 )
 
 
-class ModuleValidator:
+class ModuleValidator(Guarded):
     """Lists and repairs layers that break the guarantee. The first batch is checked for the rest."""
 
     @classmethod
