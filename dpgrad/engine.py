@@ -28,7 +28,7 @@ from dpgrad.errors import PrivacyError, require_bands, require_choice, require_c
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.opacus_members import Guarded, refuse_if_changed
-from dpgrad.training import banding, evaluation
+from dpgrad.training import banding, evaluation, unkept
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.evaluation import Estimate
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
@@ -232,6 +232,8 @@ class PrivacyEngine(Guarded):
             model.to_standard_module()
             raise
         run = run_behind(private)
+        if grad_sample_mode is None:
+            unkept.note_default_mode(run.tracker)
         assert run.source is not None
         self._model = pretrained.name_of(run.tracker.root)
         cut = dataclasses.replace(cut, rank=run.tracker.topology.rank, ranks=run.tracker.topology.size)

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import os
 import pickle
 import random
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +15,11 @@ import torch
 from dpgrad import torch_private
 
 _GENERATORS = {random.Random, np.random.RandomState, np.random.Generator, torch.Generator}
+# What each running `undisturbed` is to rewind, oldest first. Global, as the generators are.
+_blocks: dict[int, list[Callable[[], None]]] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A loader's worker must not begin with another thread's hold on it.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _state(generator: Any) -> Any:
@@ -81,11 +88,24 @@ def rewinder(device: torch.device, generators: Sequence[Any]) -> Callable[[], No
 
 @contextlib.contextmanager
 def undisturbed(device: torch.device, generators: Sequence[Any] = (random, np.random)) -> Iterator[None]:
-    rewind = rewinder(device, generators)
+    """Afterwards the states are as before.
+
+    If another thread has begun such a block meanwhile, as by fetching ahead, that waits for its end. It must
+    not go on with the program's own states, which may be known.
+    """
+    with _lock:
+        own = [rewinder(device, generators)]
+        _blocks[id(own)] = own
     try:
         yield
     finally:
-        rewind()
+        with _lock:
+            later = list(_blocks.values())[list(_blocks).index(id(own)) + 1 :]
+            del _blocks[id(own)]
+            if later:
+                later[0] += own
+            for rewind in () if later else own:
+                rewind()
 
 
 @contextlib.contextmanager

@@ -177,6 +177,7 @@ def test_the_last_step_is_skipped_until_a_logical_batch_ends():
 def test_what_is_not_kept_is_neither_read_nor_set_in_silence(mode, name, ours):
     model = network()
     made = reference.made_private(model, {"x": dataset().tensors[1]}, grad_sample_mode=mode)
+    made[0](next(iter(made[-1]))["x"]).mean().backward()
     weight = model[0].weight
     for touch in (getattr, hasattr, lambda *at: getattr(*at, None), lambda *at: setattr(*at, weight.data)):
         with pytest.raises(PrivacyError, match=f"does not keep p.{name}.*{ours}"):
@@ -189,6 +190,21 @@ def test_what_is_not_kept_is_neither_read_nor_set_in_silence(mode, name, ours):
         assert getattr(other[0].weight, name) == 1
         delattr(other[0].weight, name)
         assert name not in vars(other[0].weight)
+
+
+@pytest.mark.parametrize("mode", [None, "ghost"])
+def test_grad_sample_is_just_missing_where_opacus_has_none_either(mode):
+    model = network()
+    private, optimizer, *_, loader = reference.made_private(
+        model, {"x": dataset().tensors[1]}, grad_sample_mode=mode
+    )
+    for batch in loader:
+        assert not hasattr(model[0].weight, "grad_sample")
+        private(batch["x"]).mean().backward()
+        assert mode is None or not hasattr(model[0].weight, "grad_sample")
+        optimizer.step()
+    with pytest.raises(AttributeError, match='does not keep p.grad_sample.*"hooks"'):
+        model[0].weight.grad_sample.norm()
 
 
 def test_clearing_what_is_not_kept_does_no_harm():

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dpgrad
-from dpgrad import PrivacyError
+from dpgrad import PrivacyError, generators
 from tests.support.census import Census, counter, ids_in, records
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import Run, dataset
@@ -247,3 +247,14 @@ def failing_on_one_rank():
 
 def test_ranks_stay_in_step_when_a_read_fails_on_one():
     run_on_ranks(failing_on_one_rank, 2)
+
+
+def test_a_thread_that_ends_its_fetch_gives_no_forward_pass_the_known_seed():
+    cpu = torch.device("cpu")
+    known = torch.manual_seed(0).get_state()
+    fetching, forward = generators.seeded(cpu, [], b"fetch"), generators.seeded(cpu, [], b"model")
+    fetching.__enter__()
+    with forward:
+        fetching.__exit__(None, None, None)
+        assert not torch.equal(torch.get_rng_state(), known)
+    assert torch.equal(torch.get_rng_state(), known)
