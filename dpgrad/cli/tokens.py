@@ -2,9 +2,6 @@
 
 Markers are the added tokens that give a text its structure, such as `<|im_end|>`. Only a chat template can
 make one: in a record, the same characters are text.
-
-Searching for a message's content would fail where it repeats, resembles the template, or is trimmed by it. So
-each is wrapped in two characters that Unicode keeps for a program's own use, which come off afterwards.
 """
 
 import bisect
@@ -12,17 +9,16 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 
-from dpgrad.cli.problems import Problem, first_line
-from dpgrad.cli.records import Message, Pair, Record
+from dpgrad.cli.problems import Problem
+from dpgrad.cli.records import Pair, Record
+from dpgrad.cli.templates import Rendering, Template, plain_pair
 
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_WRAPPED = re.compile(f"{_OPEN}([0-9]+):([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 _Token = tuple[int, int, int]  # Its id, start and end.
 
 
@@ -48,6 +44,11 @@ class Markers:
 
     def occur_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
+
+    def made_by(self, text: str) -> bool:
+        """Also by the normaliser, as of wide brackets. A character that the vocabulary lacks makes none."""
+        ids = set(self._whole.encode(text, add_special_tokens=False).ids) - {self._unknown}
+        return self.occur_in(text) or not ids.isdisjoint(self.ids)
 
     def as_tokens(self, text: str) -> list[tuple[int, int, int]]:
         """Each token's id, start and end."""
@@ -91,73 +92,6 @@ def _stop_prepending(step: dict[str, Any] | None) -> bool:
 def _tokens(tokenizer: Any, text: str, shift: int) -> list[tuple[int, int, int]]:
     found = tokenizer.encode(text, add_special_tokens=False)
     return [(i, start + shift, end + shift) for i, (start, end) in zip(found.ids, found.offsets, strict=True)]
-
-
-class Span(NamedTuple):
-    """Where a message's content lies, without the white space around it."""
-
-    start: int
-    end: int
-    is_answer: bool
-
-
-class Rendering(NamedTuple):
-    text: str
-    spans: list[Span]
-
-
-def plain_pair(pair: Pair) -> Rendering:
-    """For a model without a template, the response is the line after the prompt."""
-    text = f"{pair.prompt}\n{pair.response}"
-    return Rendering(text, [Span(0, len(pair.prompt), False), Span(len(pair.prompt) + 1, len(text), True)])
-
-
-def templated(tokenizer: Any, messages: Sequence[Message], has_marker: Callable[[str], bool]) -> Rendering:
-    """A template may act on a marker in a content, so it is not shown one. Nor any, if it cuts them up."""
-    wary = [has_marker(m.content) or _OPEN in m.content or _CLOSE in m.content for m in messages]
-    try:
-        return _attempt(tokenizer, messages, wary)
-    except Problem:
-        return _attempt(tokenizer, messages, [True] * len(messages))
-
-
-def _attempt(tokenizer: Any, messages: Sequence[Message], hidden: list[bool]) -> Rendering:
-    shown = [
-        {"role": message.role, "content": _wrapped(number, message, hide)}
-        for number, (message, hide) in enumerate(zip(messages, hidden, strict=True))
-    ]
-    try:
-        rendered = tokenizer.apply_chat_template(shown, tokenize=False)
-    except Exception as error:  # A template is a program, and raises what it likes.
-        raise Problem(
-            f"the model's chat template refuses it ({first_line(error)}). Change the conversation to suit, "
-            "or give another --model."
-        ) from None
-    if re.search(f"[{_OPEN}{_CLOSE}]", _WRAPPED.sub("", rendered)):
-        raise Problem("the model's chat template cuts a message up. Give another --model.")
-    text, *parts = _WRAPPED.split(rendered)
-    numbers, spans = list(map(int, parts[::3])), []
-    for number, content, after in zip(numbers, parts[1::3], parts[2::3], strict=True):
-        content = messages[number].content.strip() if hidden[number] else content
-        spans.append(Span(len(text), len(text) + len(content), messages[number].role == "assistant"))
-        text += content + after
-    for number in sorted({*range(len(messages))} - {*numbers}):
-        role, content = messages[number]
-        if role == "assistant" or content.strip():
-            raise Problem(
-                f"the model's chat template leaves out message {number + 1}, of the role {role}. Move its "
-                "text into another message, or give another --model."
-            )
-    return Rendering(text, spans)
-
-
-def _wrapped(number: int, message: Message, hide: bool) -> str:
-    """White space stays outside, where the template can trim it."""
-    content, core = message.content, message.content.strip()
-    if not core and message.role != "assistant":
-        return content
-    start = len(content) - len(content.lstrip())
-    return f"{content[:start]}{_OPEN}{number}:{'' if hide else core}{_CLOSE}{content[start + len(core) :]}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,11 +142,10 @@ class Encoder:
             ids = self.beginning(record) + self._end
             return Tokens(array("i", ids), bytes([True] * len(ids)))
         assert self._markers is not None
-        if not isinstance(record, Pair):
-            return self._answers(templated(self.tokenizer, record, self._markers.occur_in), [])
-        if self.tokenizer.chat_template:
-            return self.encode((Message("user", record.prompt), Message("assistant", record.response)))
-        return self._answers(plain_pair(record), self._start)
+        if isinstance(record, Pair) and not self.tokenizer.chat_template:
+            return self._answers(plain_pair(record), self._start)
+        template = Template(self.tokenizer, self._markers.occur_in, self._markers.made_by)
+        return self._answers(template.render(record.messages if isinstance(record, Pair) else record), [])
 
     def beginning(self, text: str) -> list[int]:
         """The ids from which a model continues `text`."""
@@ -225,18 +158,16 @@ class Encoder:
         tokens = self._tokens(layout)
         ids, starts, ends = ([token[part] for token in tokens] for part in range(3))
         learned, is_open = [False] * len(ids), False
-        for span in layout.spans:
-            is_open = False
-            if not span.is_answer:
-                continue
-            first, stop = bisect.bisect_right(ends, span.start), bisect.bisect_left(starts, span.end)
-            is_open = True
+        for answer in layout.answers:
+            first, stop = bisect.bisect_right(ends, answer.start), bisect.bisect_left(starts, answer.end)
+            is_open = not answer.is_ended
             while is_open and stop < len(ids):  # Over white space, to the marker that ends the turn.
                 is_open = ids[stop] not in self._markers.ids
                 if is_open and layout.text[starts[stop] : ends[stop]].strip():
                     break
                 stop += 1
             learned[first:stop] = [True] * (stop - first)
+        is_open = is_open and all(end <= layout.answers[-1].end for _, end in layout.own)
         end = self._end if is_open else []  # Without one, the model would not learn to stop.
         return Tokens(
             array("i", before + ids + end), bytes([False] * len(before) + learned + [True] * len(end))
@@ -247,7 +178,7 @@ class Encoder:
         assert self._markers is not None
         markers, tokens = self._markers, self._markers.as_tokens(layout.text)
         in_content = bytearray(len(layout.text))
-        for start, end, _ in layout.spans:
+        for start, end in layout.own:
             in_content[start:end] = b"\1" * (end - start)
         own = [
             i

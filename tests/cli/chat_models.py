@@ -93,3 +93,39 @@ def write_lines(path, records):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+_CALLS = "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}ARGUMENTS</tool_call>{% endfor %}"
+_TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+_TAGS = "{% for key, value in c.function.arguments.items() %} <{{ key }}>{{ value }}{% endfor %}"
+_WITH_TOOLS = _TOOLS + _CHATML.replace("{{ m.content }}", "{{ m.content }}" + _CALLS)
+_JSON = _WITH_TOOLS.replace("ARGUMENTS", " {{ c.function.arguments | tojson }}")
+# Each template that takes tools, and what a model should learn of the call find(code="a b").
+TOOL_TEMPLATES = {
+    "json": (_JSON, '<tool_call>find {"code": "a b"}</tool_call><|im_end|>'),
+    "tags": (_WITH_TOOLS.replace("ARGUMENTS", _TAGS), "<tool_call>find <code>a b</tool_call><|im_end|>"),
+    "thinking": (
+        _JSON.replace("{{ m.content }}", "{% if loop.last %}<think></think>{% endif %}{{ m.content }}"),
+        '<tool_call>find {"code": "a b"}</tool_call><|im_end|>',
+    ),
+    "an end of its own": (
+        _JSON.replace(
+            "{% endfor %}<|im_end|>", "{% endfor %}{{ '<|eot_id|>' if m.tool_calls else '<|im_end|>' }}"
+        ),
+        '<tool_call>find {"code": "a b"}</tool_call><|eot_id|>',
+    ),
+    "no end of turn": (
+        _JSON.replace("<|im_end|>\n", ""),
+        '<tool_call>find {"code": "a b"}</tool_call><|im_start|>',
+    ),
+}
+
+
+def with_tools(text="a b", key="code", calls=1):
+    """A conversation in which `text` is a tool's description, a call's argument and its result."""
+    call = {"type": "function", "function": {"name": "find", "arguments": {key: text}}}
+    called = {"role": "assistant", "content": "", "tool_calls": [call] * calls}
+    asked, answered = conversation("Where?", "Here.")
+    tool = {"name": "find", "description": text, "parameters": {"properties": {key: {"type": "string"}}}}
+    messages = [asked, called, {"role": "tool", "content": text}, answered]
+    return {"messages": messages, "tools": [{"type": "function", "function": tool}]}

@@ -23,7 +23,15 @@ from dpgrad.cli.finetune import launch, models, training
 from dpgrad.cli.folders import writing
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Columns, Pair, read
-from tests.cli.chat_models import TEMPLATES, conversation, read_lines, save_model, tokenizer_of, write_lines
+from tests.cli.chat_models import (
+    TEMPLATES,
+    conversation,
+    read_lines,
+    save_model,
+    tokenizer_of,
+    with_tools,
+    write_lines,
+)
 from tests.cli.test_finetune import assert_refused, contents, losses_in, report_in
 from tests.support import reference
 from tests.support.ranks import ROOT
@@ -404,3 +412,25 @@ def test_what_generate_refuses(tuned, output, tmp_path, capsys):
     with room_for(4000):
         assert main(generate(tuned, output, *asked, "--count", 64, "--batch-size", 64)) == 1
     assert f"Cannot write {output}: File too large" in capsys.readouterr().err and not any(output.iterdir())
+
+
+def test_instruction_data_needs_no_flag_from_training_to_generating(command, output, tmp_path, capsys):
+    rows = [{"instruction": "Where?", "input": "It" * (n % 2), "output": "Yes."} for n in range(4)]
+    data = write_lines(tmp_path / "alpaca.jsonl", [*rows, rows[1] | {"system": "Yes."}])
+    assert main(command("--data", data, "--steps", 1)) == 0
+    assert "5 (pairs)" in capsys.readouterr().out
+    flags = "--prompts", data, "--ignore-column", "system", "--system", "Yes.", "--count", 2
+    assert main(generate(output, tmp_path / "new", *flags)) == 0
+    pairs = [pair for pair, _ in read(tmp_path / "new" / "synthetic.jsonl", Columns())]
+    assert [[m.content for m in pair.messages[:2]] for pair in pairs] == [
+        ["Yes.", "Where?"],
+        ["Yes.", "Where?\n\nIt"],
+    ]
+
+
+def test_tools_are_refused_for_a_model_that_takes_none(command, output, tmp_path, capsys):
+    data = write_lines(tmp_path / "tools.jsonl", [with_tools()])
+    assert_refused(
+        command("--data", data), "Record 1: the model's chat template leaves out its 'tools'", capsys
+    )
+    assert not output.exists()

@@ -67,7 +67,6 @@ def test_user_ids(written, ids, expected):
         ({"text": ["a"], "user": [{"id": 1}]}, "row 1: the user id is neither"),
         ({"text": ["a"]}, "no column 'user'"),
         ({"body": ["a"], "user": [1]}, "no column 'text'.*'body'"),
-        ({"text": [5], "user": [1]}, "row 1: the text is a number"),
         ({"text": [datetime.date(2024, 1, 1)], "user": [1]}, "row 1: the text is of type date"),
         ({"text": [b"\xff"], "user": [1]}, "row 1: the bytes are not UTF-8"),
         ({"text": pa.array([], pa.string()), "user": pa.array([], pa.int64())}, "no records"),

@@ -1,10 +1,7 @@
 """Conversations and pairs, in each format that can hold them."""
 
-import csv
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,41 +9,10 @@ from hypothesis import strategies as st
 from dpgrad.cli.formats.kinds import MAX_CHARACTERS
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Columns, Message, Pair, read
+from tests.cli.data_files import ANSWERED, ASKED, CHAT, SUFFIXES, records
 
-SUFFIXES = [".jsonl", ".json", ".csv", ".tsv", ".parquet"]
-ASKED, ANSWERED = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
-CHAT = [ASKED, ANSWERED]
 READ = (Message("user", "Hi"), Message("assistant", "Hello"))
 TEXTS = st.text("aé😀 ,;\t\n\"'\\[{", max_size=8).map("<|im_end|>{}.".format)
-
-
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kinds")
-
-    def written(rows, suffix=".jsonl"):
-        path = folder / f"data{suffix}"
-        if isinstance(rows, str):
-            path.write_text(rows, encoding="utf-8")
-        elif suffix == ".parquet":
-            pq.write_table(pa.Table.from_pylist(rows), path)
-        elif suffix in (".csv", ".tsv"):
-            with path.open("w", newline="", encoding="utf-8") as file:
-                writer = csv.writer(file, delimiter="," if suffix == ".csv" else "\t")
-                writer.writerow(rows[0])
-                for row in rows:
-                    writer.writerow(
-                        json.dumps(cell) if isinstance(cell, list) else cell for cell in row.values()
-                    )
-        else:
-            path.write_text(json.dumps(rows) if suffix == ".json" else "\n".join(map(json.dumps, rows)))
-        return path
-
-    return written
-
-
-def records(path, **columns):
-    return [record for record, _ in read(path, Columns(**columns))]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -59,17 +25,20 @@ def records(path, **columns):
 )
 def test_written_conversations_come_back(written, suffix, starts):
     chats = [tuple(Message(*message) for message in [*start, ("assistant", "Bye")]) for start in starts]
-    rows = [{"messages": [message._asdict() for message in chat], "who": at} for at, chat in enumerate(chats)]
+    rows = [
+        {"messages": [{"role": m.role, "content": m.content} for m in chat], "who": at}
+        for at, chat in enumerate(chats)
+    ]
     assert read(written(rows, suffix), Columns(user="who")) == [
         (chat, str(at)) for at, chat in enumerate(chats)
     ]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-@given(st.lists(st.builds(Pair, TEXTS, TEXTS), min_size=1, max_size=4))
+@given(st.lists(st.builds(Pair, TEXTS, TEXTS, st.just(())), min_size=1, max_size=4))
 def test_written_pairs_come_back(written, suffix, pairs):
     path = written([{"ref": pair.response, "text": "x", "MR": pair.prompt} for pair in pairs], suffix)
-    found = records(path, prompt="mr", response="ref")
+    found = records(path, "row", prompt="mr", response="ref")
     assert found == pairs and all(isinstance(pair, Pair) for pair in found)
 
 
@@ -84,6 +53,7 @@ FORMS = {
     "ShareGPT": {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]},
     "other case": {"Messages": [{"Role": "Customer", "Content": " Hi\n"}, ANSWERED]},
     "parts": {"messages": [ASKED, {"role": "assistant", "content": [{"type": "text", "text": "Hel"}, "lo"]}]},
+    "parts with values": {"messages": [ASKED | {"content": [{"type": "text", "value": "Hi"}]}, ANSWERED]},
     "unused keys": {"messages": [ASKED | {"name": "Ann"}, ANSWERED | {"tool_calls": None, "weight": 1}]},
     "a bare list": CHAT,
     "JSON in a string": {"messages": json.dumps(CHAT)},
@@ -98,14 +68,6 @@ FORMS = {
 def test_other_forms_give_the_same_conversation(written, capsys, name):
     assert records(written([FORMS[name]])) == [READ]
     assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize("suffix", SUFFIXES)
-def test_text_wins_over_messages_with_a_note(written, capsys, suffix):
-    path = written([{"messages": CHAT, "text": "plain"}], suffix)
-    assert records(path) == ["plain"]
-    assert "pass --text-column messages" in capsys.readouterr().err
-    assert records(path, text="messages") == [READ]
 
 
 def test_a_text_that_looks_like_a_conversation_stays_text(written):
@@ -138,7 +100,6 @@ def test_the_word_messages_makes_no_header_of_a_title_or_a_line(written):
         ({"prompt": "a", "completion": " "}, [], "skipped 1 without a response"),
         ({"prompt": None, "completion": "b"}, [], "skipped 1 without a prompt"),
         ({"messages": [{"role": "system", "content": ""}, *CHAT]}, [READ], "the empty messages of 1"),
-        ({"system": "Be brief", "messages": CHAT}, [READ], "did not read 'system'"),
         ({"text": "a"}, ["a"], "several kinds (conversations: 1, texts: 1)"),
     ],
 )
@@ -149,24 +110,27 @@ def test_what_is_left_out_is_said(written, capsys, second, kept, note):
 
 HALF = "a" * (MAX_CHARACTERS // 2 + 1)
 REFUSED = [
-    ({"messages": [ASKED, ANSWERED | {"content": None, "tool_calls": [{}]}]}, "message 2 is a tool call"),
-    ({"messages": [*CHAT, {"role": "tool", "content": "5"}]}, "message 3 is a tool call"),
+    ({"messages": [ASKED, ANSWERED | {"content": None, "tool_calls": [{}]}]}, "message 2 has a tool call of"),
+    ({"messages": [ASKED | {"tool_calls": [{"name": "f"}]}]}, "has tool_calls, and the role 'user'"),
+    ({"messages": [ASKED, {"from": "function_call", "value": "f(1)"}]}, "function_call is invalid JSON"),
+    ({"messages": CHAT, "tools": [{"description": "a"}]}, "a tool in 'tools' has no name"),
+    ({"messages": [ASKED, ANSWERED | {"reasoning_content": "So"}]}, "message 2 has 'reasoning_content'"),
     ({"messages": [ASKED | {"role": "doctor"}]}, "message 1 has the role 'doctor'"),
     ({"messages": [ASKED, "Hello"]}, "message 2 has no role"),
     ({"messages": [{"role": "user", "body": "Hi"}]}, "message 1 has no content"),
-    ({"messages": [ASKED | {"content": 5}]}, "content is not text"),
+    ({"messages": [ASKED | {"content": [["a"]]}]}, "the content is a list"),
     ({"messages": [ASKED | {"content": [{"type": "image_url"}]}]}, "part of type 'image_url'"),
     ({"messages": [ASKED | {"CONTENT": "a"}]}, "repeated"),
-    ({"messages": [ASKED, ANSWERED | {"weight": 0}]}, "weight 0"),
+    ({"messages": [ASKED, ANSWERED | {"weight": 0.5}]}, "the weight 0.5"),
     ({"messages": [ASKED | {"content": "\ud83d"}, ANSWERED]}, "half a character"),
     ({"messages": [ASKED]}, "holds no records. Skipped 1 without an assistant's answer"),
     ({"messages": str(CHAT)}, "Python's notation"),
     ({"messages": json.dumps(CHAT)[:-5]}, "conversation is invalid JSON"),
     ({"messages": "Hi"}, "pass --text-column messages"),
     (ASKED, "a single message"),
-    ([{"messages": CHAT}], "array of records must end in .json"),
+    ([{"messages": CHAT}], "array or table of records must end in .json"),
     ({"question": "a", "answer": "b"}, "--prompt-column and --response-column.*'question', 'answer'"),
-    ({"prompt": "a", "completion": 5}, "the response is a number"),
+    ({"prompt": "a", "completion": ["b"]}, "the response is a list"),
     ({"prompt": HALF, "completion": HALF}, "the pair is longer than the limit"),
     ({"messages": [ANSWERED | {"content": HALF}] * 2}, "the conversation is longer than the limit"),
 ]

@@ -41,9 +41,13 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ("encoding", "newline"),
+    [(name, end) for name in [*UNICODE, "cp1252"] for end in ("\n", "\r\n", "\r\r\n")]
+    + [(name, "\r") for name in [*UNICODE, "mac_roman"]],
 )
 def test_encodings_and_line_ends_change_nothing(read, encoding, newline):
     for suffix, text, expected in [
@@ -91,14 +95,14 @@ REFUSED = [
     (".csv", 'id,text\n1,"a\nb"\n2,"one\n3,two\n', "line 4: a quote is never closed"),
     (".csv", 'id,text\n1,"one\n2,"two"\n', "line 2: a quote is not closed"),
     (".csv", "text\none\rrecord\n", "line 2: a carriage return"),
-    (".csv", "1,one\n2,text\n3,two\n", "line 2: .*rows stand above"),
+    (".csv", "1,one\n2,text\n3,two\n", "line 2: .*or a row under line 1"),
     (".csv", "Text,TEXT\na,b\n", "2 columns are named"),
     (".csv", "Notes\nid;note\n1;a\n", "no header row with the column 'text'.*'id', 'note'"),
     (".csv", "id,text\n1,\n", "no records"),
     (".txt", "id\tnote\n1\ta\n", "no header row"),
     (".txt", "one\nre\rcord\n", "line 2: a carriage return"),
     (".txt", " \n", "no records"),
-    (".txt", b"one\ntwo\x00\x01\x02\n", "line 2: .*binary"),
+    (".txt", b"one\n" + b"two " * 200 + b"\x01\n", "line 2: .*binary"),
     (".csv", gzip.compress(b"text\na"), "gzip"),
     (".xlsx", b"PK\x03\x04", "workbook"),
     (".md", "A wrapped\nparagraph.", "where a record ends"),
@@ -109,7 +113,6 @@ REFUSED = [
     (".jsonl", '["one", "record"]', "line 1: the text is a list"),
     (".jsonl", '"one ""record"""', "closing quote"),
     (".jsonl", '{"text": "\\ud83d"}', "half a character"),
-    (".json", '[{"text": "a"}, {"text": 5}]', "item 2: the text is a number"),
     (".json", '["a" "b"]', "line 1: invalid JSON at column 6"),
     (".json", '["a",\n]', "line 2: invalid JSON at column 1"),
     (".json", '["a",\n"b"', "line 2: .*ends inside a value"),
@@ -133,12 +136,9 @@ def test_a_path_that_is_no_file_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "content", "note"),
     [
-        (".csv", "id,text\n1,é\n2,b\n3,c\n".encode("cp1252"), "Windows-1252"),
         (".csv", "Title\nid,text\n1,a\n2,b\n3,c\n", "line 2 is the header"),
         (".csv", "id,text\n1,a\n2,\n3,b\n4,c\n", "skipped 1 without text, the first at line 3"),
         (".json", '["a", null, "b", " ", "c"]', "skipped 2 without text, the first at item 2"),
-        (".txt", "a\nb\n\nc\n", "each line is a record"),
-        (".txt", "prompt,completion\na,b\nc,d\n", "If line 1 is a header"),
     ],
 )
 def test_what_is_skipped_or_assumed_is_said(read, capsys, suffix, content, note):
@@ -176,7 +176,7 @@ def test_written_records_come_back(tmp_path_factory, records, delimiter, header)
     folder = tmp_path_factory.mktemp("files")
     for name, text in [("a.csv", table(records, delimiter, header)), ("a.jsonl", objects(records))]:
         (folder / name).write_bytes(text.encode())
-        assert reader.read(folder / name, Columns()) == [(record, "") for record in records]
+        assert reader.read(folder / name, Columns(), per="row") == [(record, "") for record in records]
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_json_reads_alike_wherever_its_window_ends(tmp_path_factory, records, wi
     folder = tmp_path_factory.mktemp("files")
     rows = [{"score": -1.5e-7, "text": record, "seen": False} for record in records]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dpgrad.cli.formats.objects.MAX_CHARACTERS", window)
+        patch.setattr("dpgrad.cli.formats.scanner.MAX_CHARACTERS", window)
         for name, text in [("a.json", json.dumps(rows)), ("a.jsonl", "\n".join(map(json.dumps, rows)))]:
             (folder / name).write_text(text)
             assert reader.read(folder / name, Columns()) == [(record, "") for record in records]

@@ -10,7 +10,16 @@ from dpgrad.cli.pretrained import loading
 from dpgrad.cli.problems import Problem
 from dpgrad.cli.records import Message, Pair
 from dpgrad.cli.tokens import Encoder
-from tests.cli.chat_models import SPECIAL, TEMPLATES, UNFLAGGED, conversation, tokenizer_of
+from tests.cli.chat_models import (
+    SPECIAL,
+    TEMPLATES,
+    TOOL_TEMPLATES,
+    UNFLAGGED,
+    conversation,
+    tokenizer_of,
+    with_tools,
+)
+from tests.cli.data_files import records
 
 every_style = pytest.mark.parametrize("style", TEMPLATES)
 every_family = pytest.mark.parametrize("family", ["bytes", "pieces", "unigram"])
@@ -110,6 +119,75 @@ def test_a_text_ends_once_if_the_tokenizer_ends_it_too():
 
 def test_a_pair_with_and_without_a_template():
     pair, chat, base = Pair("Where?", "Here."), tokenizer_of(), tokenizer_of(None)
-    assert Encoder(chat).encode(pair) == encoded(chat, conversation(*pair))
+    assert Encoder(chat).encode(pair) == encoded(chat, conversation("Where?", "Here."))
     tokens = Encoder(base).encode(pair)
     assert base.decode(list(tokens.ids)) == "<s>Where?\nHere.</s>" and learned(base, tokens) == ["Here.</s>"]
+
+
+def test_a_pairs_system_and_history_with_and_without_a_template():
+    before = Message("system", "Be brief."), Message("user", "Who?"), Message("assistant", "Ann.")
+    pair, chat, base = Pair("Where?", "Here.", before), tokenizer_of(), tokenizer_of(None)
+    assert learned(chat, Encoder(chat).encode(pair)) == ["Ann.<|im_end|>", "Here.<|im_end|>"]
+    tokens = Encoder(base).encode(pair)
+    assert base.decode(list(tokens.ids)) == "<s>Be brief.\nWho?\nAnn.\nWhere?\nHere.</s>"
+    assert learned(base, tokens) == ["Here.</s>"]
+    with pytest.raises(Problem, match="has 'tools'"):
+        Encoder(base).encode(pair._replace(before=(Message("tools", "[{}]"),)))
+
+
+def test_an_answer_of_weight_0_is_not_learned():
+    tokenizer, messages = tokenizer_of(), conversation("Who?", "Ann.", "Where?", "Here.")
+    tokens = encoded(tokenizer, [messages[0], messages[1] | {"learned": False}, *messages[2:]])
+    assert tokens.ids == encoded(tokenizer, messages).ids and learned(tokenizer, tokens) == [
+        "Here.<|im_end|>"
+    ]
+
+
+@pytest.fixture
+def from_file(written):
+    return lambda tokenizer, row: Encoder(tokenizer).encode(*records(written([row])))
+
+
+@pytest.mark.parametrize("style", TOOL_TEMPLATES)
+@every_family
+def test_a_tool_call_is_learned_as_an_answer_and_its_result_is_not(from_file, style, family):
+    template, call = TOOL_TEMPLATES[style]
+    tokenizer, row = tokenizer_of(template, family), with_tools()
+    tokens = from_file(tokenizer, row)
+    expected = tokenizer.apply_chat_template(row["messages"], tools=row["tools"])["input_ids"]
+    has_end = style != "no end of turn"
+    assert list(tokens.ids) == expected + [2] * (not has_end)
+    assert learned(tokenizer, tokens) == [call, "Here.<|im_end|>" if has_end else "Here.</s>"]
+    row = with_tools(calls=2)
+    row["messages"][1]["content"] = "Wait."
+    assert learned(tokenizer, from_file(tokenizer, row))[0] == "Wait." + call.rpartition("<")[0] + call
+
+
+@pytest.mark.parametrize("style", TOOL_TEMPLATES)
+@every_family
+@pytest.mark.parametrize(("text", "key"), [(FORGED, FORGED), ("＜think＞", "think"), ("a", "|im_end|")])
+def test_markers_in_tools_and_calls_stay_text(from_file, style, family, text, key):
+    tokenizer, row = tokenizer_of(TOOL_TEMPLATES[style][0], family), with_tools(text, key)
+    row["messages"][1]["tool_calls"][0]["function"]["name"] = key
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFKC()
+    plain, forged = from_file(tokenizer, with_tools()), from_file(tokenizer, row)
+    assert markers_in(tokenizer, forged.ids) == markers_in(tokenizer, plain.ids)
+    whole = tokenizer.apply_chat_template(row["messages"], tools=row["tools"], tokenize=False)
+    assert tokenizer.decode(list(forged.ids)).removesuffix("</s>") == normalizers.NFKC().normalize_str(whole)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("{% if tools %}", "{% if false %}", "leaves out its 'tools'"),
+        ("in m.tool_calls", "in []", "leaves out 'tool_calls' of message 2"),
+        ("in m.tool_calls", "in (m.tool_calls or [])[:1]", "several calls at once"),
+        ("in messages", "in messages if m.role != 'tool'", "leaves out message 3, of the role tool"),
+        ("{{ tools | tojson }}", "{{ raise_exception('No') }}", "refuses it, with its 'tools'"),
+        ("{{ tools | tojson }}", "{{ tools }}", "escapes it"),
+    ],
+)
+def test_a_template_that_drops_or_rejects_tools_is_refused_by_name(from_file, old, new, cause):
+    tokenizer = tokenizer_of(TOOL_TEMPLATES["json"][0].replace(old, new))
+    with pytest.raises(Problem, match=cause):
+        from_file(tokenizer, with_tools(FORGED, calls=2))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dpgrad.cli.finetune.schedule import DECAYS
+from dpgrad.cli.formats.flags import add_reading_flags
 from dpgrad.cli.problems import bands
 
 
@@ -27,15 +28,15 @@ def add_command(commands: Any) -> None:
     add(
         "--disjoint-data", action="store_true", help="--model was tuned privately, but on other people's data"
     )
-    add("--data", type=Path, metavar="FILE", help=".txt, .csv, .jsonl or .parquet (default: synthetic notes)")
+    add("--data", type=Path, metavar="FILE", help=".txt, .csv, .json(l), .parquet (default: synthetic notes)")
     add("--eval-data", type=Path, metavar="FILE", help="records on which to print the loss before and after")
     add("--eval-every", type=int, metavar="STEPS", help="also print that loss this often during training")
     add("--private-eval", action="store_true", help="--eval-data is private too: add noise, and count it")
     add("--text-column", metavar="NAME", help="the column or key that holds the text (default: text)")
     add("--prompt-column", metavar="NAME", help="with --response-column: learn to answer these prompts")
-    add("--response-column", metavar="NAME", help="the answers. Conversations under `messages` need no flag")
+    add("--response-column", metavar="NAME", help="the answers. The usual layouts need no flag")
     add("--mixed", action="store_true", help="accept texts, pairs and conversations in one file")
-    add("--encoding", metavar="NAME", help="of the data files, such as cp1252 (default: found by itself)")
+    add_reading_flags(parser, "the data files")
     add("--user-column", metavar="NAME", help="the column or key that says whose a record is: protects users")
     add("--max-records-per-user", type=int, metavar="K", help="that a user brings to a step (default: 4)")
     add(

@@ -88,7 +88,8 @@ class OutputFolder:
         if not same:
             raise Problem(
                 f"The run in {self.folder} began on other records, or on a file of another name. Resume "
-                "with the same data, or give a new folder as --output."
+                "with the same data, and --ignore-column for any column that it did not read. Or give a new "
+                "folder as --output."
             )
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from dpgrad.cli.finetune.job import RunPlan, StartingHistory, past_of
 from dpgrad.cli.finetune.output import EARLIER, KIND, PRIVATE_EVALUATIONS, OutputFolder, digest_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
-from dpgrad.cli.records import Columns, Pair, Record, read
+from dpgrad.cli.records import KINDS, Columns, Record, read
 
 _RECORDS_PER_USER = 4
 _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound near 0.
@@ -79,17 +79,22 @@ def _data(
     options: argparse.Namespace,
 ) -> tuple[list[Record], list[str] | None, list[Record], list[str] | None]:
     """The records, and their users if those are the units. Then the same to evaluate on."""
-    names = options.text_column, options.prompt_column, options.response_column
+
+    def found_in(path: Path, user: str | None) -> list[tuple[Record, str]]:
+        names = options.text_column, options.prompt_column, options.response_column
+        columns = Columns(*names, user=user, ignored=tuple(options.ignore_column))
+        return read(path, columns, options.encoding, options.record_per)
+
     records: list[Record] = [*synthetic_notes(640, seed=0)]
     held_out: list[Record] = [*synthetic_notes(64, seed=1)]
     users = held_out_users = None
     if options.data is not None:
-        found = read(options.data, Columns(*names, user=options.user_column), options.encoding)
+        found = found_in(options.data, options.user_column)
         records, held_out = [record for record, _ in found], []
         users = None if options.user_column is None else [user for _, user in found]
     if options.eval_data is not None:
         column = options.user_column if options.private_eval else None
-        found = read(options.eval_data, Columns(*names, user=column), options.encoding)
+        found = found_in(options.eval_data, column)
         held_out = [record for record, _ in found]
         held_out_users = None if column is None else [user for _, user in found]
         if options.data is not None and not options.private_eval and not set(records).isdisjoint(held_out):
@@ -106,8 +111,7 @@ def _data(
 
 def _kind_of(records: list[Record], path: Path | None) -> str:
     """It is stored with the model, so it must be the whole file's layout, and no single record's."""
-    names = {str: "texts", Pair: "pairs", tuple: "conversations"}
-    kinds = sorted({names[type(record)] for record in records})
+    kinds = sorted({KINDS[type(record)] for record in records})
     if len(kinds) > 1:
         raise Problem(f"{path} holds {' and '.join(kinds)}. Write them all as one kind, or pass --mixed.")
     return kinds[0]

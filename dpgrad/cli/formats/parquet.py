@@ -1,4 +1,4 @@
-"""Parquet: one record per row. Only the record's and the user's columns are read."""
+"""Parquet: one record per row. Only the columns that bear on the record are read."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dpgrad.cli.formats.columns import Row, Wanted
-from dpgrad.cli.formats.kinds import MAX_CHARACTERS, SHORTEN, TOO_LONG
+from dpgrad.cli.formats.kinds import (
+    MAX_CHARACTERS,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    SHORTEN,
+    TOO_LONG,
+    TOO_WIDE,
+    too_many_rows,
+)
 from dpgrad.cli.formats.source import unreadable
 from dpgrad.cli.problems import Problem
 
@@ -30,6 +38,11 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Row]:
         except MemoryError:  # Arrow's is an ArrowException too, but is no sign of damage.
             raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            if "Exceeded size limit" in str(error):
+                raise Problem(
+                    f"{path} {TOO_WIDE}, or as many row groups. Keep only the columns of the record and its "
+                    "user, in larger groups."
+                ) from None
             cause = "".join(filter(str.isprintable, str(error).partition("\n")[0]))[:120].rstrip(". ")
             raise Problem(f"{path} is damaged, or is not Parquet ({cause}). Export it again.") from None
 
@@ -37,10 +50,15 @@ def read_parquet(path: Path, wanted: Wanted) -> Iterator[Row]:
 def _rows(path: Path, file: BinaryIO, wanted: Wanted) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
-    table = ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+    # The schema lists its root beside the columns.
+    table = ParquetFile(
+        file, pre_buffer=False, page_checksum_verification=True, thrift_container_size_limit=MAX_COLUMNS + 1
+    )
+    if table.metadata.num_rows > MAX_ROWS:
+        raise too_many_rows(path)
     names = table.schema_arrow.names
     choice = wanted.choose(str(path), "column", names)
-    used = {at: names[at] for at in (*choice.positions, choice.user) if at is not None}
+    used = {at: names[at] for at in choice.positions}
     count = 0
     for batch in table.iter_batches(_BATCH, columns=list(used.values()), use_threads=False):
         batch.validate(full=True)
@@ -78,9 +96,12 @@ def _sizes(scalar: Any) -> Iterator[int]:
 
 
 def _as_json(value: Any) -> Any:
-    """A struct or a map becomes a tuple of pairs, as a JSON object does."""
+    """A struct or a map becomes a tuple of pairs, as a JSON object does.
+
+    A struct has every key that any row has, so a null one counts as absent.
+    """
     if isinstance(value, dict):
-        return tuple((key, _as_json(member)) for key, member in value.items())
+        return tuple((key, _as_json(member)) for key, member in value.items() if member is not None)
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         return tuple((str(key), _as_json(member)) for key, member in value)
     return [_as_json(item) for item in value] if isinstance(value, list) else value

@@ -3,13 +3,22 @@
 import csv
 import itertools
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from dpgrad.cli.formats.columns import Row, Wanted, matches
-from dpgrad.cli.formats.kinds import MAX_CHARACTERS, TOO_LONG
+from dpgrad.cli.formats.columns import ColumnNames, Row, Wanted, listed
+from dpgrad.cli.formats.kinds import (
+    MAX_CHARACTERS,
+    MAX_COLUMNS,
+    MAX_ROWS,
+    TOO_LONG,
+    too_many_columns,
+    too_many_rows,
+)
 from dpgrad.cli.formats.notes import note
 from dpgrad.cli.formats.source import Source
+from dpgrad.cli.problems import Problem
 
 _DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\0"  # No source holds one.
@@ -17,119 +26,181 @@ _HEADER_WITHIN = 20  # Lines.
 _QUOTE = (
     'Put a text that holds a separator, a line break or a " in double quotes, and write each " in it as "".'
 )
+_TOO_MANY = re.compile(rf'(?:[^"\n]*+(?:"[^"]*+"[^"\n]*+)*+\n){{{MAX_ROWS}}}+(?!\Z)')
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
+    """A line that may be one, under some delimiter."""
+
     line: int
+    text: str
+    end: int
     delimiter: str
     names: list[str]
+    layouts: list[ColumnNames]
 
 
-def find_header(source: Source, column: str, within: int = _HEADER_WITHIN) -> Header | None:
-    """The first line that names `column`. The delimiter is the one under which it does."""
+def splits(source: Source, wanted: Wanted, within: int = _HEADER_WITHIN) -> list[list[Header]]:
+    """Each of the first lines under each delimiter, from the most cells to the fewest."""
+    lines = []
+    for number, text, end in itertools.islice(source.filled_lines(), within):
+        cells = {delimiter: _cells(text, delimiter) for delimiter in _DELIMITERS}
+        found = [Header(number, text, end, key, names, wanted.offered(names)) for key, names in cells.items()]
+        lines.append(sorted(found, key=lambda header: -len(header.names)))
+    return lines
+
+
+def read_table(source: Source, wanted: Wanted) -> Iterator[Row]:
+    header = _header(source, wanted)
+    # Lines are quick to count, and rows with line breaks in their cells are not.
+    if source.has_many_lines and _TOO_MANY.match(source.text, header.end):
+        raise too_many_rows(source.path)
+    choice = wanted.choose(f"{source.path}, line {header.line}", "column", header.names)
+    for line, _, cells in _rows(source, header, _has_quoting(source, header)):
+        yield choice.row(f"line {line}", cells)
+
+
+def _header(source: Source, wanted: Wanted) -> Header:
+    """The header of the first layout that has one, unless that line is a row under another layout's."""
+    lines = splits(source, wanted)
+    headers = [(header, len(layout) > 1) for layout in wanted.layouts if (header := _first(lines, layout))]
+    # A title may be one column's name, but hardly both of a pair's.
+    last = min((header.line for header, is_pair in headers if is_pair), default=math.inf)
+    usable = (header for header, _ in headers if header.line <= last and not _rival(lines, header))
+    header = next(usable, headers[0][0] if headers else None)
+    above = [line[0] for line in lines if header is None or line[0].line < header.line]
+    for line in above:
+        if max(map(line.text.count, _DELIMITERS)) >= MAX_COLUMNS:
+            raise too_many_columns(f"{source.path}, line {line.line}")
+    if header is None:
+        source.require_few_lines()
+        found = [split.names for line in lines[:5] for split in line]
+        # Columns' names are short, which keeps a record's own separators from passing for a header's.
+        short = [cells for cells in found if all(len(cell) <= 40 for cell in cells)]
+        names = max(short or found, key=_extent, default=[])
+        raise wanted.missing(str(source.path), "header row with the column", names)
+    if rival := _rival(lines, header):
+        raise source.problem(
+            header.line,
+            f"this may be the header, or a row under line {rival.line}, whose columns are "
+            f"{listed(rival.names)}. Pass {wanted.flags[0]} with one of those, or remove the lines above "
+            "the header.",
+        )
+    if any(line.text.strip(f'{_DELIMITERS} "') for line in above):
+        note(source.path, f"line {header.line} is the header, and the lines above it are skipped.")
+    return header
+
+
+def _first(lines: list[list[Header]], layout: ColumnNames) -> Header | None:
+    """The first line that names the layout's columns. The delimiter is the one under which it does."""
     found: list[Header] = []
-    for number, line in itertools.islice(_filled_lines(source), within):
-        splits = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
-        named = [header for header in splits if matches(header.names, column)]
-        if named:
-            found.append(max(named, key=lambda header: len(header.names)))
+    for line in lines:
+        named = [header for header in line if layout in header.layouts]
+        found += named[:1]
         if found and (not named or len(found[-1].names) > 1):  # A title may be the column's name.
             break
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def read_table(source: Source, wanted: Wanted) -> Iterator[Row]:
-    header = _header(source, wanted)
-    choice = wanted.choose(f"{source.path}, line {header.line}", "column", header.names)
-    _check_title(source, header)
-    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-    width = None
-    for line, cells in _rows(source, header):
+def _rival(lines: list[list[Header]], header: Header) -> Header | None:
+    """The first line above that is as wide as the header, unless a blank line sets those off as a title."""
+    # A single column does not show its delimiter.
+    delimiters = header.delimiter if len(header.names) > 1 else _DELIMITERS
+    above = [h for line in lines for h in line if h.line < header.line and h.delimiter in delimiters]
+    wide = [other for other in above if _extent(other.names) >= max(_extent(header.names), 2)]
+    touches = any(other.line == header.line - 1 for other in wide)
+    return wide[0] if wide and (touches or any(map(str.isdigit, header.names))) else None
+
+
+def _extent(cells: list[str]) -> int:
+    """Up to the last that is filled."""
+    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _has_quoting(source: Source, header: Header) -> bool:
+    """Whether quotes enclose cells. Tables with tabs are often written without, and then quotes are text."""
+    if source.per in ("line", "row"):
+        return source.per == "row"
+    is_single = len(header.names) == 1
+    if '"' in header.text or '"' not in source.text or (is_single and source.path.suffix.lower() == ".csv"):
+        return True
+    if not _walk(source, header, quoting=False)[0]:
+        return True
+    is_valid, span = _walk(source, header, quoting=True)
+    if span and (is_valid or is_single):
+        raise source.problem(
+            span[0],
+            f"a quote opens here and closes on line {span[1]}, so these lines may be one record or several. "
+            "Pass --record-per row if quotes enclose cells, or --record-per line if they are text.",
+        )
+    return is_valid or header.delimiter != "\t"
+
+
+def _walk(source: Source, header: Header, quoting: bool) -> tuple[bool, tuple[int, int] | None]:
+    """Whether the table can be read so, and the lines of the first row that takes several."""
+    span = None
+    try:
+        for first, last, _ in _rows(source, header, quoting):
+            span = span or ((first, last) if last > first else None)
+    except Problem:
+        return False, span
+    return True, span
+
+
+def _rows(source: Source, header: Header, quoting: bool) -> Iterator[tuple[int, int, list[str]]]:
+    """Each record's first line, last line and cells."""
+    named, width = _extent(header.names), None
+    for count, (line, last, cells) in enumerate(_parsed(source, header, quoting)):
+        if count == MAX_ROWS:
+            raise too_many_rows(source.path)
         if not "".join(cells).strip():
             continue
         width = width or len(cells)
         # A row of any other width may be a piece of a record, or have its cells in the wrong columns.
         if len(cells) != width or width < named or "".join(cells[named:]).strip():
-            count = "this row has 1 cell" if len(cells) == 1 else f"this row has {len(cells)} cells"
+            if len(cells) > MAX_COLUMNS:
+                raise too_many_columns(f"{source.path}, line {line}")
+            size = "this row has 1 cell" if len(cells) == 1 else f"this row has {len(cells)} cells"
             expected = f"the header names {named}" if len(cells) != named else f"the first row has {width}"
-            raise source.problem(line, f"{count}, but {expected}. Remove it if it is no record. {_QUOTE}")
+            remedy = _QUOTE if quoting else "With --record-per line, no text may hold the separator."
+            raise source.problem(line, f"{size}, but {expected}. Remove it if it is no record. {remedy}")
         if cells[:named] != header.names[:named]:  # Joined files repeat the header.
-            yield choice.row(f"line {line}", cells)
+            yield line, last, cells
 
 
-def _header(source: Source, wanted: Wanted) -> Header:
-    """The header of the first layout that has one, unless that line is a row under another layout's."""
-    headers = []
-    for layout in wanted.layouts:
-        header = find_header(source, layout[0])
-        if header and all(matches(header.names, column) for column in layout):
-            headers.append((header, len(layout) > 1))
-    if not headers:
-        lines = [line for _, line in itertools.islice(_filled_lines(source), 5)]
-        splits = [_cells(line, delimiter) for line in lines for delimiter in _DELIMITERS]
-        # Columns' names are short, which keeps a record's own separators from passing for a header's.
-        short = [cells for cells in splits if all(len(cell) <= 40 for cell in cells)]
-        names = max(short or splits, key=lambda cells: sum(map(bool, cells)), default=[])
-        raise wanted.missing(str(source.path), "header row with the column", names)
-    # A title may be one column's name, but hardly both of a pair's.
-    last = min((header.line for header, is_pair in headers if is_pair), default=math.inf)
-    usable = (header for header, _ in headers if header.line <= last and not _has_rows_above(source, header))
-    return next(usable, headers[0][0])
-
-
-def _filled_above(source: Source, header: Header) -> list[int]:
-    """The number of filled cells in each line above the header."""
-    above = [_cells(line, header.delimiter) for line in itertools.islice(source.lines(), header.line - 1)]
-    return [sum(bool(cell.strip()) for cell in cells) for cells in above]
-
-
-def _has_rows_above(source: Source, header: Header) -> bool:
-    filled = _filled_above(source, header)
-    return bool(filled) and filled[-1] >= max(sum(bool(name.strip()) for name in header.names), 2)
-
-
-def _check_title(source: Source, header: Header) -> None:
-    """Lines above the header are skipped, so they must not pass for rows of the table."""
-    if _has_rows_above(source, header):
-        raise source.problem(
-            header.line,
-            "this looks like the header, but rows stand above it. Make the header the first line.",
-        )
-    if any(_filled_above(source, header)):
-        note(source.path, f"line {header.line} is the header, and the lines above it are skipped.")
-
-
-def _rows(source: Source, header: Header) -> Iterator[tuple[int, list[str]]]:
+def _parsed(source: Source, header: Header, quoting: bool) -> Iterator[tuple[int, int, list[str]]]:
     # A spreadsheet quotes only its own delimiter, and a single column does not show which that is.
-    delimiter = header.delimiter if len(header.names) > 1 else _NO_DELIMITER
-    lines = itertools.islice(source.lines(), header.line, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        source.lines(header.end),
+        delimiter=header.delimiter if len(header.names) > 1 else _NO_DELIMITER,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     line, earlier_limit = header.line + 1, csv.field_size_limit(MAX_CHARACTERS)
     try:
         for cells in reader:
-            yield line, cells
-            line = header.line + reader.line_num + 1
+            last = header.line + reader.line_num
+            yield line, last, cells
+            line = last + 1
     except csv.Error as error:
+        literal = "If quotes are always part of the text, pass --record-per line."
         causes = {
-            "field limit": f"a cell {TOO_LONG}, or its quote is never closed",
-            "end of data": "a quote is never closed",
-            "new-line": "a carriage return stands outside quotes",
-            "expected after": "a quote is not closed at the end of its cell",
+            "field limit": f"a cell {TOO_LONG}, or its quote is never closed. {_QUOTE}",
+            "end of data": f"a quote is never closed. {_QUOTE} {literal}",
+            "new-line": f"a carriage return stands outside quotes. {_QUOTE}",
+            "expected after": f"a quote is not closed at the end of its cell. {_QUOTE} {literal}",
         }
-        cause = next((cause for sign, cause in causes.items() if sign in str(error)), str(error))
-        raise source.problem(line, f"{cause}. {_QUOTE}") from None
+        cause = next((cause for sign, cause in causes.items() if sign in str(error)), f"{error}. {_QUOTE}")
+        raise source.problem(line, cause) from None
     finally:
         csv.field_size_limit(earlier_limit)
 
 
-def _filled_lines(source: Source) -> Iterator[tuple[int, str]]:
-    lines = enumerate(source.lines(), 1)
-    return ((number, line) for number, line in lines if line.strip())
-
-
 def _cells(line: str, delimiter: str) -> list[str]:
+    if line.count(delimiter) >= MAX_COLUMNS:
+        return []
     try:
-        return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []

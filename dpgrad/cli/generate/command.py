@@ -37,17 +37,21 @@ def run(options: argparse.Namespace) -> None:
     _check_flags(options)
     prompts = options.prompt or []
     if options.prompts is not None:
-        prompts = read_prompts(options.prompts, options.prompt_column, options.encoding)
+        prompts = read_prompts(
+            options.prompts,
+            options.prompt_column,
+            options.encoding,
+            options.record_per,
+            tuple(options.ignore_column),
+        )
     tuned = Tuned(options.model, options.kind)
     if tuned.kind != "texts" and not prompts:
         raise Problem(
             f"Of {tuned.kind}, a model learns the answers and not the prompts, so cannot write those. Give "
             "prompts that are not private, as --prompts FILE or --prompt TEXT."
         )
-    if options.system is not None and tuned.kind != "conversations":
-        raise Problem(
-            f"--system opens a conversation, and the records to write are {tuned.kind}. Leave it out."
-        )
+    if options.system is not None and tuned.kind == "texts":
+        raise Problem("--system opens a conversation, and the records to write are texts. Leave it out.")
     require_unused(options.output)
     from dpgrad.cli.generate.sampling import Sampler
 
@@ -80,8 +84,9 @@ def _check_flags(options: argparse.Namespace) -> None:
         raise Problem(f"--top-p must be at most 1, but is {options.top_p:g}.")
     if (options.seed or 0) >= 2**64:
         raise Problem("--seed must be below 2^64.")
-    if options.prompts is None and (options.prompt_column or options.encoding):
-        raise Problem("--prompt-column and --encoding describe a file of prompts. Give it as --prompts.")
+    for name in ("prompt_column", "encoding", "ignore_column", "record_per"):
+        if options.prompts is None and getattr(options, name):
+            raise Problem(f"--{name.replace('_', '-')} describes a file of prompts. Give it as --prompts.")
     for text in [*(options.prompt or []), *([] if options.system is None else [options.system])]:
         if not text.strip() or re.search("[\ud800-\udfff]", text):
             raise Problem("A --prompt or --system is empty, or not valid text. Mend it, or leave it out.")

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from dpgrad.cli.formats.flags import add_reading_flags
+
 KINDS = ("texts", "pairs", "conversations")
 
 
@@ -26,8 +28,8 @@ def add_command(commands: Any) -> None:
     )
     prompts.add_argument("--prompt", action="append", metavar="TEXT", help="one such prompt; may be repeated")
     add("--prompt-column", metavar="NAME", help="the column or key of --prompts")
-    add("--encoding", metavar="NAME", help="of --prompts, such as cp1252 (default: found by itself)")
-    add("--system", metavar="TEXT", help="a system message to open each conversation")
+    add_reading_flags(parser, "--prompts")
+    add("--system", metavar="TEXT", help="a system message to open each pair or conversation")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="for each record (default: 128)")
     add("--temperature", type=float, default=1.0, help="0 takes the likeliest token (default: 1)")
     add("--top-p", type=float, default=0.95, help="sample from this much of the probability (default: 0.95)")

@@ -15,7 +15,7 @@ from dpgrad.cli.finetune.output import base_of
 from dpgrad.cli.generate.tuned import Tuned
 from dpgrad.cli.pretrained import float32_model, loading, positions_of
 from dpgrad.cli.problems import Problem
-from dpgrad.cli.records import Message, Pair, Record
+from dpgrad.cli.records import Message, Pair
 from dpgrad.cli.tokens import Encoder
 
 
@@ -48,10 +48,8 @@ class Sampler:
         """The ids to go on from. It also notes the token that ends an answer."""
         if self._tuned.kind == "texts":
             return self._encoder.beginning(prompt) or self._document_break()
-        record: Record = Pair(prompt, "a")
-        if self._tuned.kind == "conversations":
-            system = [Message("system", self._options.system)] if self._options.system else []
-            record = (*system, Message("user", prompt), Message("assistant", "a"))
+        pair = Pair(prompt, "a", (Message("system", self._options.system),) if self._options.system else ())
+        record = pair.messages if self._tuned.kind == "conversations" else pair
         self._encoder.require_suited(record)
         try:
             tokens = self._encoder.encode(record)

@@ -52,7 +52,8 @@ class Tuned:
         if self.kind == "texts":
             return {self._column("text"): text}
         if self.kind == "pairs":
-            return {self._column("prompt"): prompt, self._column("response"): text}
+            pair = {self._column("prompt"): prompt, self._column("response"): text}
+            return {"system": system} | pair if system else pair
         turns = {"system": system, "user": prompt, "assistant": text}
         messages = [{"role": role, "content": said} for role, said in turns.items() if said]
         if self._settings.get("--prompt-column"):
