@@ -70,6 +70,8 @@ def _collect(
             for row in rows
             if (record := build(row)) is not None
         ]
+    except RecursionError:
+        raise Problem(f"{path} has a record that is nested too deep. Simplify it.") from None
     except MemoryError:  # What was read is freed only after this block.
         records = None
     if records is None:

@@ -116,6 +116,7 @@ def test_a_key_chooses_between_two_lists(written):
             "'text' and 'user' do not have the same",
         ),
         ('{"text": ["a", "b"], "user": "ann"}', "'text' and 'user' do not have the same rows"),
+        ('{"a": {"text": "b", "user": 1}, "count": 1}', "'count' is not of the same kind"),
         ('{"note": {"0": "a"}, "user": {"0": "x"}}', "no key 'text'.*'note', 'user'"),
         ('{"data": [{"note": "a", "user": 1}]}', "item 1 has no key 'text'.*'note', 'user'"),
         ('{"columns": ["text", "user"], "data": [["a"]]}', "item 1: 'data' must list a cell for each"),

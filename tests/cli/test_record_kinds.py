@@ -57,6 +57,7 @@ FORMS = {
     "unused keys": {"messages": [ASKED | {"name": "Ann"}, ANSWERED | {"tool_calls": None, "weight": 1}]},
     "a bare list": CHAT,
     "JSON in a string": {"messages": json.dumps(CHAT)},
+    "each message in a string": {"messages": [*map(json.dumps, CHAT)]},
     "under text": {"text": CHAT},
     "beside its prompt": {"prompt": "Hi", "messages": CHAT},
     "a pair of lists": {"prompt": [ASKED], "completion": [ANSWERED]},
@@ -87,6 +88,7 @@ def test_no_cell_decides_how_another_is_read(written, step):
 
 def test_the_word_messages_makes_no_header_of_a_title_or_a_line(written):
     assert records(written("Messages\nid,text\n1,a\n", ".csv")) == ["a"]
+    assert records(written("Text,\n\nprompt,completion\na,b\n", ".csv")) == [Pair("a", "b")]
     assert records(written("Messages\na\n", ".txt")) == ["Messages", "a"]
 
 

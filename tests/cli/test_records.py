@@ -138,6 +138,7 @@ def test_a_path_that_is_no_file_is_refused(tmp_path):
     [
         (".csv", "Title\nid,text\n1,a\n2,b\n3,c\n", "line 2 is the header"),
         (".csv", "id,text\n1,a\n2,\n3,b\n4,c\n", "skipped 1 without text, the first at line 3"),
+        (".csv", "text\na\ntext\nb\nc\n", "skipped 1 that repeat the header, the first at line 3"),
         (".json", '["a", null, "b", " ", "c"]', "skipped 2 without text, the first at item 2"),
     ],
 )

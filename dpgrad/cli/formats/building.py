@@ -12,6 +12,7 @@ from dpgrad.cli.formats.columns import PREFERENCES, Column, Row, flags_for, is_f
 from dpgrad.cli.formats.conversations import (
     history_of,
     is_message,
+    is_written_object,
     looks_like_messages,
     to_messages,
     tools_of,
@@ -144,7 +145,7 @@ class Builder:
         for rival in row.choice.rivals:
             values = [row.cells[column.position] for column in rival]
             if is_for_conversations(rival[0].name) and not isinstance(values[0], list):
-                is_json = isinstance(values[0], str) and looks_like_messages(values[0])
+                is_json = looks_like_messages("".join(texts_in(values[0])))
                 values = [parsed(where, repr(rival[0].name), values[0]) if is_json else None]  # Or an id.
             if not all(map(is_filled, values)):
                 continue
@@ -216,7 +217,9 @@ def _require_nothing_lost(where: str, record: Record, beside: _Beside) -> None:
 
 
 def _structure(where: str, column: Column, value: Any) -> Any:
-    is_json = isinstance(value, str) and re.match(r'\s*+\[[\s\[{]*+["\]]', value) is not None
+    """A table holds a list as JSON."""
+    is_list = column.part in ("history", "tools", "attachment") and isinstance(value, str)
+    is_json = is_list and re.match(r'\s*+\[[\s\[{]*+["\]]', value) is not None
     return parsed(where, repr(column.name), value, _ignoring(column)) if is_json else value
 
 
@@ -250,7 +253,9 @@ def _plain(text: str) -> str:
 
 
 def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and (not value or any(isinstance(item, tuple) for item in value))
+    return isinstance(value, list) and (
+        not value or any(isinstance(item, tuple) or is_written_object(item) for item in value)
+    )
 
 
 def _is_array_of_records(row: Row) -> bool:

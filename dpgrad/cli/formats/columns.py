@@ -112,9 +112,10 @@ class Wanted:
             )
         if not self.named and (sides := [name for name in names if part_of(name) == "preference"]):
             return Problem(f"{where} has {listed(sides, ' and ')}. {PREFERENCES}")
-        first = self.layouts[0]
-        at = 1 if len(first) == 2 and matches(names, first[0]) else 0
-        column, flag = first[at], self.flags[at]
+        halves = (pair for pair in self.layouts if len(pair) == 2 and matches(names, pair[0]))
+        column, flag = next(
+            ((pair[1], self.flags[-1]) for pair in halves), (self.layouts[0][0], self.flags[0])
+        )
         if self.named and self.ignores(column):
             return Problem(f"{flag} and --ignore-column both name {column!r}. Leave one out.")
         if not self.named and flag == "--text-column":

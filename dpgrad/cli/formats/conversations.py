@@ -32,6 +32,11 @@ def is_message(value: Any) -> bool:
     return isinstance(value, tuple) and any(key.casefold() in ("role", "from") for key, _ in value)
 
 
+def is_written_object(value: Any) -> bool:
+    """Parquet holds messages that differ in their keys' types as one string of JSON each."""
+    return isinstance(value, str) and value.startswith('{"')
+
+
 def to_messages(where: str, items: list[Any]) -> list[Message]:
     """Every message, also those without text."""
     return [_message(f"{where}, message {number}", item) for number, item in enumerate(items, 1)]
@@ -64,7 +69,7 @@ def tools_of(where: str, columns: list[tuple[str, Any, str]]) -> list[Message]:
 
 
 def _message(where: str, item: Any) -> Message:
-    members = members_of(where, item)
+    members = members_of(where, parsed(where, "it", item) if is_written_object(item) else item)
     name = members.get("role") or members.get("from")
     if not isinstance(name, str):
         raise Problem(f"{where} has no role. {_FORM}")

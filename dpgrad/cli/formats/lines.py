@@ -37,7 +37,8 @@ def read_lines(source: Source) -> Iterator[Row]:
 
 def _paragraphs(source: Source) -> Iterator[tuple[int, list[str]]]:
     """Each one's first line number, and its lines."""
-    first, lines = 0, []
+    first = 0
+    lines: list[str] = []
     for number, line, _ in source.filled_lines():
         if lines and number != first + len(lines):
             yield first, lines

@@ -43,7 +43,7 @@ def read_objects(source: Source, wanted: Wanted) -> Iterator[Row]:
     # Some writers leave out a key whose value is null. Under a key that no record has, there may be a text.
     known = {key for keys in choices for key in keys}
     for keys, place in lacking.items():
-        if not known.issuperset(keys):
+        if not choices or not all(key in known or part_of(key) for key in keys):
             raise wanted.missing(f"{source.path}, {place}", "key", keys)
 
 
@@ -135,8 +135,17 @@ class _Document:
         return self._is_record(tuple(itertools.islice(self._scanner.entries(at), MAX_COLUMNS)))
 
     def _keyed(self) -> _Values:
-        entries = self._scanner.entries(self._start)
-        return _numbered(entry for entry in entries if not self._wanted.ignores(entry[0]))
+        entries = (
+            entry for entry in self._scanner.entries(self._start) if not self._wanted.ignores(entry[0])
+        )
+        are_objects = self._source.text[self._members[0][1]] == "{"
+        for number, (key, value) in enumerate(entries, 1):
+            if value is not None and isinstance(value, tuple) != are_objects:
+                raise Problem(
+                    f"{self._source.path}: {key!r} is not of the same kind as {self._keys[0]!r}, so may be "
+                    f"no record. Pass --ignore-column {key}, or save the records as one array."
+                )
+            yield f"item {number}", value
 
     def _wrapped(self, bracket: int) -> _Values:
         """What stands beside the list and bears on a record, as a system message does, is part of each."""

@@ -98,10 +98,11 @@ def _sizes(scalar: Any) -> Iterator[int]:
 def _as_json(value: Any) -> Any:
     """A struct or a map becomes a tuple of pairs, as a JSON object does.
 
-    A struct has every key that any row has, so a null one counts as absent.
+    A struct has every key that any row has, so a null one counts as absent, but for a message's content.
     """
     if isinstance(value, dict):
-        return tuple((key, _as_json(member)) for key, member in value.items() if member is not None)
+        kept = (key for key in value if value[key] is not None or (key == "content" and "role" in value))
+        return tuple((key, _as_json(value[key])) for key in kept)
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         return tuple((str(key), _as_json(member)) for key, member in value)
     return [_as_json(item) for item in value] if isinstance(value, list) else value

@@ -16,7 +16,7 @@ from dpgrad.cli.formats.kinds import (
     too_many_columns,
     too_many_rows,
 )
-from dpgrad.cli.formats.notes import note
+from dpgrad.cli.formats.notes import Tally, note
 from dpgrad.cli.formats.source import Source
 from dpgrad.cli.problems import Problem
 
@@ -56,15 +56,20 @@ def read_table(source: Source, wanted: Wanted) -> Iterator[Row]:
     if source.has_many_lines and _TOO_MANY.match(source.text, header.end):
         raise too_many_rows(source.path)
     choice = wanted.choose(f"{source.path}, line {header.line}", "column", header.names)
+    named, repeats = _extent(header.names), Tally()
     for line, _, cells in _rows(source, header, _has_quoting(source, header)):
-        yield choice.row(f"line {line}", cells)
+        if cells[:named] == header.names[:named]:  # As in joined files.
+            repeats.add(f"line {line}", "skipped", "that repeat the header")
+        else:
+            yield choice.row(f"line {line}", cells)
+    for sentence in repeats.sentences():
+        note(source.path, sentence)
 
 
 def _header(source: Source, wanted: Wanted) -> Header:
     """The header of the first layout that has one, unless that line is a row under another layout's."""
     lines = splits(source, wanted)
     headers = [(header, len(layout) > 1) for layout in wanted.layouts if (header := _first(lines, layout))]
-    # A title may be one column's name, but hardly both of a pair's.
     last = min((header.line for header, is_pair in headers if is_pair), default=math.inf)
     usable = (header for header, _ in headers if header.line <= last and not _rival(lines, header))
     header = next(usable, headers[0][0] if headers else None)
@@ -93,13 +98,13 @@ def _header(source: Source, wanted: Wanted) -> Header:
 
 def _first(lines: list[list[Header]], layout: ColumnNames) -> Header | None:
     """The first line that names the layout's columns. The delimiter is the one under which it does."""
-    found: list[Header] = []
-    for line in lines:
-        named = [header for header in line if layout in header.layouts]
-        found += named[:1]
-        if found and (not named or len(found[-1].names) > 1):  # A title may be the column's name.
-            break
-    return max(found, key=lambda header: len(header.names), default=None)
+    for line, below in zip(lines, [*lines[1:], []], strict=True):
+        if header := next((split for split in line if layout in split.layouts), None):
+            # A title may be a column's name, but hardly both of a pair's.
+            wider = (split for split in below if _extent(split.names) > _extent(header.names) == 1)
+            if not any(found == layout or len(found) > 1 for split in wider for found in split.layouts):
+                return header
+    return None
 
 
 def _rival(lines: list[list[Header]], header: Header) -> Header | None:
@@ -148,7 +153,7 @@ def _walk(source: Source, header: Header, quoting: bool) -> tuple[bool, tuple[in
 
 
 def _rows(source: Source, header: Header, quoting: bool) -> Iterator[tuple[int, int, list[str]]]:
-    """Each record's first line, last line and cells."""
+    """Each row's first line, last line and cells."""
     named, width = _extent(header.names), None
     for count, (line, last, cells) in enumerate(_parsed(source, header, quoting)):
         if count == MAX_ROWS:
@@ -164,8 +169,7 @@ def _rows(source: Source, header: Header, quoting: bool) -> Iterator[tuple[int, 
             expected = f"the header names {named}" if len(cells) != named else f"the first row has {width}"
             remedy = _QUOTE if quoting else "With --record-per line, no text may hold the separator."
             raise source.problem(line, f"{size}, but {expected}. Remove it if it is no record. {remedy}")
-        if cells[:named] != header.names[:named]:  # Joined files repeat the header.
-            yield line, last, cells
+        yield line, last, cells
 
 
 def _parsed(source: Source, header: Header, quoting: bool) -> Iterator[tuple[int, int, list[str]]]:

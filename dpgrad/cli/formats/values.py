@@ -9,7 +9,7 @@ from typing import Any
 from dpgrad.cli.formats.scanner import DECODER, Written
 from dpgrad.cli.problems import Problem
 
-_KINDS = {list: "a list", tuple: "an object"}
+_KINDS: dict[type, str] = {list: "a list", tuple: "an object"}
 
 
 def is_filled(value: Any) -> bool:
