@@ -49,7 +49,7 @@ class Choice(NamedTuple):
     def positions(self) -> list[int]:
         """Of all the columns that are looked at."""
         columns = (column for group in (self.layout, self.beside, *self.rivals) for column in group)
-        return sorted({column.position for column in columns} | ({self.user} - {None}))  # type: ignore[arg-type]
+        return sorted({*(column.position for column in columns), *([] if self.user is None else [self.user])})
 
     def row(self, place: str, cells: Sequence[Any] | dict[int, Any]) -> "Row":
         values = tuple([cells[column.position] for column in self.layout])

@@ -1,7 +1,7 @@
 """The kinds of record, the limits on a file, and the flags that say how to read one."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dpgrad.cli.problems import Problem
 
@@ -26,13 +26,6 @@ def too_many_columns(where: object) -> Problem:
     return Problem(f"{where} {TOO_WIDE}. Keep only those of the record and its user.")
 
 
-def _shown(record: Any) -> str:
-    """Without defaults. A run's digest is of this text, so a new field must not show in older records."""
-    defaults = record._field_defaults
-    fields = (f"{k}={v!r}" for k, v in record._asdict().items() if k not in defaults or v != defaults[k])
-    return f"{type(record).__name__}({', '.join(fields)})"
-
-
 class Message(NamedTuple):
     role: str  # "system", "user", "assistant" or "tool". A first one of "tools" holds their list, as JSON.
     content: str
@@ -40,7 +33,9 @@ class Message(NamedTuple):
     learned: bool = True  # False for an answer of weight 0.
 
     def __repr__(self) -> str:
-        return _shown(self)
+        """A run's digest is of this text, so a record without the later fields must not show them."""
+        more = f", calls={self.calls!r}, learned={self.learned}" if self.calls or not self.learned else ""
+        return f"Message(role={self.role!r}, content={self.content!r}{more})"
 
 
 class Pair(NamedTuple):
@@ -49,7 +44,8 @@ class Pair(NamedTuple):
     before: tuple[Message, ...] = ()  # Its tools, system message and history.
 
     def __repr__(self) -> str:
-        return _shown(self)
+        more = f", before={self.before!r}" if self.before else ""  # As for a message.
+        return f"Pair(prompt={self.prompt!r}, response={self.response!r}{more})"
 
     @property
     def messages(self) -> tuple[Message, ...]:
