@@ -8,7 +8,7 @@ from tests.support.ranks import ROOT
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["transformers", "peft", "accelerate", "opacus", "dp_accounting"]))
-sys.modules.update(dict.fromkeys(["trl", "lightning", "pyarrow", "charset_normalizer"]))
+sys.modules.update(dict.fromkeys(["trl", "lightning", "pyarrow", "chardet"]))
 import pydoc, torch, dpgrad
 from dpgrad import *
 assert "make_private" in pydoc.render_doc(dpgrad)
