@@ -286,7 +286,9 @@ def centred_before_a_bare_weight(m, b):
 
 
 def tokens_shared_by_all(m, b):
-    hidden = torch.cat([m.token.expand(len(b["ids"]), 1, -1), m.embedding(b["ids"])], 1)
+    hidden = torch.zeros(len(b["ids"]), LENGTH + 1, WIDTH).double()
+    hidden[:, 1:] = m.embedding(b["ids"])
+    hidden = hidden + m.token
     return tagged((hidden[:, 1:] * hidden[:, 0].mean(0)) @ m.head.weight.T, b["tags"])
 
 
@@ -321,7 +323,7 @@ COUNTING_PADDING = {
     "in the number of chunks": lambda m, b: (
         by_positions(m.head, m.body(b["ids"]), b["tags"]) / len(b["tags"].split(2, 1))
     ),
-    "in chunks": lambda m, b: sum(m.head(h).sum((1, 2)) for h in m.body(b["ids"]).split(3, 1)).mean(),
+    "in chunks": lambda m, b: sum(m.head(h).sum((1, 2)) for h in m.body(b["ids"]).split(5, 1)).mean(),
 }
 
 
@@ -332,7 +334,7 @@ def test_padding_that_counts_between_the_parts_is_refused(name, frozen):
     for part in (model.embedding, model.block):
         part.requires_grad_(not frozen)
     with pytest.raises(PrivacyError, match="padded|padding"):
-        Program(PLAIN, sentences([8, 2, 5, 8]), model, collate=padded).train(COUNTING_PADDING[name])
+        Program(PLAIN, sentences([8, 6, 7, 8]), model, collate=padded).train(COUNTING_PADDING[name])
 
 
 class Reversed(torch.autograd.Function):

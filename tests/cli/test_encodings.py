@@ -30,8 +30,8 @@ def texts(tmp_path):
     + [("cp1252", WESTERN), ("cp1251", RUSSIAN)],
 )
 def test_ordinary_files_are_read_as_written(texts, capsys, encoding, lines):
-    for repeats in (1, 100):
-        assert texts("\n".join(lines * repeats).encode(encoding)) == lines * repeats
+    for repeats, end in ((1, "\n"), (100, "\n"), (3, "\r")):
+        assert texts(end.join(lines * repeats).encode(encoding)) == lines * repeats
     assert not capsys.readouterr().err
 
 

@@ -44,11 +44,8 @@ def read(tmp_path):
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"),
-    [(name, end) for name in [*UNICODE, "cp1252"] for end in ("\n", "\r\n", "\r\r\n")]
-    + [(name, "\r") for name in [*UNICODE, "mac_roman"]],
-)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
 def test_encodings_and_line_ends_change_nothing(read, encoding, newline):
     for suffix, text, expected in [
         (".csv", table(), RECORDS),
@@ -183,7 +180,7 @@ def test_written_records_come_back(tmp_path_factory, records, delimiter, header)
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", "text,Customer ID\none,Ann\ntwo, ann \nthree,17\n,\nfour,017\n"),
+        ("a.csv", "text,Customer ID\none,Ann\ntwo, ann\u200b \nthree,17\n,\nfour,017\n"),
         ("a.tsv", "customer_id\ttext\nAnn\tone\nANN\ttwo\n17.0\tthree\n17\tfour\n"),
         (
             "a.jsonl",

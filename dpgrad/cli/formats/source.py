@@ -92,7 +92,9 @@ def _decoded(path: Path, content: bytes, encoding: str | None) -> str:
         require_packages("Reading a file without --encoding", "chardet")
         import chardet
 
-        encoding = chardet.detect(content, max_bytes=len(content) + 1)["encoding"]
+        encoding = chardet.detect(
+            content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1
+        )["encoding"]
     if encoding is None:
         raise Problem(f"{path} is {_BINARY}. {_ENCODING}")
     try:
