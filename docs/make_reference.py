@@ -35,7 +35,8 @@ _SECTIONS = {
     "Your own layers": "register_grad_sampler register_norm_sampler register_form_sampler norm_grad_sample "
     "OuterForm RowsForm DenseForm",
     "Schedulers": "ExponentialNoise StepNoise LambdaNoise ExponentialGradClip StepGradClip LambdaGradClip",
-    "From `dpgrad.hf`": "PrivacyArguments PrivateTrainer PrivateSFTTrainer PrivateDPOTrainer",
+    "From `dpgrad.hf`": "PrivacyArguments PrivateTrainer PrivateSeq2SeqTrainer PrivateSFTTrainer "
+    "PrivateDPOTrainer PrivateRewardTrainer",
     "From `dpgrad.lightning`": "PrivacyCallback",
     "For Opacus scripts": "BatchMemoryManager wrap_data_loader DPDataLoader Hooks FSDP2Wrapper "
     "DifferentiallyPrivateDistributedDataParallel DPLSTM DPGRU DPRNN DPMultiheadAttention",

@@ -21,6 +21,8 @@ from dpgrad.errors import require_choice, require_count, require_number
 FORMAT = "dpgrad privacy report"
 FORMAT_VERSION = 3
 REPORT_NAME = "privacy.json"
+# The unit where rows of tokens are all that was given. Like "record", it claims nothing about an item.
+TOKEN_ROW = "row of tokens (a block, if texts were joined or split)"
 
 _MOST_BYTES = 1 << 27
 _RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out", "shuffled": "zero_out"}
@@ -156,8 +158,11 @@ def _unit_statement(unit: str, most_records: int | None) -> str:
             "counts the ids. That nobody has two ids is the caller's own claim."
         )
     enforced = "Each item of the data set was drawn and clipped by itself."
-    if unit == "record":
-        return enforced
+    if unit in ("record", TOKEN_ROW):
+        return (
+            f"{enforced} If texts were joined or split into blocks beforehand, a block is the unit, and "
+            "epsilon does not hold for a text, which can change many blocks."
+        )
     return (
         f"{enforced} That one item is all the data of one {unit} is the caller's own claim: no user ids were "
         "given, and nothing has checked it."

@@ -81,7 +81,8 @@ def load(
         for name, part in given.items():
             if state := content.get(f"{name}_state_dict"):
                 _check_class(name, part, content.get(_CLASSES, {}).get(name))
-                homes.update(_homes(state, part) if name == "optimizer" else {})
+                parameters = parameters_of(state, part) if name == "optimizer" else {}
+                homes.update({(_OPTIMIZER, "state", key): value for key, value in parameters.items()})
         return disk.with_shards(content, shards, homes), spent
 
     content, spent = ranks.together(checked)
@@ -190,7 +191,7 @@ def _shape(value: Any) -> list[int] | None:
     return value["shape"] if disk.is_note(value) else None
 
 
-def _homes(state: dict[str, Any], optimizer: Optimizer) -> dict[tuple[Any, ...], Any]:
+def parameters_of(state: dict[str, Any], optimizer: Optimizer) -> dict[Any, Tensor]:
     """The parameter that each entry of the optimizer's state belongs to."""
     saved, own = ([group["params"] for group in gs] for gs in (state["param_groups"], optimizer.param_groups))
     if list(map(len, saved)) != list(map(len, own)):
@@ -199,7 +200,7 @@ def _homes(state: dict[str, Any], optimizer: Optimizer) -> dict[tuple[Any, ...],
             f"{list(map(len, own))}. Build it as it was when it was saved."
         )
     return {
-        (_OPTIMIZER, "state", number): parameter
+        number: parameter
         for numbers, parameters in zip(saved, own, strict=True)
         for number, parameter in zip(numbers, parameters, strict=True)
     }

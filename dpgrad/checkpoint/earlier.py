@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dpgrad.accounting.base import IAccountant, supposing
-from dpgrad.accounting.report import REPORT_NAME, json_number, parsed_report, read_report
+from dpgrad.accounting.report import REPORT_NAME, TOKEN_ROW, json_number, parsed_report, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.errors import require_count, require_number
 from dpgrad.mechanism.ledger import History, Setup, Spent
@@ -103,7 +103,8 @@ def is_left_out(report: Report, by: list[Report]) -> bool:
 
 
 def unit_caveats(earlier_units: Iterable[str], unit: str) -> list[str]:
-    named = {"record" if name == "record of the data file" else name for name in (*earlier_units, unit)}
+    items = "record of the data file", TOKEN_ROW
+    named = {"record" if name in items else name for name in (*earlier_units, unit)}
     if len(named) == 1:
         return []
     return [

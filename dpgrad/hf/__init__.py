@@ -12,18 +12,20 @@ if not (find_spec("transformers") and find_spec("accelerate")):
     )
 
 from dpgrad.hf.arguments import PrivacyArguments
+from dpgrad.hf.seq2seq import PrivateSeq2SeqTrainer
 from dpgrad.hf.trainer import PrivateTrainer
 
 if TYPE_CHECKING:
     from dpgrad.hf.trl_trainers import PrivateDPOTrainer as PrivateDPOTrainer
+    from dpgrad.hf.trl_trainers import PrivateRewardTrainer as PrivateRewardTrainer
     from dpgrad.hf.trl_trainers import PrivateSFTTrainer as PrivateSFTTrainer
 
-# Without TRL's two, so that `import *` works where it is not installed.
-__all__ = ["PrivacyArguments", "PrivateTrainer"]
+# Without TRL's, so that `import *` works where it is not installed.
+__all__ = ["PrivacyArguments", "PrivateSeq2SeqTrainer", "PrivateTrainer"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("PrivateDPOTrainer", "PrivateSFTTrainer"):
+    if name not in ("PrivateDPOTrainer", "PrivateRewardTrainer", "PrivateSFTTrainer"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not find_spec("trl") or [int(part) for part in version("trl").split(".")[:2]] < [1, 20]:
         raise ImportError(f"{name} needs trl 1.20 or later. Install dpgrad with its `trl` extra.")

@@ -8,7 +8,6 @@ from transformers import DataCollatorWithFlattening
 
 from dpgrad.errors import PrivacyError
 
-_COUPLES = "which couples the records. Remove it, or override compute_loss with a mean of per-record terms."
 _FSDP2 = "Use FSDP2, with fsdp=True and fsdp_config={'version': 2}."
 _OWN_LOOP = "Use DDP or FSDP2. For tensor parallelism, train with PrivacyEngine in your own loop."
 
@@ -22,7 +21,8 @@ def in_class(trainer: type) -> Iterator[str]:
     if bases := [base for base in trainer.__mro__ if base.__module__.startswith("trl.")]:
         yield (
             f"{trainer.__name__} joins PrivateTrainer with TRL's {bases[0].__name__}, whose packing, losses "
-            "and metrics it does not guard. Use or subclass PrivateSFTTrainer or PrivateDPOTrainer."
+            "and metrics it does not guard. Use or subclass PrivateSFTTrainer, PrivateDPOTrainer or "
+            "PrivateRewardTrainer."
         )
 
 
@@ -53,8 +53,6 @@ def in_arguments(args: Any) -> Iterator[str]:
         )
     if args.accelerator_config.split_batches:
         yield "split_batches changes the meaning of the batch size, and so the sampling rate. Remove it."
-    if args.label_smoothing_factor:
-        yield f"label_smoothing_factor divides by the labels of the whole batch, {_COUPLES}"
     if args.use_liger_kernel:
         yield "use_liger_kernel fuses the output layer with a loss over all tokens of the batch. Remove it."
     if args.neftune_noise_alpha is not None:
@@ -90,7 +88,10 @@ def in_trainer(trainer: Any) -> Iterator[str]:
             "torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES."
         )
     if trainer.compute_loss_func is not None:
-        yield f"compute_loss_func is meant to divide by the tokens of the whole batch, {_COUPLES}"
+        yield (
+            "compute_loss_func is meant to divide by the tokens of the whole batch, which couples the "
+            "records. Remove it, or override compute_loss with a mean of per-record terms."
+        )
     if isinstance(collator, DataCollatorWithFlattening) or getattr(collator, "padding_free", False):
         yield (
             f"The data_collator ({type(collator).__name__}) packs several records into one row, so they "

@@ -1,21 +1,25 @@
-"""Makes the Trainer's own FSDP2 path serve on any device, and for a model that came sharded."""
+"""Makes the Trainer's FSDP2 serve on any device, for a model that came sharded, and with any checkpoint."""
 
 import contextlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, is_peft_model
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_optimizer_state_dict
 from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 from transformers import Trainer
-from transformers.trainer import FSDP_MODEL_NAME, OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, SCHEDULER_NAME
+from transformers.trainer import FSDP_MODEL_NAME, OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.training_args import ParallelMode
 
+from dpgrad.checkpoint.contents import parameters_of
 from dpgrad.distributed import storage
+from dpgrad.hf import fsdp_files
 
 
 class ShardingTrainer(Trainer):
@@ -25,6 +29,9 @@ class ShardingTrainer(Trainer):
     is_fsdp_enabled: bool
 
     def create_accelerator_and_postprocess(self) -> None:
+        if self.args.fsdp and self.args.parallel_mode != ParallelMode.DISTRIBUTED:  # The Trainer would stop.
+            warnings.warn("fsdp is turned off, as one process has nothing to shard over.", stacklevel=2)
+            self.args.fsdp, self.args.fsdp_plugin_args = False, None
         super().create_accelerator_and_postprocess()
         # The Trainer has a path of its own for a model that `from_pretrained` sharded.
         self._by_user = is_sharded(self.model) and not _sharded_at_loading(self.model)
@@ -41,6 +48,8 @@ class ShardingTrainer(Trainer):
                 plugin.set_mixed_precision(state.mixed_precision)
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             state.fsdp_plugin, self.is_fsdp_enabled = plugin, True
+        if self.is_fsdp_enabled:
+            self.accelerator.prepare = partial(_keeping_ties, self.accelerator.prepare)
 
     def compute_loss_context_manager(self) -> Any:
         """Accelerate leaves `bf16` to FSDP2's policy, which it can set only where it shards."""
@@ -59,35 +68,42 @@ class ShardingTrainer(Trainer):
             plugin.state_dict_type = kind
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """The Trainer would read only what a run in the same layout wrote."""
         folder = Path(resume_from_checkpoint)
-        trained = folder / f"{FSDP_MODEL_NAME}.bin"
-        if self.is_fsdp_enabled and getattr(self.model, "is_quantized", False) and trained.is_file():
-            return self._load_adapter(trained)
-        if not is_sharded(self.model) or any(folder.glob(f"{FSDP_MODEL_NAME}*")):
-            return super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if (folder / OPTIMIZER_NAME).exists():
-            raise ValueError(
-                f"{folder} was written without FSDP2, and a sharded run cannot load its optimizer. Resume it "
-                f"without FSDP2, or move {OPTIMIZER_NAME} away to go on with a fresh optimizer."
-            )
+        if fsdp_files.exists(folder, FSDP_MODEL_NAME):
+            return self._load_fsdp_weights(folder)
         with self._loading_whole_weights(self.model):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
-    def _load_adapter(self, path: Path) -> None:
-        """torch's loader fails on the entries that quantised weights add to a `state_dict`."""
+    def _load_best_model(self) -> None:
+        """It may be from before a resume, and so from another layout."""
+        best = self.state.best_model_checkpoint
+        if is_sharded(self.model) or fsdp_files.exists(Path(best), FSDP_MODEL_NAME):
+            return ShardingTrainer._load_from_checkpoint(self, best)
+        super()._load_best_model()
+
+    def _load_fsdp_weights(self, folder: Path) -> None:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        stored = torch.load(path, "cpu", weights_only=True, mmap=True)
-        trained = [name for name, value in model.state_dict(keep_vars=True).items() if value.requires_grad]
-        if missing := [name for name in trained if name not in stored]:
-            raise ValueError(
-                f"{path} has no `{missing[0]}`. Build the model and its adapter as that run did."
-            )
+        own = model.state_dict(keep_vars=True)
+        stored = fsdp_files.read(folder, FSDP_MODEL_NAME, own)
+        needed = [name for name, value in own.items() if value.requires_grad]
+        load: Any = partial(model.load_state_dict, strict=False)
+        if is_peft_model(model) and not stored.keys() >= set(needed):  # Accelerate may use PEFT's names.
+            import peft
+
+            adapter = {"adapter_name": model.active_adapter}
+            needed = list(peft.get_peft_model_state_dict(model, save_embedding_layers=False, **adapter))
+            load = partial(peft.set_peft_model_state_dict, model, **adapter)
+        if missing := [name for name in needed if name not in stored]:
+            raise ValueError(f"{folder} has no `{missing[0]}`. Build the model as that run did.")
+        if getattr(model, "is_quantized", False):  # The entries that such weights add cannot be loaded.
+            stored = {name: stored[name] for name in needed}
         with self._loading_whole_weights(model):
-            model.load_state_dict({name: stored[name] for name in trained}, strict=False)
+            load(stored)
 
     @contextlib.contextmanager
     def _loading_whole_weights(self, model: nn.Module) -> Iterator[None]:
-        """`save_only_model` leaves just those, and the Trainer would look for FSDP2's files."""
+        """Each rank takes its part of them. The Trainer would look for FSDP2's files."""
 
         def split(_: nn.Module, weights: dict[str, Any], *__: Any) -> None:
             own = model.state_dict()
@@ -101,15 +117,28 @@ class ShardingTrainer(Trainer):
             self.is_fsdp_enabled = enabled
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """torch cannot spread a whole optimizer state that has no tensor, such as plain SGD's."""
-        path = None if checkpoint is None else Path(checkpoint, OPTIMIZER_NAME_BIN)
-        if not (self.is_fsdp_enabled and path and path.is_file()):
+        """Every layout lists the parameters in one order, whether by their numbers or by their names."""
+        if checkpoint is None:
+            return
+        folder, name = Path(checkpoint), Path(OPTIMIZER_NAME).stem
+        if fsdp_files.exists(folder, name):
+            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            saved = fsdp_files.read(folder, name, model.state_dict())
+        elif is_sharded(self.model) and (folder / OPTIMIZER_NAME).is_file():
+            saved = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
+        else:
             return super()._load_optimizer_and_scheduler(checkpoint)
-        if (saved := torch.load(path, "cpu", weights_only=True, mmap=True)).get("state"):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        options = StateDictOptions(strict=False)
-        set_optimizer_state_dict(self.model, self.optimizer, {**saved, "state": {}}, options=options)
-        self.lr_scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME), weights_only=True))
+        parameters = parameters_of(saved, self.optimizer)
+
+        def placed(value: Any, key: Any) -> Any:  # As a copy, which no longer maps the file.
+            return storage.placed(value, parameters[key]).clone() if isinstance(value, Tensor) else value
+
+        state = {
+            key: {entry: placed(value, key) for entry, value in entries.items()}
+            for key, entries in saved.get("state", {}).items()
+        }
+        self.optimizer.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
+        self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
 
 
 class ReadingWhole(TorchFunctionMode):
@@ -119,6 +148,24 @@ class ReadingWhole(TorchFunctionMode):
         if func is Tensor.cpu or (func is Tensor.copy_ and not storage.is_sharded(args[0])):
             args = [value.full_tensor() if storage.is_sharded(value) else value for value in args]
         return func(*args, **(kwargs or {}))
+
+
+def _keeping_ties(prepare: Callable[..., Any], *parts: Any, **options: Any) -> Any:
+    """Accelerate shards the embedding and the head apart from the root, if the model names them.
+
+    FSDP2 refuses that where further modules hold their weight, as T5's and BART's encoders and decoders do.
+    """
+    with contextlib.ExitStack() as stack:
+        for model in (part for part in parts if hasattr(part, "get_input_embeddings")):
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                ends = model.get_input_embeddings(), model.get_output_embeddings()
+                weight = getattr(ends[0], "weight", None)
+                others = (module for module in model.modules() if module not in ends)
+                if any(own is weight for module in others for own in module.parameters(recurse=False)):
+                    for name in ("get_input_embeddings", "get_output_embeddings"):
+                        setattr(model, name, lambda: None)
+                        stack.callback(delattr, model, name)
+        return prepare(*parts, **options)
 
 
 def finish_head(model: Any, _: Any, kwargs: dict[str, Any], __: Any) -> None:

@@ -1,6 +1,7 @@
 """A `Trainer` whose every step is one private step."""
 
 import contextlib
+import inspect
 import json
 import math
 import warnings
@@ -14,32 +15,34 @@ import transformers.trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer
+from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_utils import seed_worker
 from transformers.utils import is_datasets_available
 
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import default_delta
-from dpgrad.accounting.report import REPORT_NAME
+from dpgrad.accounting.report import REPORT_NAME, TOKEN_ROW
 from dpgrad.checkpoint import card, carried, folders, pretrained
 from dpgrad.checks.declared import with_copies
 from dpgrad.checks.probe.plan_cache import CHECKING
 from dpgrad.distributed import clip_grad_norm_
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError
-from dpgrad.hf import evaluating, refusals, reports, users
-from dpgrad.hf.arguments import PrivacyArguments
+from dpgrad.hf import evaluating, refusals, reports, resuming, users
+from dpgrad.hf.arguments import PrivacyArguments, engine_options
 from dpgrad.hf.metrics import LogFilter
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
-from dpgrad.training import privacy_state
+from dpgrad.hf.smoothing import Smoother
 from dpgrad.training.evaluation import Estimate
 from dpgrad.training.lm_loss import scored
 from dpgrad.training.module import GradSampleModule
 from dpgrad.training.optimizer import DPOptimizer, run_behind
-from dpgrad.training.records import sampling_for
+from dpgrad.training.privacy_state import FILE_NAME as STATE_NAME
+from dpgrad.training.records import refuse_stream, sampling_for
+from dpgrad.training.saved_state import warn_of_new_rate
 from dpgrad.training.step import Loss, Updates
 
-STATE_NAME = privacy_state.FILE_NAME
 _LOADER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -70,6 +73,7 @@ class PrivateTrainer(ShardingTrainer):
     model: Any
     optimizer: Any
     control: Any
+    label_smoother: Any
     _LOGGED = "The logged loss has noise."
 
     def __init__(
@@ -81,16 +85,21 @@ class PrivateTrainer(ShardingTrainer):
         **named: Any,
     ) -> None:
         refusals.refuse(refusals.in_class(type(self)))
-        self._set_up(privacy, args)
-        super().__init__(model, args, *others, **named)
+        build = super().__init__
+        self._set_up(privacy, inspect.signature(build).bind(model, args, *others, **named).arguments)
+        build(model, args, *others, **named)
         self._finish_setting_up()
 
-    def _set_up(self, privacy: PrivacyArguments, args: Any) -> None:
+    def _set_up(self, privacy: PrivacyArguments, given: dict[str, Any]) -> None:
+        """Before the base class loads a model or reads a record. `given` has its arguments."""
         if not isinstance(privacy, PrivacyArguments):
             raise TypeError(f"privacy must be a PrivacyArguments, but is a {type(privacy).__name__}.")
-        if args is not None:
-            refusals.refuse(refusals.in_arguments(args))
+        if given.get("args") is not None:
+            refusals.refuse(refusals.in_arguments(given["args"]))
         self.privacy = privacy
+        self._refuse_streams(given.get("train_dataset"), given.get("eval_dataset"))
+        self._came_tokenised = users.has_only_tokens(given.get("train_dataset"))
+        self._resumed: resuming.Saved | None = None
         self.privacy_engine = PrivacyEngine(accountant=privacy.accountant, secure_mode=privacy.secure_mode)
         self._private: GradSampleModule | None = None
         self._updates: Updates | None = None
@@ -99,6 +108,9 @@ class PrivateTrainer(ShardingTrainer):
         self._logs, self._overlaps = LogFilter(), evaluating.Overlaps()
 
     def _finish_setting_up(self) -> None:
+        self._first_dataset = self.train_dataset
+        if type(self.label_smoother) is LabelSmoother:
+            self.label_smoother = Smoother(self.label_smoother.epsilon)
         self._refuse_options()
         self._start = reports.Start(self.privacy_engine, self.privacy)
         self._count_start()
@@ -110,7 +122,14 @@ class PrivateTrainer(ShardingTrainer):
     def _refuse_options(self) -> None:
         refusals.refuse(refusals.in_arguments(self.args))
         refusals.refuse(refusals.in_trainer(self))
+        self._refuse_streams(self.train_dataset, self.eval_dataset)
         self._refuse_overlap(self.eval_dataset)
+
+    def _refuse_streams(self, training: Any, evaluation: Any) -> None:
+        """Public evaluation records are only read in turn, so they may stream."""
+        for given in (training, evaluation if self.privacy.private_eval else None):
+            for dataset in evaluating.sets_in(given):
+                refuse_stream(dataset)
 
     def _refuse_overlap(self, given: Any) -> None:
         if not self.privacy.private_eval and self._overlaps.between(self.train_dataset, given):
@@ -146,19 +165,30 @@ class PrivateTrainer(ShardingTrainer):
 
     # Setting up
 
+    def _inner_training_loop(
+        self, *args: Any, resume_from_checkpoint: str | None = None, **named: Any
+    ) -> Any:
+        self._resumed = None
+        if resume_from_checkpoint is not None:
+            saved = resuming.read(Path(resume_from_checkpoint))
+            saved.warn_unless(self.get_total_train_batch_size(self.args))
+            self._resumed = saved
+        return super()._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **named)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        """A resumed run keeps its checkpoint's, and so its sampling rate, on any number of ranks."""
+        return (self._resumed and self._resumed.batch_size) or super().get_total_train_batch_size(args)
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         """A plain loader of logical batches over all ranks. Training draws Poisson samples in its place."""
         if self.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
-        return self._loader_over(self.train_dataset, self._training_collator())
+        return self._loader_over(self.train_dataset)
 
-    def _loader_over(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> DataLoader[Any]:
-        args, collator = self.args, partial(with_copies, collate)  # The wrappers below copy the items.
-        if isinstance(dataset, torch.utils.data.IterableDataset):
-            raise PrivacyError(
-                "The data set is an IterableDataset, which has no fixed list of records to sample from. "
-                "Use a data set with __len__ and __getitem__."
-            )
+    def _loader_over(self, dataset: Any) -> DataLoader[Any]:
+        refuse_stream(dataset)
+        args = self.args
+        collator = partial(with_copies, self._private_collator())  # The wrappers below copy the items.
         if (name := self.privacy.user_ids) is not None:
             self._set_signature_columns_if_needed()
             if name not in (self._signature_columns or ()):
@@ -178,7 +208,7 @@ class PrivateTrainer(ShardingTrainer):
             **{name: getattr(args, f"dataloader_{name}") for name in _LOADER_OPTIONS},
         )
 
-    def _training_collator(self) -> Callable[[list[Any]], Any]:
+    def _private_collator(self) -> Callable[[list[Any]], Any]:
         return self.data_collator
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
@@ -190,8 +220,8 @@ class PrivateTrainer(ShardingTrainer):
             )
         if (name := self.privacy.user_ids) is not None:
             self._user_ids = users.column(self.train_dataset, name)
-        most = self.privacy.max_records_per_user
-        sampling = sampling_for(dataloader, poisson=True, user_ids=self._user_ids, most_records=most)
+        most, poisson = self.privacy.max_records_per_user, self.privacy.poisson_sampling
+        sampling = sampling_for(dataloader, poisson=poisson, user_ids=self._user_ids, most_records=most)
         self._units, steps = sampling.population.size, sampling.steps_per_epoch
         self._steps_per_epoch = steps
         slots = Slots(dataloader, args.gradient_accumulation_steps, steps)
@@ -205,15 +235,8 @@ class PrivateTrainer(ShardingTrainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """What the checkpoint has spent is counted before its weights are loaded."""
-        path = Path(resume_from_checkpoint, STATE_NAME)
-        if path.parent.is_dir():  # Otherwise the Trainer says that it is no checkpoint.
-            if not path.is_file():
-                raise PrivacyError(
-                    f"resume_from_checkpoint: {path.parent} has no {STATE_NAME}, so what its training spent "
-                    "is unknown. Resume from a checkpoint that a PrivateTrainer wrote."
-                )
-            spent, _ = privacy_state.decoded(path.read_text(encoding="utf-8"))
-            ledger_of(self.privacy_engine).join(spent)
+        if (folder := Path(resume_from_checkpoint)).is_dir():  # Otherwise the Trainer says that it is none.
+            ledger_of(self.privacy_engine).join(resuming.read(folder).spent)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _prepare_for_training(
@@ -240,6 +263,8 @@ class PrivateTrainer(ShardingTrainer):
         self.optimizer = self.callback_handler.optimizer = optimizer
         noise_multiplier = optimizer.noise_multiplier
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        if self._resumed is not None:  # Also if it has no optimizer.
+            warn_of_new_rate(run_behind(optimizer), self._resumed.spent)
         optimizer.noise_multiplier = noise_multiplier  # The arguments outrank the checkpoint.
         if self.privacy.clipping != "adaptive":
             optimizer.max_grad_norm = self.privacy.max_grad_norm
@@ -258,13 +283,9 @@ class PrivateTrainer(ShardingTrainer):
             "module": model,
             "optimizer": self.optimizer,
             "data_loader": loader,
-            "max_grad_norm": privacy.max_grad_norm,
-            "max_physical_batch_size": self.args.per_device_train_batch_size,
-            "clipping": privacy.clipping,
-            "strategy": privacy.strategy,
-            "max_held_bytes": privacy.max_held_bytes,
             "user_ids": self._user_ids,
-            "max_records_per_user": privacy.max_records_per_user,
+            "max_physical_batch_size": self.args.per_device_train_batch_size,
+            **engine_options(privacy),
         }
         trained = ledger_of(engine).training_history
         earlier = trained[-1][0] if trained else None
@@ -272,7 +293,7 @@ class PrivateTrainer(ShardingTrainer):
             noise = earlier if privacy.noise_multiplier is None else privacy.noise_multiplier
             assert noise is not None
             return engine.make_private(noise_multiplier=noise, **options)
-        evaluations = (
+        evaluations = privacy.evaluations + (
             evaluating.planned_count(self, steps, self._steps_per_epoch) if privacy.private_eval else 0
         )
         made = _, optimizer, private_loader = engine.make_private_with_epsilon(
@@ -373,7 +394,7 @@ class PrivateTrainer(ShardingTrainer):
         with self._logs.during("evaluation"):
             if not self.privacy.private_eval or given is None or isinstance(given, dict):
                 return super().evaluate(eval_dataset, *args, **kwargs)
-            name, loader = self.privacy.user_ids, self._loader_over(given, self.data_collator)
+            name, loader = self.privacy.user_ids, self._loader_over(given)
             with self._logs.during("step"):
                 loss = self._noised_loss(loader, name and users.column(given, name))
             prefix = (*args[1:], kwargs.get("metric_key_prefix", "eval"))[0]
@@ -408,7 +429,8 @@ class PrivateTrainer(ShardingTrainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-        self._write(folder / STATE_NAME, privacy_state.encoded(ledger_of(self.privacy_engine), None))
+        batch_size = self.get_total_train_batch_size(self.args)
+        self._write(folder / STATE_NAME, resuming.encoded(ledger_of(self.privacy_engine), batch_size))
         report = self._report() if self.is_fsdp_enabled else None  # It saves weights outside `_save`.
         with folders.beside_weights(folder, report, self.args.process_index):
             super()._save_checkpoint(model, trial)
@@ -424,8 +446,15 @@ class PrivateTrainer(ShardingTrainer):
         carried.inherit(ledger_of(self.privacy_engine), self.model)  # Another trainer may have had it.
         if not (self.args.should_save and len(self.privacy_engine.accountant)):
             return None
-        report = self.privacy_engine.report(self._delta, unit=self.privacy.unit)
+        report = self.privacy_engine.report(self._delta, unit=self._unit)
         return report | {"model": report["model"] or pretrained.name_of(self.model)}
+
+    @property
+    def _unit(self) -> str:
+        """Nothing shows that rows of tokens are the records, unless TRL made them here."""
+        data = self.train_dataset
+        only_tokens = self._came_tokenised if data is self._first_dataset else users.has_only_tokens(data)
+        return TOKEN_ROW if only_tokens and self.privacy.unit == "record" else self.privacy.unit
 
     def _write(self, path: Path, text: str) -> None:
         if self.args.should_save:

@@ -17,6 +17,8 @@ def in_arguments(args: Any) -> Iterator[str]:
             "activation_offloading expects one backward pass for each forward pass, and the checks make "
             "more. Use activation checkpointing, which TRL turns on by default."
         )
+    if getattr(args, "label_smoothing_factor", 0):
+        yield "label_smoothing_factor is no part of this trainer's loss. Remove it, or use PrivateTrainer."
     if not prefers and getattr(args, "loss_type", "nll") not in ("nll", "dft"):
         yield f"loss_type={args.loss_type!r} has no per-record form here. Use 'nll' or 'dft'."
     if prefers and (sorting := sorted({"aot", "aot_unpaired"}.intersection(args.loss_type))):
@@ -26,7 +28,7 @@ def in_arguments(args: Any) -> Iterator[str]:
 
 
 def in_trainer(trainer: Any) -> Iterator[str]:
-    if trainer.aux_loss_enabled:
+    if getattr(trainer, "aux_loss_enabled", False):
         yield (
             "The experts' balancing loss is computed over the whole batch, which couples the records. Set "
             "router_aux_loss_coef=0.0."

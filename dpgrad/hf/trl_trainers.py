@@ -2,15 +2,17 @@
 
 import contextlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from datasets import Dataset
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from trl import DPOTrainer, SFTTrainer
+from trl import DPOTrainer, RewardTrainer, SFTTrainer
 
 from dpgrad import declare_rows
 from dpgrad.checkpoint import carried
@@ -23,9 +25,11 @@ from dpgrad.hf.trainer import PrivateTrainer
 from dpgrad.training.evaluation import Estimate
 from dpgrad.training.optimizer import run_behind
 
+_ANSWERS = "chosen_ids", "rejected_ids"
+
 
 class _PrivateTRL(PrivateTrainer):
-    """What the two share: their arguments, and that TRL's own metrics of private records are dropped."""
+    """What they share: their arguments, and that TRL's own metrics of private records are dropped."""
 
     _metrics: dict[str, Any]
     _LOGGED = "The logged loss has noise, and TRL's other metrics of the training records are left out."
@@ -33,7 +37,7 @@ class _PrivateTRL(PrivateTrainer):
     def __init__(self, *given: Any, privacy: PrivacyArguments, **named: Any) -> None:
         build = super(PrivateTrainer, self).__init__
         named = inspect.signature(build).bind(*given, **named).arguments
-        self._set_up(privacy, named.get("args"))
+        self._set_up(privacy, named)
         refusals.refuse(trl_refusals.in_arguments(named.get("args")))
         sharded = isinstance(model := named.get("model"), nn.Module) and is_sharded(model)
         with ReadingWhole() if sharded else contextlib.nullcontext():
@@ -48,19 +52,20 @@ class _PrivateTRL(PrivateTrainer):
         refusals.refuse(trl_refusals.in_trainer(self))
 
     def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL drops a record with nothing to learn, which the number of records would show. It stays."""
+        """TRL drops records by their lengths, which the number of records would show. Private ones stay."""
         usual = Dataset.filter
-
-        def kept(dataset: Dataset, *given: Any, **named: Any) -> Dataset:
-            drops = str(named.get("desc")).startswith("Dropping fully") and is_private
-            return dataset if drops else usual(dataset, *given, **named)
-
-        is_private = self.privacy.private_eval or "train" in (kwargs.get("dataset_name"), args[-1])
-        Dataset.filter = kept
+        if self.privacy.private_eval or "train" in (kwargs.get("dataset_name"), args[-1]):
+            Dataset.filter = _same
         try:
             return super()._prepare_dataset(*args, **kwargs)
         finally:
             Dataset.filter = usual
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """Only now is a data set that was given to `evaluate` tokenised, as the training's is."""
+        if not isinstance(eval_dataset, str):
+            self._refuse_overlap(eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
 
     def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> Estimate:
         try:
@@ -147,7 +152,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
         finally:
             self._precompute_model_hash = model_hash
 
-    def _training_collator(self) -> Callable[[list[Any]], Any]:
+    def _private_collator(self) -> Callable[[list[Any]], Any]:
         return partial(_pairs, self.data_collator)
 
     def _compute_loss(self, model: nn.Module, inputs: Any, return_outputs: bool) -> Any:
@@ -179,11 +184,56 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
             self.loss_types, self.loss_weights = types, weights
 
 
+class PrivateRewardTrainer(_PrivateTRL, RewardTrainer):
+    """TRL's `RewardTrainer` as a `PrivateTrainer`. A chosen text with its rejected one is one record.
+
+    See docs/trl.md#reward-models.
+
+    Args:
+        *given: As for `RewardTrainer`.
+        privacy: The `PrivacyArguments`.
+        **named: As for `RewardTrainer`.
+    """
+
+    def _private_collator(self) -> Callable[[list[Any]], Any]:
+        return partial(_pairs_within, self.args.max_length or math.inf, self.data_collator)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """TRL's loss, to which a private pair that is too long adds nothing."""
+        if not (self.model.training or self.privacy.private_eval):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        outputs = model(**{name: inputs[name] for name in inputs if name != "margin"}, use_cache=False)
+        chosen, rejected = outputs.logits.squeeze(-1).chunk(2)
+        losses = -F.logsigmoid(chosen - rejected - inputs.get("margin", 0.0))
+        if centering := self.args.center_rewards_coefficient:
+            losses = losses + centering * (chosen + rejected).square()
+        loss = losses.masked_fill(_is_blank(inputs["input_ids"], inputs["attention_mask"]), 0).mean()
+        return (loss, outputs) if return_outputs else loss
+
+
 def _pairs(collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
-    """DPO's loss joins row i with row n + i."""
+    """The losses join row i with row n + i."""
     declare_rows(items, 2 * list(range(len(items))))
     return collate(items)
 
 
-def _same(value: Any, **_: Any) -> Any:
+def _pairs_within(limit: float, collate: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+    """A longer pair may not fit the model. It becomes a blank: the same single token twice."""
+
+    def within(item: Any) -> Any:
+        longest = max((item[name] for name in _ANSWERS), key=len)
+        return item if len(longest) <= limit else {**item, **dict.fromkeys(_ANSWERS, longest[:1])}
+
+    return _pairs(lambda pairs: collate(list(map(within, pairs))), items)
+
+
+def _is_blank(ids: Tensor, mask: Tensor) -> Tensor:
+    """By the rows themselves, as a collator may sort them."""
+    (chosen, rejected), lengths = (ids * mask).sum(1).chunk(2), mask.sum(1).chunk(2)
+    return (chosen == rejected) & (lengths[0] == 1) & (lengths[1] == 1)
+
+
+def _same(value: Any, *_: Any, **__: Any) -> Any:
     return value

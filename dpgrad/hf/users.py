@@ -1,9 +1,21 @@
-"""The column of a Trainer's data set that says whose each record is."""
+"""What the columns of a Trainer's data set say about its unit: whose each record is, and what a row is."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dpgrad.errors import PrivacyError
+
+
+def has_only_tokens(dataset: Any) -> bool:
+    """Whether a `datasets.Dataset` has sequences alone, so that its rows need not be the source's.
+
+    A `map` that joins or splits rows must drop the source's columns. The values are not read: that all rows
+    have one length would show that no record is shorter.
+    """
+    columns = getattr(dataset, "features", None)
+    if not (hasattr(dataset, "column_names") and isinstance(columns, Mapping) and "input_ids" in columns):
+        return False
+    return all(hasattr(column, "feature") for column in columns.values())
 
 
 def column(dataset: Any, name: str) -> list[Any]:

@@ -65,6 +65,7 @@ class PrivacyCallback(Callback):
         max_held_bytes: As for `make_private`.
         noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
         evaluations: As for `make_private_with_epsilon`, for your calls of `engine.evaluate`.
+        poisson_sampling: As for `make_private`.
         **adaptive: As for `make_private`.
 
     Attributes:
@@ -93,6 +94,7 @@ class PrivacyCallback(Callback):
         max_held_bytes: float | None = None,
         noise_bands: int | str = 1,
         evaluations: int = 0,
+        poisson_sampling: bool = True,
         **adaptive: float,
     ) -> None:
         if (noise_multiplier is None) == (target_epsilon is None):
@@ -106,6 +108,7 @@ class PrivacyCallback(Callback):
         if not isinstance(unit, str) or not unit.strip():
             raise ValueError(f"unit must say what one record is, such as 'patient', but is {unit!r}.")
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        require_choice("poisson_sampling", poisson_sampling, (True, False))
         require_target_for_bands(noise_bands, target_epsilon)
         require_strategy(strategy, max_held_bytes)
         Clipping.named(clipping, **adaptive)
@@ -125,6 +128,7 @@ class PrivacyCallback(Callback):
             "clipping": clipping,
             "strategy": strategy,
             "max_held_bytes": max_held_bytes,
+            "poisson_sampling": poisson_sampling,
             **adaptive,
         }
         self._steps: Steps | None = None
@@ -229,7 +233,8 @@ class PrivacyCallback(Callback):
         refusals.refuse(refusals.in_loader(loader))
         ids = self._user_ids(loader.dataset) if callable(self._user_ids) else self._user_ids
         self._options["user_ids"], most = ids, self._options["max_records_per_user"]
-        sampling = sampling_for(loader, poisson=True, user_ids=ids, most_records=most)
+        poisson = self._options["poisson_sampling"]
+        sampling = sampling_for(loader, poisson=poisson, user_ids=ids, most_records=most)
         self._units = sampling.population.size
         return LogicalBatches(loader, sampling.steps_per_epoch, partial(self._begin_logical_batch, trainer))
 

@@ -55,11 +55,7 @@ def population_of(loader: data.DataLoader[Any], *, repeats: bool) -> Population:
     """The records that `loader` would visit. With `repeats`, one may be there twice, as its user's."""
     if not isinstance(loader, data.DataLoader):
         raise TypeError(f"data_loader must be a torch DataLoader, but is a {type(loader).__name__}.")
-    if isinstance(loader.dataset, data.IterableDataset):
-        raise PrivacyError(
-            "An IterableDataset has no fixed list of records to sample from. Use a data set with "
-            "__len__ and __getitem__."
-        )
+    refuse_stream(loader.dataset)
     if isinstance(loader, PrivateLoader):
         return microbatches_of(loader).source.sampling.population
     if type(batches := accelerated.whole_batches(loader)) is not data.BatchSampler:
@@ -72,6 +68,17 @@ def population_of(loader: data.DataLoader[Any], *, repeats: bool) -> Population:
     if not repeats:
         refuse_repeats(loader.dataset, population.records())
     return population
+
+
+def refuse_stream(dataset: Any) -> None:
+    """Those of the `datasets` package are torch's too."""
+    if isinstance(dataset, data.IterableDataset):
+        raise PrivacyError(
+            "The data set is streamed (an IterableDataset), so it has no fixed list of records to sample "
+            "from. Load it without streaming=True, or store its records first: `list(stream)` holds them in "
+            "memory, and `datasets.Dataset.from_generator(lambda: (yield from stream))` on disk. Any data "
+            "set with __len__ and __getitem__ will do."
+        )
 
 
 def _subsets(dataset: Any) -> Iterator[Any]:

@@ -1,7 +1,9 @@
 """Carries a run's privacy state in an optimizer's `state_dict`, and in Accelerate's folder."""
 
 import dataclasses
+import math
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from dpgrad import accelerated
+from dpgrad.accounting.history import of_training
 from dpgrad.files import replacing
 from dpgrad.mechanism.ledger import Spent
 from dpgrad.training import privacy_state
@@ -33,8 +36,26 @@ def resume(run: Run, spent: Spent | None, progress: Progress | None) -> None:
             run.source.resume_at(progress.position)
     if spent is not None:
         run.ledger.join(spent)
+        warn_of_new_rate(run, spent)
     if (banding := run.banding) is not None and run.ledger.brought_steps > run.planned_after:
         run.band(banding.resumed(run.ledger.history, run.steps))
+
+
+def warn_of_new_rate(run: Run, spent: Spent) -> None:
+    """A cycle of banded noise was filed at a multiple of its rate."""
+    if run.source is None or not (history := of_training(spent.history or [], spent.by_optimizer)):
+        return
+    sampling, bands = run.source.sampling, spent.setup.noise_bands if spent.setup else 1
+    share = sampling.batch_size / sampling.population.size
+    rates = {sampling.rate, *(count * share for count in range(1, bands + 1))}
+    if not any(math.isclose(rate, before) for rate in rates for before in {step[1] for step in history}):
+        warnings.warn(
+            f"The checkpoint's steps had the sampling rate {history[-1][1]:.6g}, and this run has "
+            f"{sampling.rate:.6g}: a batch of {sampling.batch_size:g} out of {sampling.population.size}. "
+            "Epsilon counts each step at its own rate. To keep the rate, give the same data set, and the "
+            "same batch size over all ranks.",
+            stacklevel=1,
+        )
 
 
 def with_privacy(state: dict[str, Any], run: Run) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 import dpgrad
 from dpgrad.accounting.report import read_report
 from tests.support import layouts
+from tests.support.loops import told
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import DELTA, Run, dataset, network, spending
 
@@ -392,3 +393,15 @@ def test_resuming_in_another_layout_and_on_another_number_of_ranks(tmp_path):
         torch.testing.assert_close(run.weights, noiseless().train(4).weights)
         assert Run().load(run.save(tmp_path / source)).history == [(0.0, 0.25, 4)]
     assert [path.name for path in (tmp_path / "fsdp").iterdir()] == ["checkpoint.pt"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"target_epsilon": 8, "steps": 8, "noise_bands": 2}], ids=["plain", "banded"]
+)
+@pytest.mark.parametrize("batch_size", [5, 4])
+def test_a_resume_at_another_sampling_rate_is_pointed_out(tmp_path, options, batch_size):
+    path = Run(**options).train(2).save(tmp_path / "c.pt")
+    with told() as messages:
+        Run(loader=DataLoader(dataset(), batch_size), **options).load(path)
+    assert any("a batch of 4 out of 20" in message for message in messages) == (batch_size == 4)
+    assert any("sampling rate" in message for message in messages) == (batch_size == 4)

@@ -11,7 +11,7 @@ from dpgrad import PrivacyError
 from dpgrad.cli import main
 from tests.support import leaks, models, trainers
 from tests.support.loops import told
-from tests.support.trainers import KINDS, dataset, lora, records, trainer_for
+from tests.support.trainers import ALL_KINDS, KINDS, dataset, lora, lora_for, records, trainer_for
 
 NOISE = {"noise_multiplier": 1.0}
 HELD_OUT = trainers.held_out()
@@ -29,13 +29,13 @@ def report_in(folder):
     return json.loads((folder / "privacy.json").read_text())
 
 
-@pytest.mark.parametrize(("kind", "dropout"), [*((kind, 0.0) for kind in KINDS), ("plain", 0.2)])
+@pytest.mark.parametrize(("kind", "dropout"), [*((kind, 0.0) for kind in ALL_KINDS), ("plain", 0.2)])
 def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind, dropout):
     """Dropout would hide a raw loss, and without it the random state could show nothing."""
 
     def run(rows):
         shutil.rmtree(folder := tmp_path / "run", ignore_errors=True)
-        logger, limit = Logger(), {} if kind == "plain" else {"max_length": 10}
+        logger, limit = Logger(), {} if kind in ("plain", "seq2seq") else {"max_length": 10}
         given = {"callbacks": [logger], "eval_dataset": dataset(kind, HELD_OUT[:1])}
         options = {
             "logging_steps": 1,
@@ -43,7 +43,7 @@ def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind, dropout):
             "eval_strategy": "steps",
             "lr_scheduler_type": "constant",
         }
-        model = lora(models.one_block(attention_dropout=dropout))
+        model = lora(models.one_block(attention_dropout=dropout)) if dropout else lora_for(kind)
         trainer = trainer_for(
             kind, folder, model, rows, privacy=NOISE, given=given, learning_rate=0.1, **options, **limit
         )
@@ -52,7 +52,7 @@ def test_no_entry_of_a_file_or_a_log_shows_a_record(tmp_path, kind, dropout):
         trainer.create_model_card()
         assert "## Privacy" in (folder / "README.md").read_text() and main(["epsilon", str(folder)]) == 0
         # The clock, and the noised weights' accuracy on a public record, have too few values never to repeat.
-        coarse = "runtime", "second", "eval_mean_token_accuracy", "eval_rewards/accuracies"
+        coarse = "runtime", "second", "eval_mean_token_accuracy", "eval_rewards/accuracies", "eval_accuracy"
         found = leaks.entries_in(folder) | leaks.entries_of([logger.logs, result], "logs")
         return {name: value for name, value in found.items() if not str(name[-1]).endswith(coarse)}
 
@@ -92,12 +92,12 @@ def test_what_a_subclass_logs_in_training_is_dropped_with_one_warning(tmp_path):
     assert sum("does not log" in message for message in messages) == 2
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_evaluating_on_training_records_is_refused(tmp_path, kind):
     overlapping = dataset(kind, [*HELD_OUT, records()[2]])
     with pytest.raises(PrivacyError, match="private_eval"):
-        trainer_for(kind, tmp_path, lora(), given={"eval_dataset": {"a": overlapping}})
-    trainer = trainer_for(kind, tmp_path, lora())
+        trainer_for(kind, tmp_path, lora_for(kind), given={"eval_dataset": {"a": overlapping}})
+    trainer = trainer_for(kind, tmp_path, lora_for(kind))
     for call in (trainer.evaluate, trainer.predict):
         with pytest.raises(PrivacyError, match="private_eval"):
             call(trainer.train_dataset)
@@ -106,12 +106,13 @@ def test_evaluating_on_training_records_is_refused(tmp_path, kind):
             trainer.evaluate(overlapping)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ALL_KINDS)
 def test_a_private_held_out_set_has_noise_inside_the_budget(tmp_path, kind):
     privacy = {"target_epsilon": 3, "private_eval": True, "accountant": "pld"}
     options = {"eval_strategy": "steps", "eval_steps": 1, "max_steps": 2, "eval_on_start": True}
     given = {"eval_dataset": dataset(kind, records()[:2])}
-    trainer = trainer_for(kind, tmp_path, lora(), records()[:4], privacy=privacy, given=given, **options)
+    model = lora_for(kind)
+    trainer = trainer_for(kind, tmp_path, model, records()[:4], privacy=privacy, given=given, **options)
     trainer.train()
     found = trainer.evaluate()
     trainer.save_model()

@@ -1,4 +1,4 @@
-"""The three trainers on two ranks. Each job holds many cases, because starting one takes seconds."""
+"""The trainers on two ranks. Each job holds many cases, because starting one takes seconds."""
 
 import json
 import os
@@ -51,6 +51,8 @@ def exact_on_ranks(folder):
         assert_exact(kind, folder, lora() if kind == "dpo" else models.one_block(), dpgrad.shard)
         model, twin = trainers.four_bit(folder, bnb_4bit_quant_storage=torch.float32)
         assert_exact(kind, folder, model, same, 1e-4, twin, **BY_TRAINER)
+    for kind in ("seq2seq", "reward"):
+        assert_exact(kind, folder, trainers.model_for(kind), **BY_TRAINER)
     config = {"fsdp_config": {"activation_checkpointing": True}, **trainers.NO_CHECKPOINTING}
     assert_exact("dpo", folder, lora(), privacy={"strategy": "two_pass"}, **BY_TRAINER, **config)
     for shard, options in [(same, BY_TRAINER), (dpgrad.shard, {})]:
@@ -184,11 +186,6 @@ def sampled_on_ranks(folder):
     losses = [trainers.answer_loss(trainers.log_probs(model, r["prompt"], r["chosen"])).item() for r in rows]
     assert trainer.state.log_history[0]["loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
-    afresh()
-    with pytest.raises(ValueError, match="written without FSDP2"):
-        trainers.trainer_for("dpo", folder, models.one_block(), **BY_TRAINER).train(
-            f"{folder}/dpo/checkpoint-4"
-        )
     for name, config in [("FSDP1", {"version": 1}), ("cpu_offload", {"cpu_offload": True})]:
         afresh()
         with pytest.raises(dpgrad.PrivacyError, match=name):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 from transformers import TrainerCallback, TrainingArguments
 
 from dpgrad import PrivacyError
@@ -277,7 +277,6 @@ def test_logs_and_files_have_epsilon_and_the_plain_trainers_evaluation(tmp_path)
         ("ddp_static_graph", True),
         ("auto_find_batch_size", True),
         ("train_sampling_strategy", "group_by_length"),
-        ("label_smoothing_factor", 0.1),
         ("use_liger_kernel", True),
         ("neftune_noise_alpha", 5.0),
         ("optim", "lomo"),
@@ -302,11 +301,6 @@ def test_data_parallel_is_refused_by_name(tmp_path):
         trainer.train()
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(DATA)
-
-
 class Weighted(PrivateTrainer):
     def _get_train_sampler(self, dataset=None):
         return WeightedRandomSampler(range(1, RECORDS + 1), RECORDS)
@@ -327,7 +321,6 @@ def packed(records):
         ("compute_loss_func", {"given": {"compute_loss_func": lambda *_, **__: 0}}),
         ("data_collator", {"given": {"data_collator": transformers.DataCollatorWithFlattening()}}),
         ("one row per record", {"given": {"data_collator": packed}, "gradient_accumulation_steps": 6}),
-        ("IterableDataset", {"given": {"train_dataset": Stream()}}),
         ("private_eval", {"given": {"eval_dataset": DATA[3:5]}}),
         ("split_batches", {"accelerator_config": {"split_batches": True}}),
         ("WeightedRandomSampler", {"kind": Weighted}),

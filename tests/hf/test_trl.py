@@ -61,15 +61,15 @@ def lora_on_attention(model):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", trainers.ALL_KINDS)
 def test_one_long_record_among_short_ones_moves_the_sum_by_at_most_the_bound(tmp_path, kind):
     rows = records([1] * 31 + [100])
-    norms = reference.norms_of(trainers.record_gradients(kind, models.one_block(), rows))
+    norms = reference.norms_of(trainers.record_gradients(kind, trainers.model_for(kind), rows))
     bound = norms[:31].max().item()  # No short record is clipped, so a shared divisor would show.
     with_it, without = (
         released_sum(
             trainer_for(
-                *(kind, tmp_path, models.one_block(), some),
+                *(kind, tmp_path, trainers.model_for(kind), some),
                 privacy={"noise_multiplier": 0.0, "max_grad_norm": bound},
                 per_device_train_batch_size=len(some),
             )
@@ -143,17 +143,15 @@ def test_dpos_options_give_what_trl_gives_for_each_pair_alone(tmp_path, options)
     assert_exact("dpo", tmp_path, models.one_block(), 1e-4, **options)
 
 
-@pytest.mark.parametrize("kind", TRL)
+@pytest.mark.parametrize("kind", [*TRL, "reward"])
 def test_users_are_units(tmp_path, kind):
-    rows = records(range(1, 13))
-    gradients = units.user_gradients(trainers.record_gradients(kind, models.one_block(), rows), units.IDS)
+    rows, model = records(range(1, 13)), trainers.model_for(kind)
+    gradients = units.user_gradients(trainers.record_gradients(kind, model, rows), units.IDS)
     data = trainers.dataset(kind, rows).add_column("owner", list(map(str, units.IDS)))
     privacy = {"user_ids": "owner", "max_records_per_user": 4}
     sizes = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
     given = {"train_dataset": data}
-    assert_exact(
-        kind, tmp_path, models.one_block(), gradients=gradients, privacy=privacy, given=given, **sizes
-    )
+    assert_exact(kind, tmp_path, model, gradients=gradients, privacy=privacy, given=given, **sizes)
 
 
 @pytest.mark.filterwarnings("ignore:The loss now runs on one unit")
@@ -188,13 +186,18 @@ def test_a_subclass_whose_loss_couples_records_is_refused(tmp_path):
         trainer.train()
 
 
-@pytest.mark.parametrize("build", [models.one_block, lora])
-@pytest.mark.parametrize("kind", TRL)
+@pytest.mark.parametrize(
+    ("kind", "build"),
+    [
+        *((kind, trainers.model_for) for kind in (*TRL, "seq2seq")),
+        *((kind, trainers.lora_for) for kind in (*TRL, "reward")),
+    ],
+)
 def test_a_resumed_run_accounts_for_every_step(tmp_path, kind, build):
     options = {"privacy": {"target_epsilon": 4.0}, "gradient_accumulation_steps": 1, "max_steps": 7}
     options |= {"save_strategy": "steps", "save_steps": 4, "learning_rate": 0.01}
     whole, resumed = (
-        trainer_for(kind, folder, build(), **options) for folder in (tmp_path / "whole", tmp_path)
+        trainer_for(kind, folder, build(kind), **options) for folder in (tmp_path / "whole", tmp_path)
     )
     whole.train()
     released = trainers.Released(resumed)
@@ -217,13 +220,13 @@ def test_trls_metrics_of_the_training_set_are_dropped(tmp_path, kind):
     assert "eval_entropy" in evaluated and "eval_num_tokens" not in evaluated
 
 
-@pytest.mark.parametrize("kind", TRL)
+@pytest.mark.parametrize("kind", [*TRL, "reward"])
 def test_the_evaluation_is_trls(tmp_path, kind):
     data = trainers.dataset(kind, trainers.held_out())
-    ours = trainer_for(kind, tmp_path, models.one_block(), given={"eval_dataset": data})
+    ours = trainer_for(kind, tmp_path, trainers.model_for(kind), given={"eval_dataset": data})
     given = {"train_dataset": data, "eval_dataset": data, "processing_class": trainers.tokenizer()}
     given |= {"ref_model": trainers.other_llama()} if kind == "dpo" else {}
-    plain = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer}[kind](models.one_block(), args=ours.args, **given)
+    plain = type(ours).__bases__[-1](trainers.model_for(kind), args=ours.args, **given)
     found, wanted = ours.evaluate(), plain.evaluate()
     names = [name for name in wanted if not name.endswith(("time", "second", "tokens"))]
     assert len(names) >= 3
@@ -302,6 +305,10 @@ def test_joining_the_plain_trainer_with_one_of_trls_is_refused():
         ("sft", "activation_offloading", {"activation_offloading": True}),
         ("sft", "label_smoothing_factor", {"label_smoothing_factor": 0.1}),
         ("sft", "compute_loss_func", {"given": {"compute_loss_func": lambda *_, **__: 0}}),
+        ("reward", "activation_offloading", {"activation_offloading": True}),
+        ("reward", "use_liger_kernel", {"use_liger_kernel": True}),
+        ("seq2seq", "neftune_noise_alpha", {"neftune_noise_alpha": 5.0}),
+        ("seq2seq", "compute_loss_func", {"given": {"compute_loss_func": lambda *_, **__: 0}}),
         ("dpo", "aot", {"loss_type": ["sigmoid", "aot"]}),
         ("dpo", "aot_unpaired", {"loss_type": "aot_unpaired"}),
         ("dpo", "use_weighting", {"loss_type": "sft", "use_weighting": True}),
@@ -313,19 +320,13 @@ def test_joining_the_plain_trainer_with_one_of_trls_is_refused():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_options_are_refused_by_name(tmp_path, kind, name, options):
     with pytest.raises(PrivacyError, match=name):
-        trainer_for(kind, tmp_path, models.one_block(), **options)
+        trainer_for(kind, tmp_path, trainers.model_for(kind), **options)
 
 
 def test_a_data_set_that_was_packed_beforehand_is_refused(tmp_path):
     data = trl.pack_dataset(trainers.Dataset.from_list(trainers.dataset("plain", records())), 32)
     with pytest.raises(PrivacyError, match="packing"):
         trainer_for("sft", tmp_path, models.one_block(), given={"train_dataset": data})
-
-
-def test_a_stream_is_refused(tmp_path):
-    given = {"train_dataset": trainers.dataset("sft", records()).to_iterable_dataset()}
-    with pytest.raises(PrivacyError, match="IterableDataset"):
-        trainer_for("sft", tmp_path, models.one_block(), given=given).train()
 
 
 def test_a_models_name_and_a_peft_config_as_trl_takes_them(tmp_path):

@@ -801,6 +801,12 @@ def test_a_wrong_option_shows_at_once(options):
         private(**options)
 
 
+@pytest.mark.filterwarnings("ignore:With poisson_sampling=False")
+def test_fixed_batches_count_at_rate_one():
+    trainer_with(privacy := private(noise_multiplier=1.0, poisson_sampling=False)).fit(Tagger(), loader(8, 3))
+    assert privacy.engine.accountant.history == [(1.0, 1.0, 3)] and privacy.report()["sampling"] == "fixed"
+
+
 def test_a_missing_extra_is_named():
     program = "import sys; sys.modules['lightning'] = None; import dpgrad.lightning"
     run = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)

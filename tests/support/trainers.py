@@ -1,4 +1,4 @@
-"""The three private trainers on tiny records, and what each one's step should release."""
+"""The private trainers on tiny records, and what each one's step should release."""
 
 import copy
 import os
@@ -12,12 +12,13 @@ from datasets import Dataset
 from peft.utils.integrations import dequantize_module_weight
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
-from trl import DPOConfig, SFTConfig
+from trl import DPOConfig, RewardConfig, SFTConfig
 
-from dpgrad.hf import PrivacyArguments, PrivateDPOTrainer, PrivateSFTTrainer, PrivateTrainer
+from dpgrad import hf
 from tests.support import models, reference
 
-KINDS = ("plain", "sft", "dpo")
+KINDS = ("plain", "sft", "dpo")  # Those for a causal language model.
+ALL_KINDS = (*KINDS, "seq2seq", "reward")
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, models.VOCABULARY))]
 NO_CHECKPOINTING = {
     f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing": False
@@ -51,6 +52,8 @@ def dataset(kind, rows):
             {"input_ids": r["prompt"] + r["chosen"], "labels": [-100] * len(r["prompt"]) + r["chosen"]}
             for r in rows
         ]
+    if kind == "seq2seq":
+        return [{"input_ids": r["prompt"] + r["rejected"], "labels": r["chosen"]} for r in rows]
     names = {"chosen": "completion"} if kind == "sft" else {"chosen": "chosen", "rejected": "rejected"}
     return Dataset.from_list(
         [
@@ -63,9 +66,29 @@ def dataset(kind, rows):
     )
 
 
-def lora(model=None):
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}_{name}": size for name, size in sizes.items() for side in ("encoder", "decoder")}
+    sizes |= {"vocab_size": models.VOCABULARY, "d_model": 16, "max_position_embeddings": 128}
+    return models.built("AutoModelForSeq2SeqLM", "bart", dropout=0.0, pad_token_id=0, bos_token_id=1, **sizes)
+
+
+def scorer():
+    config = models.DECODER | {"num_hidden_layers": 1, "num_labels": 1}
+    return models.built("AutoModelForSequenceClassification", "llama", **config)
+
+
+def model_for(kind):
+    return {"seq2seq": bart, "reward": scorer}.get(kind, models.one_block)()
+
+
+def lora_for(kind):
+    return lora(model_for(kind), {"seq2seq": "SEQ_2_SEQ_LM", "reward": "SEQ_CLS"}.get(kind, "CAUSAL_LM"))
+
+
+def lora(model=None, task="CAUSAL_LM"):
     """Both matrices of each adapter are non-zero."""
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj", "down_proj"])
+    config = peft.LoraConfig(task_type=task, r=2, target_modules=["q_proj", "v_proj", "down_proj", "q", "v"])
     model = peft.get_peft_model(model or models.one_block(), config)
     torch.manual_seed(1)
     for parameter in model.parameters():
@@ -101,14 +124,20 @@ def trainer_for(kind, folder, model, rows=None, *, privacy=None, given=None, **a
     given = {"train_dataset": dataset(kind, rows), "processing_class": tokenizer(), **(given or {})}
     if kind == "plain":
         given.setdefault("data_collator", transformers.DataCollatorForSeq2Seq(tokenizer()))
+    if kind == "seq2seq":
+        given.setdefault("data_collator", transformers.DataCollatorForSeq2Seq(tokenizer(), model))
+    if kind == "reward":
+        arguments.setdefault("pad_to_multiple_of", None)
     if kind == "dpo" and not isinstance(model, peft.PeftModel) and "peft_config" not in given:
         given.setdefault("ref_model", other_llama())
     trainer, config = {
-        "plain": (PrivateTrainer, transformers.TrainingArguments),
-        "sft": (PrivateSFTTrainer, SFTConfig),
-        "dpo": (PrivateDPOTrainer, DPOConfig),
+        "plain": (hf.PrivateTrainer, transformers.TrainingArguments),
+        "seq2seq": (hf.PrivateSeq2SeqTrainer, transformers.Seq2SeqTrainingArguments),
+        "sft": (hf.PrivateSFTTrainer, SFTConfig),
+        "dpo": (hf.PrivateDPOTrainer, DPOConfig),
+        "reward": (hf.PrivateRewardTrainer, RewardConfig),
     }[kind]
-    privacy = PrivacyArguments(**{"accountant": "rdp", **(privacy or {"noise_multiplier": 0.0})})
+    privacy = hf.PrivacyArguments(**{"accountant": "rdp", **(privacy or {"noise_multiplier": 0.0})})
     return trainer(model, args=config(str(folder), **arguments), privacy=privacy, **given)
 
 
@@ -130,19 +159,43 @@ def preference_loss(chosen, rejected, chosen_before, rejected_before):
     return -F.logsigmoid(0.1 * (chosen.sum() - chosen_before.sum() - rejected.sum() + rejected_before.sum()))
 
 
+def target_loss(model, row):
+    (item,) = dataset("seq2seq", [row])
+    return model(**{name: torch.tensor([ids]) for name, ids in item.items()}).loss
+
+
+def rewards(model, row):
+    texts = (row["prompt"] + row[name] for name in ("chosen", "rejected"))
+    return [model(input_ids=torch.tensor([ids])).logits.squeeze() for ids in texts]
+
+
+def reward_loss(model, row):
+    chosen, rejected = rewards(model, row)
+    return -F.logsigmoid(chosen - rejected)
+
+
+def gradients_by_row(model, loss, rows=None):
+    """`loss(model, row)` gets one of the `records`."""
+    rows = rows or records()
+    return reference.record_gradients(
+        model, lambda model, batch: loss(model, rows[batch["row"].item()]), {"row": torch.arange(len(rows))}
+    )
+
+
 def record_gradients(kind, model, rows=None, loss=None):
     """Each record runs by itself, without padding. `loss` takes the answers' log-probabilities."""
-    rows, loss = rows or records(), loss or (preference_loss if kind == "dpo" else answer_loss)
+    if kind not in KINDS:
+        return gradients_by_row(model, target_loss if kind == "seq2seq" else reward_loss, rows)
+    loss = loss or (preference_loss if kind == "dpo" else answer_loss)
     before = copy.deepcopy(model).double() if isinstance(model, peft.PeftModel) else other_llama()
 
-    def loss_of(model, batch):
-        row = rows[batch["row"].item()]
+    def loss_of(model, row):
         answers = [(row["prompt"], row[name]) for name in ("chosen", "rejected")]
         with torch.no_grad():
             frozen = [log_probs(before, *answer) for answer in answers]
         return loss(*(log_probs(model, *answer) for answer in answers), *frozen)
 
-    return reference.record_gradients(model, loss_of, {"row": torch.arange(len(rows))})
+    return gradients_by_row(model, loss_of, rows)
 
 
 class Released(transformers.TrainerCallback):
@@ -151,7 +204,7 @@ class Released(transformers.TrainerCallback):
         trainer.add_callback(self)
 
     def on_optimizer_step(self, args, *_, **__):
-        size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        size = self.trainer.get_total_train_batch_size(args)
         found = reference.gradients_of(self.trainer.model).items()
         self.sums.append({name.replace("_checkpoint_wrapped_module.", ""): size * g for name, g in found})
 
@@ -175,7 +228,8 @@ def assert_exact(kind, folder, model, tolerance=1e-6, *, loss=None, gradients=No
 
 
 def join_accelerate():
-    os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    ranks = {"LOCAL_RANK": str(dist.get_rank()), "LOCAL_WORLD_SIZE": str(dist.get_world_size())}
+    os.environ.update(ranks, MASTER_ADDR="127.0.0.1")
 
 
 def four_bit(folder, **options):
