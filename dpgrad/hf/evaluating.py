@@ -7,8 +7,11 @@ from typing import Any
 from accelerate.utils import broadcast_object_list
 from torch import nn
 from torch.utils.data import DataLoader
+from transformers import Trainer
 
 from dpgrad.engine import evaluation_noise_of, ledger_of
+from dpgrad.errors import PrivacyError
+from dpgrad.hf import users
 from dpgrad.mechanism.randomness import new_secret
 from dpgrad.training import evaluation
 from dpgrad.training.overlap import shared_records
@@ -17,6 +20,45 @@ OVERLAP = (
     "The evaluation set has records that are also in train_dataset, and its metrics would have no noise. "
     "Remove them from it, or set private_eval=True in PrivacyArguments."
 )
+
+
+class EvaluatingTrainer(Trainer):
+    """A private trainer's evaluation. It comes after TRL's classes, which tokenise what `evaluate` gets."""
+
+    control: Any
+
+    def _refuse_overlap(self, given: Any) -> None:
+        if not self.privacy.private_eval and self._overlaps.between(self.train_dataset, given):
+            raise PrivacyError(OVERLAP)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+        given = self.eval_dataset if eval_dataset is None else eval_dataset
+        given = self.eval_dataset[given] if isinstance(given, str) else given
+        self._refuse_overlap(given)
+        with self._logs.during("evaluation"):
+            if not self.privacy.private_eval or given is None or isinstance(given, dict):
+                return super().evaluate(eval_dataset, *args, **kwargs)
+            name, loader = self.privacy.user_ids, self._loader_over(given)
+            with self._logs.during("step"):
+                loss = self._noised_loss(loader, name and users.column(given, name))
+            prefix = (*args[1:], kwargs.get("metric_key_prefix", "eval"))[0]
+            metrics = {f"{prefix}_loss": loss.mean, f"{prefix}_loss_error": loss.standard_error}
+            metrics["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
+            self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> evaluation.Estimate:
+        return noised_loss(self, loader, user_ids)
+
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """The predictions are the caller's. The metrics would reach the callbacks."""
+        if self.privacy.private_eval:
+            raise PrivacyError(
+                "With private_eval, predict would give metrics without noise. Call the model yourself."
+            )
+        self._refuse_overlap(test_dataset)
+        return super().predict(test_dataset, *args, **kwargs)
 
 
 def sets_in(given: Any) -> list[Any]:

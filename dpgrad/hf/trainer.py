@@ -34,7 +34,6 @@ from dpgrad.hf.metrics import LogFilter
 from dpgrad.hf.sharding import ShardingTrainer
 from dpgrad.hf.slots import Slots
 from dpgrad.hf.smoothing import Smoother
-from dpgrad.training.evaluation import Estimate
 from dpgrad.training.lm_loss import scored
 from dpgrad.training.module import GradSampleModule
 from dpgrad.training.optimizer import DPOptimizer, run_behind
@@ -52,7 +51,7 @@ _LOADER_OPTIONS = (
 )
 
 
-class PrivateTrainer(ShardingTrainer):
+class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
     """A `transformers.Trainer` whose every step is private, and whose saved models come with a report.
 
     Each step trains on a Poisson sample whose expected size is the per-device batch size times the
@@ -72,7 +71,6 @@ class PrivateTrainer(ShardingTrainer):
 
     model: Any
     optimizer: Any
-    control: Any
     label_smoother: Any
     _LOGGED = "The logged loss has noise."
 
@@ -130,10 +128,6 @@ class PrivateTrainer(ShardingTrainer):
         for given in (training, evaluation if self.privacy.private_eval else None):
             for dataset in evaluating.sets_in(given):
                 refuse_stream(dataset)
-
-    def _refuse_overlap(self, given: Any) -> None:
-        if not self.privacy.private_eval and self._overlaps.between(self.train_dataset, given):
-            raise PrivacyError(evaluating.OVERLAP)
 
     @property
     def _delta(self) -> float:
@@ -386,35 +380,6 @@ class PrivateTrainer(ShardingTrainer):
             logs["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
         if logs:
             super().log(logs, start_time)
-
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        given = self.eval_dataset if eval_dataset is None else eval_dataset
-        given = self.eval_dataset[given] if isinstance(given, str) else given
-        self._refuse_overlap(given)
-        with self._logs.during("evaluation"):
-            if not self.privacy.private_eval or given is None or isinstance(given, dict):
-                return super().evaluate(eval_dataset, *args, **kwargs)
-            name, loader = self.privacy.user_ids, self._loader_over(given)
-            with self._logs.during("step"):
-                loss = self._noised_loss(loader, name and users.column(given, name))
-            prefix = (*args[1:], kwargs.get("metric_key_prefix", "eval"))[0]
-            metrics = {f"{prefix}_loss": loss.mean, f"{prefix}_loss_error": loss.standard_error}
-            metrics["epsilon"] = self.privacy_engine.get_epsilon(self._delta)
-            self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
-
-    def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> Estimate:
-        return evaluating.noised_loss(self, loader, user_ids)
-
-    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """The predictions are the caller's. The metrics would reach the callbacks."""
-        if self.privacy.private_eval:
-            raise PrivacyError(
-                "With private_eval, predict would give metrics without noise. Call the model yourself."
-            )
-        self._refuse_overlap(test_dataset)
-        return super().predict(test_dataset, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)

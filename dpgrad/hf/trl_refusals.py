@@ -38,6 +38,8 @@ def in_trainer(trainer: Any) -> Iterator[str]:
             "train_dataset has the column seq_lengths, which packing leaves: a row holds several records, so "
             "they cannot be clipped apart. Pass the data set as it was before packing."
         )
+    if trainer.privacy.private_eval and getattr(trainer.args, "eval_packing", False):
+        yield "eval_packing puts several records into one row, and private_eval bounds each row. Turn it off."
     if str(trainer.args.metric_for_best_model).endswith("num_tokens"):
         yield "metric_for_best_model names the count of training tokens, which is not logged. Choose another."
     reference = getattr(trainer, "ref_model", None) or trainer.model

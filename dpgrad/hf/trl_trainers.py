@@ -19,6 +19,7 @@ from dpgrad.checkpoint import carried
 from dpgrad.engine import ledger_of
 from dpgrad.hf import refusals, trl_refusals
 from dpgrad.hf.arguments import PrivacyArguments
+from dpgrad.hf.evaluating import EvaluatingTrainer
 from dpgrad.hf.scoring import Scorer
 from dpgrad.hf.sharding import ReadingWhole, finish_head, is_sharded
 from dpgrad.hf.trainer import PrivateTrainer
@@ -61,12 +62,6 @@ class _PrivateTRL(PrivateTrainer):
         finally:
             Dataset.filter = usual
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """Only now is a data set that was given to `evaluate` tokenised, as the training's is."""
-        if not isinstance(eval_dataset, str):
-            self._refuse_overlap(eval_dataset)
-        return super().get_eval_dataloader(eval_dataset)
-
     def _noised_loss(self, loader: DataLoader[Any], user_ids: Any) -> Estimate:
         try:
             return super()._noised_loss(loader, user_ids)
@@ -90,7 +85,7 @@ class _PrivateTRL(PrivateTrainer):
         super().log(logs, start_time)
 
 
-class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
+class PrivateSFTTrainer(_PrivateTRL, SFTTrainer, EvaluatingTrainer):
     """TRL's `SFTTrainer` as a `PrivateTrainer`. A record's loss is the mean over its own labels.
 
     See docs/trl.md.
@@ -115,7 +110,7 @@ class PrivateSFTTrainer(_PrivateTRL, SFTTrainer):
         return (loss, scorer.outputs) if return_outputs else loss
 
 
-class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
+class PrivateDPOTrainer(_PrivateTRL, DPOTrainer, EvaluatingTrainer):
     """TRL's `DPOTrainer` as a `PrivateTrainer`. A prompt with its two answers is one record.
 
     See docs/trl.md.
@@ -143,7 +138,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """One pair at a time, as no check sees these batches. Values that TRL has cached are not used."""
-        if name != "train":
+        if name != "train" and not self.privacy.private_eval:
             return super()._precompute_ref_logps(dataset, name, batch_size)
         model_hash = self._precompute_model_hash
         self._precompute_model_hash = f"{model_hash}, by single pairs"
@@ -184,7 +179,7 @@ class PrivateDPOTrainer(_PrivateTRL, DPOTrainer):
             self.loss_types, self.loss_weights = types, weights
 
 
-class PrivateRewardTrainer(_PrivateTRL, RewardTrainer):
+class PrivateRewardTrainer(_PrivateTRL, RewardTrainer, EvaluatingTrainer):
     """TRL's `RewardTrainer` as a `PrivateTrainer`. A chosen text with its rejected one is one record.
 
     See docs/trl.md#reward-models.

@@ -101,9 +101,15 @@ def test_evaluating_on_training_records_is_refused(tmp_path, kind):
     for call in (trainer.evaluate, trainer.predict):
         with pytest.raises(PrivacyError, match="private_eval"):
             call(trainer.train_dataset)
-    if kind != "plain":  # TRL tokenises it first.
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "reward"])
+def test_training_texts_are_recognised_once_trl_has_ended_and_tokenised_them(tmp_path, kind):
+    texts = dataset(kind, records()).map(lambda row: {k: v.removesuffix("</s>") for k, v in row.items()})
+    trainer = trainer_for(kind, tmp_path, lora_for(kind), given={"train_dataset": texts})
+    for given in (texts.select([1, 2]), {"a": texts.select([3])}):
         with pytest.raises(PrivacyError, match="private_eval"):
-            trainer.evaluate(overlapping)
+            trainer.evaluate(given)
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
@@ -114,7 +120,7 @@ def test_a_private_held_out_set_has_noise_inside_the_budget(tmp_path, kind):
     model = lora_for(kind)
     trainer = trainer_for(kind, tmp_path, model, records()[:4], privacy=privacy, given=given, **options)
     trainer.train()
-    found = trainer.evaluate()
+    found = trainer.evaluate(dataset(kind, records()[:2]))
     trainer.save_model()
     report, logs = report_in(tmp_path), [entry for entry in trainer.state.log_history if "eval_loss" in entry]
     assert found.keys() == {"eval_loss", "eval_loss_error", "epsilon", "epoch"}

@@ -226,7 +226,7 @@ def test_the_evaluation_is_trls(tmp_path, kind):
     ours = trainer_for(kind, tmp_path, trainers.model_for(kind), given={"eval_dataset": data})
     given = {"train_dataset": data, "eval_dataset": data, "processing_class": trainers.tokenizer()}
     given |= {"ref_model": trainers.other_llama()} if kind == "dpo" else {}
-    plain = type(ours).__bases__[-1](trainers.model_for(kind), args=ours.args, **given)
+    plain = type(ours).__bases__[1](trainers.model_for(kind), args=ours.args, **given)
     found, wanted = ours.evaluate(), plain.evaluate()
     names = [name for name in wanted if not name.endswith(("time", "second", "tokens"))]
     assert len(names) >= 3
@@ -305,6 +305,11 @@ def test_joining_the_plain_trainer_with_one_of_trls_is_refused():
         ("sft", "activation_offloading", {"activation_offloading": True}),
         ("sft", "label_smoothing_factor", {"label_smoothing_factor": 0.1}),
         ("sft", "compute_loss_func", {"given": {"compute_loss_func": lambda *_, **__: 0}}),
+        (
+            "sft",
+            "eval_packing",
+            {"eval_packing": True, "privacy": {"target_epsilon": 1, "private_eval": True}},
+        ),
         ("reward", "activation_offloading", {"activation_offloading": True}),
         ("reward", "use_liger_kernel", {"use_liger_kernel": True}),
         ("seq2seq", "neftune_noise_alpha", {"neftune_noise_alpha": 5.0}),
