@@ -17,6 +17,7 @@ from transformers import Trainer
 from transformers.trainer import FSDP_MODEL_NAME, OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.training_args import ParallelMode
 
+from dpgrad import trees
 from dpgrad.checkpoint.contents import parameters_of
 from dpgrad.distributed import storage
 from dpgrad.hf import fsdp_files
@@ -118,26 +119,23 @@ class ShardingTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Every layout lists the parameters in one order, whether by their numbers or by their names."""
-        if checkpoint is None:
+        folder, name = Path(checkpoint or ""), Path(OPTIMIZER_NAME).stem
+        if checkpoint is None or not (folder / SCHEDULER_NAME).is_file():
             return
-        folder, name = Path(checkpoint), Path(OPTIMIZER_NAME).stem
         if fsdp_files.exists(folder, name):
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             saved = fsdp_files.read(folder, name, model.state_dict())
-        elif is_sharded(self.model) and (folder / OPTIMIZER_NAME).is_file():
+        elif (folder / OPTIMIZER_NAME).is_file():
             saved = torch.load(folder / OPTIMIZER_NAME, "cpu", weights_only=True, mmap=True)
         else:
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        parameters = parameters_of(saved, self.optimizer)
+            return
 
-        def placed(value: Any, key: Any) -> Any:  # As a copy, which no longer maps the file.
-            return storage.placed(value, parameters[key]).clone() if isinstance(value, Tensor) else value
+        def placed(like: Tensor | None, value: Any) -> Any:  # As a copy, which no longer maps the file.
+            return storage.placed(value, like).clone() if isinstance(value, Tensor) else value
 
-        state = {
-            key: {entry: placed(value, key) for entry, value in entries.items()}
-            for key, entries in saved.get("state", {}).items()
-        }
-        self.optimizer.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
+        parameters, state = parameters_of(saved, self.optimizer), saved.get("state", {})
+        state = {key: trees.mapped(partial(placed, parameters.get(key)), state[key]) for key in state}
+        self.optimizer.load_state_dict({**saved, "state": state})
         self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
 
 
