@@ -17,6 +17,8 @@ def in_arguments(args: Any) -> Iterator[str]:
             "activation_offloading expects one backward pass for each forward pass, and the checks make "
             "more. Use activation checkpointing, which TRL turns on by default."
         )
+    if getattr(args, "label_smoothing_factor", 0):
+        yield "label_smoothing_factor is no part of this trainer's loss. Remove it, or use PrivateTrainer."
     if not prefers and getattr(args, "loss_type", "nll") not in ("nll", "dft"):
         yield f"loss_type={args.loss_type!r} has no per-record form here. Use 'nll' or 'dft'."
     if prefers and (sorting := sorted({"aot", "aot_unpaired"}.intersection(args.loss_type))):
@@ -26,7 +28,7 @@ def in_arguments(args: Any) -> Iterator[str]:
 
 
 def in_trainer(trainer: Any) -> Iterator[str]:
-    if trainer.aux_loss_enabled:
+    if getattr(trainer, "aux_loss_enabled", False):
         yield (
             "The experts' balancing loss is computed over the whole batch, which couples the records. Set "
             "router_aux_loss_coef=0.0."
@@ -36,6 +38,8 @@ def in_trainer(trainer: Any) -> Iterator[str]:
             "train_dataset has the column seq_lengths, which packing leaves: a row holds several records, so "
             "they cannot be clipped apart. Pass the data set as it was before packing."
         )
+    if trainer.privacy.private_eval and getattr(trainer.args, "eval_packing", False):
+        yield "eval_packing puts several records into one row, and private_eval bounds each row. Turn it off."
     if str(trainer.args.metric_for_best_model).endswith("num_tokens"):
         yield "metric_for_best_model names the count of training tokens, which is not logged. Choose another."
     reference = getattr(trainer, "ref_model", None) or trainer.model
