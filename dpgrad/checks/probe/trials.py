@@ -148,7 +148,10 @@ class Trials:
                     continue
                 if rows == 1 or min(survey.rows) > 1 or not survey.squeezes:
                     return pick, batches, survey
-        self.recorded(arguments, rows)  # The model's own error shows here.
+        try:
+            self.recorded(arguments, rows)
+        except Exception as error:  # The model's own. Its first failure may have left it unable to run.
+            raise error from (first_error if repr(first_error) != repr(error) else error.__cause__)
         raise PrivacyError(
             f"The model runs on this batch of {rows} records, but fails on a part of them with "
             f"{first_error!r}, so their independence cannot be checked. Let it take any number of records "

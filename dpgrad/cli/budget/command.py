@@ -22,7 +22,7 @@ from dpgrad.accounting.history import (
     require_delta,
     steps_per_epoch,
 )
-from dpgrad.accounting.report import json_number, read_report
+from dpgrad.accounting.report import TOKEN_ROW, json_number, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.cli.budget.flags import ACCOUNTANTS
 from dpgrad.cli.folders import GENERATED
@@ -266,7 +266,7 @@ def _show(
     else:
         condition = f"adding or removing {who}, with Poisson sampling"
     print(f"This holds for {condition} ({result['accountant'].upper()} accountant).")
-    if unit != "record" and result.get("unit_enforced_by") != "user_ids":
+    if unit not in ("record", TOKEN_ROW) and result.get("unit_enforced_by") != "user_ids":
         print(f"That one item of the data set is one {unit} is the caller's own claim.")
     if result["best_attack"]:
         print("The best possible membership attack:")
