@@ -19,6 +19,7 @@ from dpgrad.checks.flow import (
     calls,
     constants,
     follower,
+    over_padding,
     places,
     random_draws,
     recipes,
@@ -624,6 +625,12 @@ FAULTS = {
     "a chunk's padding is not guarded": (
         *(WeightUse._tapped, "trace.has_padding", "False"),
         case(test_parts.test_padding_that_counts_between_the_parts_is_refused, "in chunks", True),
+    ),
+    "zeros hide in a softmax": (
+        *(over_padding._counts_along, "not values.max() < real.max() - _NEGLIGIBLE", "False"),
+        case(
+            test_parts.test_padding_that_counts_between_the_parts_is_refused, "as zeros in a softmax", False
+        ),
     ),
     "a woken BatchNorm stores a batch": (
         *(validator._Guard.__call__, "layer.training and", "False and"),

@@ -8,8 +8,9 @@ from dpgrad.distributed.topology import Topology, local_part
 _CAUSES = (
     "Either its .grad was set by hand or left over: call optimizer.zero_grad() before each batch. Or it is "
     "used outside the model's forward() where it meets no row of the private loader's batch, as in a penalty "
-    "or in a factor of the mean loss, or under a checkpoint without use_reentrant=False. Apply a factor to "
-    "each record's loss, and average last. A penalty on the weights needs no records, so add its gradient "
+    "or in a factor of the mean loss, or in a custom autograd function, or under a reentrant checkpoint. "
+    "Apply a factor to each record's loss, and average last. Move the others into a module's forward. "
+    "A penalty on the weights needs no records, so add its gradient "
     "after the noise, which is exact. For a pull toward fixed weights, as in FedProx: "
     "`optimizer.attach_step_hook(lambda o: [p.grad.add_(p.detach() - w, alpha=mu) for p, w in zip(o.params, "
     "anchors)])`. For a pull toward zero, the optimizer's weight_decay does the same."

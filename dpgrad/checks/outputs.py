@@ -1,6 +1,5 @@
 """Gives the model's outputs their traces, so that the records are followed on to the loss."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -88,8 +87,8 @@ def unproven_in(trace: flow.Trace) -> str | None:
         return f"the records were lost at {trace.cause.place}, before the model"
     if Past.OVER_PADDING in trace.past:
         return (
-            "the loop computes an input of the model from padded positions and real ones, so a record's "
-            "gradient may depend on how far it was padded"
+            "the loop computes an input of the model from padded positions and real ones, or by positions "
+            "that padding moves, so a record's gradient may depend on how far it was padded"
         )
     return None
 
@@ -236,11 +235,12 @@ def _with_padding(
     spans = zip(flags.shape, flags.nonzero(), strict=True)
     positions = tuple(slice(None) if size == 1 else slice(at.min(), at.max() + 1) for size, at in spans)
 
-    return guarded(call, tensor, flow.Trace(scope, trace.owners | flags), positions)
+    guard(call, tensor, positions)
+    return flow.Trace(scope, trace.owners | flags)
 
 
-def guarded(call: FollowedCall, tensor: Tensor, trace: flow.Trace, positions: Any) -> flow.Trace:
-    """The trace of a tensor whose padded `positions` must get no gradient."""
+def guard(call: FollowedCall, tensor: Tensor, positions: Any) -> None:
+    """These padded `positions` must get no gradient."""
 
     def refuse_gradient(gradient: Tensor | None) -> None:
         if gradient is not None and gradient[positions].nan_to_num().any():
@@ -251,7 +251,5 @@ def guarded(call: FollowedCall, tensor: Tensor, trace: flow.Trace, positions: An
                 "from a pad; or pad on the right."
             )
 
-    if not tensor.requires_grad:
-        return trace
-    tensor.register_hook(refuse_gradient)
-    return dataclasses.replace(trace, past=trace.past | Past.GUARDED)
+    if tensor.requires_grad:
+        tensor.register_hook(refuse_gradient)

@@ -7,11 +7,13 @@ other call is followed, operation by operation. Wherever that has the records me
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dpgrad import torch_private, trees
-from dpgrad.checks.flow import Scope, places, trace_of, watch
+from dpgrad.checks.flow import Scope, Trace, places, set_trace, trace_of, watch
+from dpgrad.checks.flow import owners as own
 from dpgrad.checks.flow.follower import history
 from dpgrad.checks.flow.recipes import Use, notes_behind
 from dpgrad.checks.flow.trace import note_of
@@ -19,6 +21,7 @@ from dpgrad.checks.followed import FollowedCall
 from dpgrad.checks.forward_passes import ForwardPasses
 from dpgrad.checks.tracker import Tracker
 from dpgrad.checks.weight_use import WeightUse
+from dpgrad.errors import PrivacyError
 from dpgrad.grad_sample import inputs
 
 
@@ -42,19 +45,41 @@ class Parts:
 
     def call(self, scope: Scope, part: nn.Module, arguments: Any) -> Any:
         """From a pre-hook, which is to return the result."""
-        tracker, (args, kwargs) = self._tracker, arguments
+        tracker, kwargs = self._tracker, arguments[1]
+        args, changed = arguments = self._with_own_weights(scope, arguments)
+        kwargs.update(changed)
         with watch.paused():
             reader = tracker.reader_for(part, arguments)
             # Backward would call it again, where no hook of ours can enter it.
-            enters = not places.in_checkpoint() and self._forward_passes.takes(scope, arguments, reader)
+            plain = not places.in_checkpoint() and not any(map(self._sources, trees.tensors(arguments)))
+            enters = plain and self._forward_passes.takes(scope, arguments, reader)
             if not (enters or tracker.topology.in_lockstep):
                 self._follow(scope, part, arguments)
-                return None
+                return args
         if tracker.enter(part, (args, dict(kwargs))):
-            return None
+            return args
         args, copies = inputs.copied(arguments)  # This call is thrown away, and must change nothing.
         kwargs.update(copies)
         return args
+
+    def _with_own_weights(self, scope: Scope, arguments: Any) -> Any:
+        """A weight that is repeated for each row, as a learned first state is, becomes those rows' own."""
+        with watch.paused():
+            tensors = trees.tensors(arguments)
+            traced = ((t, trace) for t in tensors if (trace := trace_of(t)) and trace.scope is scope)
+            orders = (order for _, trace in traced for order in trace.records_along.values())
+            order = np.zeros(1, np.int32) if scope.rows == 1 else next(orders, None)
+            ones = {}
+            for weight in filter(self._sources, tensors) if order is not None and scope.microbatch else ():
+                dims = [dim for dim, size in enumerate(weight.shape) if size == len(order)]
+                if dims := [dim for dim in dims if (weight == weight.narrow(dim, 0, 1)).all()]:
+                    codes = own.along(order, weight.shape, min(dims, key=weight.stride))
+                    ones[id(weight)] = factor = weight.new_ones(codes.shape)
+                    set_trace(factor, Trace(scope, codes))
+        owned = {id(t): t * ones[id(t)] for t in {id(t): t for t in tensors if id(t) in ones}.values()}
+        for note in filter(None, map(note_of, owned.values())):
+            note.uses.clear()  # The product is not the program's.
+        return trees.with_tensors(lambda tensor: owned.get(id(tensor), tensor), arguments)
 
     def _follow(self, scope: Scope, part: nn.Module, arguments: Any) -> None:
         """The loss's recipe must not go by whether a part was entered, which a batch's size may decide."""
@@ -78,6 +103,14 @@ class Parts:
 
         hook = part.register_forward_hook(torch.compiler.disable(after), always_call=True)
 
+    def refuse_update_of(self, statistics: Tensor) -> None:
+        for name, buffer in self._tracker.root.named_buffers():
+            if buffer is statistics:
+                raise PrivacyError(
+                    f"`{name}` would be updated from the batch, without noise, so it would leak the records. "
+                    "Keep its layer in eval mode, and pass training=False to batch_norm."
+                )
+
     def use_of_weights(self, scope: Scope, func: Any, name: str, arguments: Any) -> WeightUse | None:
         """None for what has no record's rows, such as a penalty that is added to the mean."""
         if name == "broadcast_tensors":  # Its operands do not meet yet.
@@ -86,7 +119,7 @@ class Parts:
             tensors = trees.tensors(arguments)
             if scope.microbatch is None or any(type(t).__module__.startswith("dpgrad.") for t in tensors):
                 return None
-            sources = {id(t): found for t in tensors if not trace_of(t) and (found := self._sources(t))}
+            sources = {id(t): found for t in tensors if (found := self._sources(t))}
             traces = [trace for t in tensors if t.ndim and (trace := trace_of(t))]
             if not sources or not any(trace.scope is scope for trace in traces):
                 return None
@@ -95,7 +128,7 @@ class Parts:
 
     def _sources(self, tensor: Tensor) -> list[int]:
         """The model's parameters, if it is made from those alone."""
-        if not tensor.requires_grad or type(tensor) not in (Tensor, nn.Parameter):
+        if not tensor.requires_grad or type(tensor) not in (Tensor, nn.Parameter) or trace_of(tensor):
             return []
         nodes = history(tensor.grad_fn)
         leaves = [tensor] if tensor.is_leaf else [n.variable for n in nodes if hasattr(n, "variable")]

@@ -73,7 +73,7 @@ class WeightUse:
         return [None if plain is None else written]
 
     def _tapped(self, call: FollowedCall, tracker: Tracker, plain: Any) -> Any:
-        traces = [trace for tensor in self._operands.values() if (trace := trace_of(tensor))]
+        traces = filter(None, map(trace_of, [*self._operands.values(), *trees.tensors(plain)]))
         self._scope.unproven = next(filter(None, map(outputs.unproven_in, traces)), self._scope.unproven)
         filled = _filled(trace_of(plain)) if isinstance(plain, Tensor) else None
         result = self._split(call, plain, None if self._one_unit else filled)
@@ -94,7 +94,7 @@ class WeightUse:
                 tensor.register_hook(reached)
             if trace is not None and trace.has_padding:
                 padding = torch.from_numpy(own.is_padding(trace.owners)).expand(tensor.shape)
-                trace = outputs.guarded(call, tensor, trace, padding)
+                outputs.guard(call, tensor, padding)
             set_trace(tensor, trace)
             set_note(tensor, note_of(like))
         return result

@@ -76,7 +76,10 @@ class Inputs:
             dims = [dict(changed).get(place, choices[0]) for place, choices in enumerate(options)]
 
             def pick(records: list[int], dims: list[int | None] = dims) -> Any:
-                picked = [_picked(leaf, dim, records) for leaf, dim in zip(leaves, dims, strict=True)]
+                # A tensor that is given twice stays one, as self-attention asks `query is key`.
+                distinct = {(id(leaf), dim): leaf for leaf, dim in zip(leaves, dims, strict=True)}
+                made = {key: _picked(leaf, key[1], records) for key, leaf in distinct.items()}
+                picked = [made[id(leaf), dim] for leaf, dim in zip(leaves, dims, strict=True)]
                 if offsets is not None:
                     self._pick_bags(leaves, picked, offsets, records)
                 return trees.rebuilt(arguments, picked, _is_column)

@@ -13,6 +13,7 @@ from dpgrad import PrivacyError
 from tests.support import loops, reference
 from tests.support.loops import ALONE, PLAIN, UPDATES, Program, assert_as_alone, in_both_loops
 from tests.support.runs import flat
+from tests.support.tiny import Net
 
 WORDS, WIDTH, LENGTH = 11, 7, 8
 
@@ -25,6 +26,7 @@ class Tagger(nn.Module):
         self.block = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.LayerNorm(WIDTH))
         self.head, self.rnn = nn.Linear(WIDTH, WORDS), nn.GRU(WIDTH, WIDTH)
         self.deep_head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WORDS))
+        self.attention = nn.MultiheadAttention(WIDTH, 1, batch_first=True)
         self.token, self.scale = nn.Parameter(torch.randn(1, 1, WIDTH)), nn.Parameter(torch.tensor(0.3))
         self.double()
 
@@ -76,16 +78,31 @@ def added_in_place(m, b):
     return tagged(m.head(hidden), b["tags"])
 
 
-def masked_mean(m, b):
-    mask = (b["ids"] > 0)[..., None]
-    return tagged(m.head((m.body(b["ids"]) * mask).sum(1) / mask.sum(1)), b["tags"][:, 0])
-
-
 def mean_of_frozen_features(m, b):
     with torch.no_grad():
         hidden = m.body(b["ids"])
     mask = (b["ids"] > 0)[..., None].expand(hidden.size()).double()
     return tagged(m.head((hidden * mask).sum(1) / mask.sum(1).clamp(min=1e-9)), b["tags"][:, 0])
+
+
+def pooled(pool):
+    return lambda m, b: tagged(m.head(pool(m.body(b["ids"]), (b["ids"] > 0)[..., None])), b["tags"][:, 0])
+
+
+def attended(m, b, hidden, fill):
+    scores = (hidden @ hidden.mT).masked_fill((b["ids"] == 0)[:, None], fill)
+    return by_positions(m.head, scores.softmax(-1) @ hidden, b["tags"])
+
+
+def from_a_learned_state(m, b):
+    state = m.token.expand(1, len(b["ids"]), -1).contiguous()
+    return tagged(m.head(m.rnn(m.embedding(b["ids"].T), state)[0]), b["tags"].T)
+
+
+def with_a_hook_on_a_view(m, b):
+    weight = m.head.weight.T
+    weight.register_hook(lambda gradient: gradient * torch.arange(WORDS))
+    return tagged(m.body(b["ids"]) @ weight, b["tags"])
 
 
 def picked(m, b):
@@ -135,6 +152,9 @@ PROGRAMS = {
     ),
     "a bare scale": lambda m, b: tagged(m.head(m.body(b["ids"])) * m.scale.exp(), b["tags"]),
     "a bare table": lambda m, b: tagged(m.head(m.embedding.weight[b["ids"]]), b["tags"]),
+    "self-attention": lambda m, b: tagged(m.head(m.attention(*[m.body(b["ids"])] * 3)[0]), b["tags"]),
+    "a learned first state": from_a_learned_state,
+    "a hook on a view": with_a_hook_on_a_view,
     "a class token": with_a_token,
     "added in place": added_in_place,
     "weighted by a parameter": weighted_by_a_parameter,
@@ -142,7 +162,10 @@ PROGRAMS = {
 ON_PADDED = {
     "a method": PROGRAMS["a method"],
     "chunks of positions": lambda m, b: by_positions(m.deep_head, m.body(b["ids"]), b["tags"]),
-    "a masked mean": masked_mean,
+    "a masked mean": pooled(lambda h, mask: (h * mask).sum(1) / mask.sum(1)),
+    "a masked maximum": pooled(lambda h, mask: h.masked_fill(~mask, -1e9).amax(1)),
+    "masked weights": pooled(lambda h, mask: (h[..., :1].masked_fill(~mask, -1e9).softmax(1) * h).sum(1)),
+    "masked attention": lambda m, b: attended(m, b, m.body(b["ids"]), -torch.inf),
     "a masked mean of frozen features": mean_of_frozen_features,
     "picked tokens": picked,
 }
@@ -162,7 +185,12 @@ def test_parts_train_on_padded_records(loop, name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in PROGRAMS if "chunks of" in name or "token" in name or "posit" in name]
+    "name",
+    [
+        name
+        for name in PROGRAMS
+        if "chunks of" in name or "state" in name or "token" in name or "posit" in name
+    ],
 )
 def test_parts_train_on_sampled_batches_beside_a_log(name):
     """Batches of one record and empty ones take other ways through the parts."""
@@ -323,6 +351,10 @@ COUNTING_PADDING = {
     "in the number of chunks": lambda m, b: (
         by_positions(m.head, m.body(b["ids"]), b["tags"]) / len(b["tags"].split(2, 1))
     ),
+    "as zeros in a maximum": pooled(lambda h, mask: (h * mask).amax(1)),
+    "as zeros in a deviation": pooled(lambda h, mask: (h * mask).std(1)),
+    "as zeros in a softmax": pooled(lambda h, mask: ((h[..., :1] * mask).softmax(1) * h * mask).sum(1)),
+    "as zeros in attention": lambda m, b: attended(m, b, m.body(b["ids"]) * (b["ids"] > 0)[..., None], 0),
     "in chunks": lambda m, b: sum(m.head(h).sum((1, 2)) for h in m.body(b["ids"]).split(5, 1)).mean(),
 }
 
@@ -335,6 +367,30 @@ def test_padding_that_counts_between_the_parts_is_refused(name, frozen):
         part.requires_grad_(not frozen)
     with pytest.raises(PrivacyError, match="padded|padding"):
         Program(PLAIN, sentences([8, 6, 7, 8]), model, collate=padded).train(COUNTING_PADDING[name])
+
+
+def on_the_left(records):
+    return {key: value.flip(1) for key, value in padded(records).items()}
+
+
+def placed(m, b):
+    hidden = m.embedding(b["ids"]) + m.positions(torch.arange(b["ids"].shape[1]))
+    return tagged(m.head(hidden), b["tags"])
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "collate"),
+    [
+        (placed, on_the_left),
+        (lambda m, b: tagged((m(b["ids"]) * (b["ids"] > 0)[..., None]).std(1), b["tags"][:, 0] % 7), padded),
+    ],
+    ids=["positions on the left", "a deviation in the loss"],
+)
+def test_padding_that_counts_without_a_gradient_runs_one_record_at_a_time(loss_fn, collate):
+    records = sentences([8, 3, 5, 8])
+    with pytest.raises(PrivacyError, match="how far it was padded"):
+        Program(PLAIN, records, Tagger(), collate=collate).train(loss_fn)
+    assert ALONE in assert_as_alone(UPDATES, loss_fn, records, Tagger(), collate=collate)[0]
 
 
 class Reversed(torch.autograd.Function):
@@ -503,3 +559,10 @@ def test_columns_are_shuffled_in_one_order_for_all(loop, draw, looped):
     found = Program(loop, loops.table(12), model).train(loss_fn).sums[0]
     twin = Shuffled(lambda _: next(order for labels, order in orders if len(labels) == 12), looped)
     reference.assert_close({"": found}, {"": loops.as_alone(twin, loops.cross_entropy, loops.table(12))})
+
+
+@pytest.mark.parametrize("order", [lambda r: r.argsort(), lambda r: r.sort()[1], lambda r: r.topk(len(r))[1]])
+def test_rows_that_are_mixed_in_a_drawn_order_are_refused(order):
+    model = Net(lambda s, x: (z := s.body(x)) + z[order(torch.rand(len(z)))], body=loops.classifier())
+    with pytest.raises(PrivacyError, match="mixes records"):
+        Program(PLAIN, model=model).train()

@@ -93,6 +93,7 @@ REFUSED = [
     (".csv", 'id,text\n1,"one\n2,"two"\n', "line 2: a quote is not closed"),
     (".csv", "text\none\rrecord\n", "line 2: a carriage return"),
     (".csv", "1,one\n2,text\n3,two\n", "line 2: .*or a row under line 1"),
+    (".csv", "prompt,response\na,b\nresponse,prompt\nd,c\n", "line 3: this is the header in another order"),
     (".csv", "Text,TEXT\na,b\n", "2 columns are named"),
     (".csv", "Notes\nid;note\n1;a\n", "no header row with the column 'text'.*'id', 'note'"),
     (".csv", "id,text\n1,\n", "no records"),

@@ -86,6 +86,21 @@ def test_a_woken_layer_keeps_nothing_of_a_call_without_gradients(call):
         call(free, torch.randn(4, 5).double())
 
 
+@in_both_loops
+def test_statistics_that_the_loss_would_update_are_refused(loop):
+    model = classifier().eval()
+    statistics = copy.deepcopy(list(model.buffers()))
+
+    def loss_fn(m, batch):
+        with torch.no_grad():
+            F.batch_norm(m[0](batch["x"]), m[1].running_mean, m[1].running_var, training=True)
+        return loops.cross_entropy(m, batch)
+
+    with pytest.raises(PrivacyError, match=r"`1\.running_mean` would be updated"):
+        Program(loop, model=model).train(loss_fn)
+    assert all(map(torch.equal, statistics, model.buffers()))
+
+
 def test_without_statistics_it_is_refused_in_eval_mode_too():
     (problem,) = ModuleValidator.validate(nn.BatchNorm1d(3, track_running_stats=False).eval())
     assert "mixes the records" in str(problem) and "freeze" not in str(problem)

@@ -6,13 +6,21 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from dpgrad import torch_private, trees
-from dpgrad.checks.flow import arithmetic, by_place, collectives, constants, moves, places, random_draws
+from dpgrad.checks.flow import (
+    arithmetic,
+    by_place,
+    collectives,
+    constants,
+    moves,
+    over_padding,
+    places,
+    random_draws,
+)
 from dpgrad.checks.flow import owners as own
 from dpgrad.checks.flow.operation import RULES, Operation, Rule
 from dpgrad.checks.flow.owners import COUPLED, LOST
@@ -21,7 +29,6 @@ from dpgrad.checks.flow.recipes import Note
 from dpgrad.checks.flow.scope import Scope
 from dpgrad.checks.flow.trace import (
     Cause,
-    Past,
     Trace,
     is_exchangeable,
     note_of,
@@ -33,8 +40,6 @@ from dpgrad.checks.flow.trace import (
 
 # A rule may raise these for an unusual use of its operator. The user's program must go on.
 _UNUSUAL = ValueError, IndexError, KeyError, TypeError, RuntimeError, ZeroDivisionError
-# How loops find lengths and positions in a mask, or in ids.
-_LENGTHS = ("sum", "cumsum", "any", "all", "count_nonzero", "argmax")
 _LINEAR = (
     *(arithmetic.unchanged, arithmetic.overwritten, arithmetic.addition, arithmetic.product),
     *(arithmetic.choice, arithmetic.total, arithmetic.matrix_product, arithmetic.constant),
@@ -144,6 +149,8 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
                 return func(*args, **kwargs)
             arguments = operator.parameters | dict(zip(operator.parameters, args, strict=False)) | kwargs
             written = tensors_in(arguments[name] for name in operator.written)
+            if traces and operator.rule is arithmetic.batch_norm and arguments.get("training"):
+                _refuse_statistics(next(iter(traces.values())).scope, arguments["running_mean"])
             given = by_place.constants_of(operator.rule, tensors, traces, written) if traces else {}
             secret = operator.draws and self._is_secret(scope, args, kwargs, traced=bool(traces))
             if scope is not None and secret:
@@ -200,6 +207,12 @@ class Follower(torch_private.DispatchMode):  # type: ignore[name-defined,misc]
         return note
 
 
+def _refuse_statistics(scope: Scope, running_mean: Tensor | None) -> None:
+    """The operator's schema does not say that it writes to them."""
+    if running_mean is not None and (parts := scope.program.parts()) is not None:
+        parts.refuse_update_of(running_mean)
+
+
 def _among_rows(scope: Scope, arguments: Any, tensors: list[Tensor], outputs: list[Tensor]) -> bool:
     """Whether the operator picks among the rows, or makes a constant for them. `by_place.py` judges those."""
     if tensors and (trace := trace_of(tensors[0])):
@@ -229,7 +242,12 @@ def _follow(
         except _UNUSUAL:
             note.by_place = f"{op.place()} may go by the rows' places"
     for output, new in zip(op.outputs, found, strict=True):
-        new = new and _with_past(op, new, computes=operator.computes)
+        new = new and _with_past(op, new)
+        if new is not None and operator.computes:
+            try:
+                new = over_padding.noted(op, operator.rule, new, given)
+            except _UNUSUAL:
+                new = dataclasses.replace(new, past=new.past | Past.OVER_PADDING)
         (write if any(output is tensor for tensor in written) else set_trace)(output, new)
 
 
@@ -318,33 +336,11 @@ def between_outputs(loss: Node | None) -> Iterator[Node]:
         seen |= outputs
 
 
-def _with_past(op: Operation, trace: Trace, *, computes: bool) -> Trace:
-    past, sources = trace.past, op.traces.values()
-    for source in sources:
+def _with_past(op: Operation, trace: Trace) -> Trace:
+    past = trace.past
+    for source in op.traces.values():
         past |= source.past
-    padded = (
-        [t for t in op.tensors if id(t) in op.traces and op.traces[id(t)].has_padding] if computes else []
-    )
-    if padded and op.out.shape == (len(trace.records),) and trace.has_padding and _sums_zeros(op, op.first):
-        owners = np.where(trace.owners > 0, trace.owners & ~1, trace.owners)  # A chunk of only padding.
-        trace = dataclasses.replace(trace, owners=owners)
-    if not trace.has_padding and not all(_ignores_padding(op, tensor) for tensor in padded):
-        past |= Past.OVER_PADDING
     return trace if past is trace.past else dataclasses.replace(trace, past=past)
-
-
-def _ignores_padding(op: Operation, tensor: Tensor) -> bool:
-    """Whether its padded positions add nothing to the result, or else backward will show that they do."""
-    guarded = Past.GUARDED in op.traces[id(tensor)].past and tensor.requires_grad
-    return guarded or (op.name in _LENGTHS and op.first.ndim == 2) or _sums_zeros(op, tensor)
-
-
-def _sums_zeros(op: Operation, tensor: Tensor) -> bool:
-    """Whether it is a sum, to which the tensor's padded positions add nothing. A GPU is waited for."""
-    if op.name != "sum" or tensor.is_meta:
-        return False
-    padding = torch.from_numpy(own.is_padding(op.owners(tensor))).to(tensor.device)
-    return not tensor.detach().masked_select(padding).any()
 
 
 def _by_rule(rule: Rule | None, op: Operation) -> list[Trace | None]:

@@ -92,7 +92,7 @@ class Past(enum.Flag):
     NOTHING = 0
     OVER_PADDING = enum.auto()  # An entry was computed from padded positions and real ones.
     COUNTS_PADDING = enum.auto()  # A sum was seen to take values from them, with a gradient or without.
-    GUARDED = enum.auto()  # It comes from an output whose padded positions must get no gradient.
+    BENT = enum.auto()  # That took a gradient, in a way in which masking the padding does not cancel it.
     BY_PLACE = enum.auto()  # Some records were picked by their places in the batch.
     LISTED = enum.auto()  # It comes from a list that has a tensor for each record.
     RECORDS = enum.auto()  # It comes from the loader's tensors, and not just from a GAN's fakes, say.

@@ -9,7 +9,7 @@ from dpgrad.checks.flow.follower import between_outputs
 from dpgrad.checks.flow.owners import COUPLED, LOST
 from dpgrad.checks.flow.places import Place
 from dpgrad.checks.flow.scope import Verdict
-from dpgrad.checks.flow.trace import Cause, Trace
+from dpgrad.checks.flow.trace import Cause, Past, Trace
 
 WITHIN_RECORDS = "`loss = ((losses * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()`"
 REMEDY = (
@@ -21,6 +21,10 @@ REMEDY = (
 IN_COLLATE = (
     "Let collate_fn only pad and stack. Transform each record by itself, with statistics from public data, "
     "as in `default_collate([transform(item) for item in items])`."
+)
+_BENT = (
+    "a softmax, a maximum or a deviation takes in padded positions, so a record's gradient may depend on how "
+    "far it was padded. Fill them with -inf first, or compute it from masked sums"
 )
 
 
@@ -44,6 +48,8 @@ def on(loss: Tensor, trace: Trace, start: Place) -> Verdict:
     own_backward = (n for n in between_outputs(loss.grad_fn) if isinstance(n, BackwardCFunction))
     if (node := next((n for n in own_backward if not torch_private.is_ddp_sink(n)), None)) is not None:
         return found._replace(unproven=f"`{node.name()}` has a backward of its own")
+    if Past.BENT in trace.past:
+        return found._replace(unproven=_BENT)
     return found._replace(unproven=found.unproven or constants.changed_outside(scope))
 
 

@@ -23,6 +23,7 @@ from dpgrad.grad_sample.taps.copies import OPENED, in_place
 from dpgrad.grad_sample.taps.per_record import is_draw
 
 _DRAWS = {"rand", "rand_like", "randn", "randn_like", "uniform_", "normal_"}
+_SORTS = {"argsort", "sort", "topk"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -42,6 +43,11 @@ class WithoutRandomness(TorchFunctionMode):
             result.detach().fill_(0.5 if name in _DRAWS else 1)
         else:
             result = self.run(func, name, args, kwargs)
+        if name in _SORTS and args and args[0].ndim and not args[0].requires_grad and (args[0] == 0.5).all():
+            # Draws that were made constant would keep their order, and hide a shuffle of the rows.
+            order, place = (result, 1) if name == "argsort" else (result[1], 1 + (name == "topk"))
+            dim = args[place] if len(args) > place else kwargs.get("dim", -1)
+            order.neg_().add_(args[0].shape[dim] - 1)
         if is_draw(name):
             self.drawn(result)
         return result

@@ -60,6 +60,8 @@ def read_table(source: Source, wanted: Wanted) -> Iterator[Row]:
     for line, _, cells in _rows(source, header, _has_quoting(source, header)):
         if cells[:named] == header.names[:named]:  # As in joined files.
             repeats.add(f"line {line}", "skipped", "that repeat the header")
+        elif cells[0] in header.names and sorted(cells[:named]) == sorted(header.names[:named]):
+            raise source.problem(line, "this is the header in another order. Give all rows the same order.")
         else:
             yield choice.row(f"line {line}", cells)
     for sentence in repeats.sentences():

@@ -40,6 +40,7 @@ class Product(NamedTuple):
             return None
         base = torch_private.base_of(weight)
         turned = isinstance(base, nn.Parameter) and base.ndim == 2 and weight.is_set_to(base.detach().t())
+        turned = turned and not torch_private.gradient_hooks(weight)
         whole = [bias] if turned else [weight, bias]
         if any(id(tensor) in sources and not isinstance(tensor, nn.Parameter) for tensor in whole):
             return None
