@@ -7,7 +7,6 @@ other call is followed, operation by operation. Wherever that has the records me
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,9 +67,9 @@ class Parts:
             tensors = trees.tensors(arguments)
             traced = ((t, trace) for t in tensors if (trace := trace_of(t)) and trace.scope is scope)
             orders = (order for _, trace in traced for order in trace.records_along.values())
-            order = np.zeros(1, np.int32) if scope.rows == 1 else next(orders, None)
+            order = [0] if scope.rows == 1 else next((each.tolist() for each in orders), [])
             ones = {}
-            for weight in filter(self._sources, tensors) if order is not None and scope.microbatch else ():
+            for weight in filter(self._sources, tensors) if order and scope.microbatch else ():
                 dims = [dim for dim, size in enumerate(weight.shape) if size == len(order)]
                 if dims := [dim for dim in dims if (weight == weight.narrow(dim, 0, 1)).all()]:
                     codes = own.along(order, weight.shape, min(dims, key=weight.stride))

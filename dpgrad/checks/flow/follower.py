@@ -29,6 +29,7 @@ from dpgrad.checks.flow.recipes import Note
 from dpgrad.checks.flow.scope import Scope
 from dpgrad.checks.flow.trace import (
     Cause,
+    Past,
     Trace,
     is_exchangeable,
     note_of,
