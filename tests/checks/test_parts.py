@@ -365,8 +365,9 @@ def test_padding_that_counts_between_the_parts_is_refused(name, frozen):
     model = Tagger()
     for part in (model.embedding, model.block):
         part.requires_grad_(not frozen)
+    lengths = [8, 6, 7, 8] if name == "in chunks" else [8, 3, 5, 8]  # No chunk is only padding.
     with pytest.raises(PrivacyError, match="padded|padding"):
-        Program(PLAIN, sentences([8, 6, 7, 8]), model, collate=padded).train(COUNTING_PADDING[name])
+        Program(PLAIN, sentences(lengths), model, collate=padded).train(COUNTING_PADDING[name])
 
 
 def on_the_left(records):
