@@ -352,6 +352,9 @@ COUNTING_PADDING = {
         by_positions(m.head, m.body(b["ids"]), b["tags"]) / len(b["tags"].split(2, 1))
     ),
     "as zeros in a maximum": pooled(lambda h, mask: (h * mask).amax(1)),
+    "in a sum of scores": pooled(
+        lambda h, mask: h[:, 0] / (h[..., 0] * mask[..., 0]).exp().sum(1, keepdim=True)
+    ),
     "as zeros in a deviation": pooled(lambda h, mask: (h * mask).std(1)),
     "as zeros in a softmax": pooled(lambda h, mask: ((h[..., :1] * mask).softmax(1) * h * mask).sum(1)),
     "as zeros in attention": lambda m, b: attended(m, b, m.body(b["ids"]) * (b["ids"] > 0)[..., None], 0),

@@ -35,7 +35,7 @@ def noted(op: Operation, rule: Rule | None, trace: Trace, given: Constants) -> T
         counts = any(_goes_by_position(op, trace, constant) for constant in given.values())
         return replace(trace, past=trace.past | Past.OVER_PADDING) if counts else trace
     owners, counts = trace.owners, not trace.has_padding
-    if op.name in _LENGTHS and op.first.ndim == 2 and not trace.has_padding:
+    if op.name in _LENGTHS and op.first.ndim == 2 and not trace.has_padding and not _may_pool_scores(op):
         return trace
     if trace.is_clean and not op.out.is_meta and rule is arithmetic.matrix_product and "dist" not in op.name:
         counts = _counts_in_product(op, trace)
@@ -49,6 +49,13 @@ def noted(op: Operation, rule: Rule | None, trace: Trace, given: Constants) -> T
     bends = bends and op.name not in _LINEAR and op.out.is_floating_point()
     past = Past.OVER_PADDING | (Past.BENT if bends and any(t.requires_grad for t in padded) else Past.NOTHING)
     return replace(trace, owners=owners, past=trace.past | past if counts else trace.past)
+
+
+def _may_pool_scores(op: Operation) -> bool:
+    """A sum of real numbers may be no length. Once the model has run, only a trial step waits to see."""
+    return (
+        op.name == "sum" and op.first.is_floating_point() and (op.scope.tries_padding or not op.scope.memory)
+    )
 
 
 def _at(tensor: Tensor, where: np.ndarray) -> Tensor:
