@@ -19,7 +19,7 @@ from benchmarks.banking77 import read_rows
 from benchmarks.fashion_mnist import DELTA, Batches, accuracy, read_split
 from dpgrad import PrivacyEngine
 
-EPSILON, SEEDS = 8.0, (1, 2, 3)  # The search has seed 0.
+SEEDS = 1, 2, 3  # The search has seed 0.
 ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 32
 
 
@@ -33,10 +33,11 @@ class Task:
     steps_by_batch_size: dict[int, int]
     first_rate: float
     schedules: tuple[str, ...]
+    epsilon: float = 8.0
 
 
 def fit(
-    task: Task, bands: int | str, batch_size: int, schedule: str, rate: float, seed: int
+    task: Task, noise: dict[str, Any], batch_size: int, schedule: str, rate: float, seed: int
 ) -> tuple[nn.Module, int]:
     torch.manual_seed(seed)
     model, steps = task.model(), task.steps_by_batch_size[batch_size]
@@ -44,11 +45,11 @@ def fit(
         module=model,
         optimizer=task.optimizer(model.parameters(), lr=rate),
         data_loader=task.train.loader(batch_size),
-        target_epsilon=EPSILON,
+        target_epsilon=task.epsilon,
         target_delta=DELTA,
         steps=steps,
         max_grad_norm=1.0,
-        noise_bands=bands,
+        **noise,
         noise_generator=torch.Generator().manual_seed(seed),  # Only because the data is public.
     )
     for inputs, labels in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
@@ -60,14 +61,14 @@ def fit(
     return model.to_standard_module(), optimizer.noise_bands
 
 
-def search(task: Task, bands: int | str) -> tuple[int, str, float]:
+def search(task: Task, noise: dict[str, Any]) -> tuple[int, str, float]:
     """For each batch size and schedule, double or halve the learning rate until both neighbours are worse."""
     scores: dict[tuple[int, str, float], float] = {}
     rate = task.first_rate
     for setting in itertools.product(task.steps_by_batch_size, task.schedules):
         while untried := [near for near in (rate, 2 * rate, rate / 2) if (*setting, near) not in scores]:
             tried = (*setting, untried[0])
-            scores[tried] = accuracy(fit(task, bands, *tried, 0)[0], task.choose_by)
+            scores[tried] = accuracy(fit(task, noise, *tried, 0)[0], task.choose_by)
             print("  batch {}, {} lr {:g}: {:.2%}".format(*tried, scores[tried]), flush=True)
             rate = max((key for key in scores if key[:2] == setting), key=scores.__getitem__)[2]
     return max(scores, key=scores.__getitem__)
@@ -130,9 +131,9 @@ def main() -> None:
         task = softmax_regression(*paths) if len(paths) == 1 else transformer(*paths)
     except (OSError, KeyError) as error:
         parser.error(f"Cannot read the data: {error}")
-    for bands in (1, "auto"):
-        size, schedule, rate = search(task, bands)
-        runs = [fit(task, bands, size, schedule, rate, seed) for seed in SEEDS]
+    for noise in ({}, {"noise_bands": "auto"}):
+        size, schedule, rate = search(task, noise)
+        runs = [fit(task, noise, size, schedule, rate, seed) for seed in SEEDS]
         scores = [accuracy(model, task.test) for model, _ in runs]
         each = ", ".join(f"{score:.2%}" for score in scores)
         settings = f"{runs[0][1]} bands, batch {size}, {schedule} lr {rate:g}"

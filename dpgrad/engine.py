@@ -16,19 +16,19 @@ from torch.utils.data import DataLoader
 from dpgrad import accelerated
 from dpgrad.accounting import IAccountant, create_accountant, get_noise_multiplier
 from dpgrad.accounting.accountants import group_epsilon
-from dpgrad.accounting.bands import Goal
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.calibration import evaluation_noise
-from dpgrad.accounting.history import planned_steps, require_delta, without
+from dpgrad.accounting.goal import Goal
+from dpgrad.accounting.history import HistoryEntry, planned_steps, require_delta, without
 from dpgrad.checkpoint import carried, contents, earlier, pretrained
 from dpgrad.checkpoint.disk import FileLike
 from dpgrad.checkpoint.weights import hashes_of
 from dpgrad.checks.plain_loop import UNCONFIRMED
-from dpgrad.errors import PrivacyError, require_bands, require_choice, require_count
+from dpgrad.errors import PrivacyError, require_choice, require_count
 from dpgrad.grad_sample.validator import ModuleValidator
 from dpgrad.mechanism.ledger import Ledger, Setup
 from dpgrad.opacus_members import Guarded, refuse_if_changed
-from dpgrad.training import banding, evaluation, unkept
+from dpgrad.training import correlation, evaluation, unkept
 from dpgrad.training.criterion import GhostCriterion, checked_criterion
 from dpgrad.training.evaluation import Estimate
 from dpgrad.training.loader import Cut, Microbatches, PrivateLoader, is_prepared
@@ -74,6 +74,7 @@ class PrivacyEngine(Guarded):
     _model: str | None = None
     _earlier_units: tuple[str, ...] = ()
     _evaluation_noise = evaluation.DEFAULT_NOISE
+    _planned: tuple[HistoryEntry, ...] = ()
 
     def __init__(self, *, accountant: str = "pld", secure_mode: bool = False) -> None:
         require_choice("secure_mode", secure_mode, (True, False))
@@ -178,10 +179,8 @@ class PrivacyEngine(Guarded):
             A `GradSampleModule`, a `DPOptimizer` and the private loader. Opacus's ghost modes put the
             criterion before the loader.
         """
-        if "noise_bands" in adaptive:
-            raise TypeError(
-                "noise_bands is planned for a budget and a length. Use make_private_with_epsilon."
-            )
+        for option in {"noise_bands", "noise_window"} & adaptive.keys():
+            raise TypeError(f"{option} is planned for a budget and a length. Use make_private_with_epsilon.")
         require_choice("grad_sample_mode", grad_sample_mode, (None, *_DENSE_MODES, *_CRITERION_MODES))
         self._refuse_unused(module, optimizer, data_loader)
         if isinstance(module, nn.Module):  # For a subclass's own checks.
@@ -267,6 +266,7 @@ class PrivacyEngine(Guarded):
         steps: int | None = None,
         poisson_sampling: bool = True,
         noise_bands: int | str = 1,
+        noise_window: int = 1,
         evaluations: int = 0,
         **options: Any,
     ) -> tuple[Any, ...]:
@@ -283,7 +283,9 @@ class PrivacyEngine(Guarded):
             steps: The run's length, in updates.
             poisson_sampling: As for `make_private`.
             noise_bands: Above 1, or `"auto"`, each step takes back some of the earlier steps' noise. See
-                docs/banded-noise.md.
+                docs/correlated-noise.md.
+            noise_window: The same without buffers: each step draws the noise of the last so many steps
+                again. Each record is then in one batch of each epoch. See docs/correlated-noise.md#a-window.
             evaluations: Leave room in the budget for so many calls of `evaluate`. The gradient then gets a
                 few percent more noise, however many they are.
             **options: The other arguments of `make_private`, apart from `noise_multiplier`.
@@ -301,7 +303,7 @@ class PrivacyEngine(Guarded):
         inherited = self._inherit(options.get("module"))
         history = tuple(self.accountant.history)
         if require_count("evaluations", evaluations, least=0):
-            sigma = evaluation_noise(target_epsilon, target_delta, evaluations, self._mechanism)
+            sigma = evaluation_noise(target_epsilon, target_delta, evaluations, self._mechanism, history)
             history += ((sigma, 1.0, evaluations),)
         try:
             noise_multiplier = get_noise_multiplier(
@@ -318,8 +320,10 @@ class PrivacyEngine(Guarded):
             raise
         budget = Budget(float(target_epsilon), float(target_delta))
         goal = Goal(budget.epsilon, budget.delta, sampling.rate, count, self._mechanism, history)
-        if (noise_bands := require_bands("noise_bands", noise_bands)) != 1:
-            banding.require_options(noise_bands, goal, poisson=poisson_sampling, options=options)
+        if is_correlated := correlation.option_of(noise_bands, noise_window):
+            correlation.require_options(
+                noise_bands, noise_window, goal, poisson=poisson_sampling, options=options
+            )
         _check_delta(budget.delta, sampling.population.size, sampling.population.by_users)
         made = self.make_private(
             data_loader=data_loader,
@@ -327,22 +331,26 @@ class PrivacyEngine(Guarded):
             poisson_sampling=poisson_sampling,
             **options,
         )
-        if noise_bands != 1:
-            self._band(made[0], made[1], noise_bands, goal)
-        self._ledger.budget = budget
+        run: HistoryEntry = noise_multiplier, sampling.rate, count
+        if is_correlated:
+            run = self._correlate(made[0], made[1], noise_bands, noise_window, goal)
+        self._ledger.budget, self._planned = budget, (run, *history[-1:] * bool(evaluations))
         self._evaluation_noise = history[-1][0] if evaluations else evaluation.DEFAULT_NOISE
         return made
 
-    def _band(self, model: Any, optimizer: DPOptimizer, bands: int | str, goal: Goal) -> None:
+    def _correlate(
+        self, model: Any, optimizer: DPOptimizer, bands: int | str, window: int, goal: Goal
+    ) -> HistoryEntry:
         run, history = run_behind(optimizer), tuple(self.accountant.history)
         try:
-            run.band(banding.planned(bands, goal, run.tracker.topology, run.tracker.trainable()))
+            plan = correlation.planned(bands, window, goal, run.tracker.topology, run.tracker.trainable())
         except Exception:
             model.cleanup() if isinstance(model, Hooks) else model.to_standard_module()
             raise
-        # The optimizer may have come with a loaded state.
-        if run.banding is not None and without(history, [goal.history]):
-            run.band(run.banding.resumed(list(history), run.steps))
+        if without(history, [goal.history]):  # The optimizer has come with a loaded state.
+            plan = plan.resumed(list(history), run.steps)
+        run.correlate(plan)
+        return plan.spending
 
     def evaluate(
         self,
@@ -391,7 +399,7 @@ class PrivacyEngine(Guarded):
         noise = self._evaluation_noise if noise_multiplier is None else noise_multiplier
         options = {"user_ids": user_ids, "secure": self.secure_mode}
         found = evaluation.evaluate(self._ledger, metric_fn, data_loader, module, bounds, noise, **options)
-        carried.note_evaluation(self._ledger, module)
+        carried.remember(self._ledger, module)
         return found
 
     def get_epsilon(self, delta: float, group_size: int = 1) -> float:
@@ -406,7 +414,9 @@ class PrivacyEngine(Guarded):
         if require_count("group_size", group_size) == 1:
             epsilon = self.accountant.get_epsilon(delta)
         else:  # An accountant of the user's own may know nothing of groups.
-            epsilon = group_epsilon(self.accountant.history, delta, group_size, self._ledger.noise_bands)
+            epsilon = group_epsilon(
+                self.accountant.history, delta, group_size, self._ledger.cycles["noise_bands"]
+            )
         if (setup := self._ledger.setup) is not None:
             _check_delta(delta, setup.dataset_size, setup.by_users)
             self._caveats_on_unit(setup)
@@ -636,6 +646,11 @@ def ledger_of(engine: PrivacyEngine) -> Ledger:
 
 def evaluation_noise_of(engine: PrivacyEngine) -> float:
     return engine._evaluation_noise
+
+
+def planned_by(engine: PrivacyEngine) -> list[HistoryEntry]:
+    """The steps and the evaluations for which `make_private_with_epsilon` has last left room."""
+    return list(engine._planned)
 
 
 def _parts(optimizer: Any, noise: Any, bound: Any, lr: Any) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import pytest
 import torch
 from hypothesis import Phase
 
-from dpgrad import PrivacyError, errors
-from dpgrad.accounting import auditing, groups
+from dpgrad import PrivacyError, errors, searching
+from dpgrad.accounting import auditing, groups, rdp, window
 from dpgrad.checkpoint import earlier
 from dpgrad.checks import matching, outputs, owned_loss, plain_loop
 from dpgrad.checks.collation import Collation
@@ -51,11 +51,13 @@ from dpgrad.grad_sample.taps.usual import Usual
 from dpgrad.kernels import Kernel
 from dpgrad.layers import experts
 from dpgrad.layers.confirming import Bench
-from dpgrad.mechanism import agreement, clipping, sampling, shares
+from dpgrad.mechanism import agreement, clipping, noise, sampling, shares
 from dpgrad.mechanism.clipped_sum import ClippedSum
 from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.noise import IndependentNoise, banded, host
 from dpgrad.mechanism.noise.banded import BandedNoise
+from dpgrad.mechanism.noise.cycles import InCycles
+from dpgrad.mechanism.noise.windowed import WindowedNoise
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import release
 from dpgrad.mechanism.sampling import Cyclic
@@ -64,7 +66,7 @@ from dpgrad.training.retries import Retries
 from dpgrad.training.secret_seeds import SecretSeeds
 from dpgrad.training.step import Stepper
 from dpgrad.training.strategy import ByLayer
-from tests import test_engine
+from tests import test_engine, test_searching
 from tests.accounting import test_auditing, test_groups
 from tests.checkpoint import test_provenance
 from tests.checks import (
@@ -82,7 +84,7 @@ from tests.checks.flow import test_losses
 from tests.distributed import test_agreement, test_failures, test_layouts, test_traffic
 from tests.gpu import test_rounding, test_steps
 from tests.layers import test_batch_norm, test_experts, test_look_alikes
-from tests.mechanism import test_banded_noise, test_noise, test_sampling
+from tests.mechanism import test_banded_noise, test_noise, test_sampling, test_windowed_noise
 from tests.support import layouts
 from tests.support.interpreter import gpu_path
 from tests.support.ranks import run_on_ranks
@@ -151,6 +153,7 @@ skipping_is_refused = case(
     *(test_optimizer.skipped_microbatch, "Microbatch 2", 2, "one_pass"),
 )
 places_do_not_count = test_soundness.test_the_rows_places_and_number_never_count
+window_is_right = case(test_windowed_noise.test_epsilon_follows_from_the_noise_and_from_who_took_part, 4, 33)
 bands_are_right = case(test_banded_noise.test_the_covariance_is_the_strategys, 3, 4)
 
 # The function, what it reads, what it is made to read, and the test that must then fail.
@@ -190,13 +193,13 @@ FAULTS = {
     "bands in the wrong order": (BandedNoise.add, "(row - other - 1)", "(other - row)", bands_are_right),
     "banded noise too small": (BandedNoise.add, "named, 1 / first", "named, 1", bands_are_right),
     "banded noise reused": (BandedNoise.add, '"noise", step', '"noise", 0', bands_are_right),
-    "a cycle unpaid": (BandedNoise.admit, "steps % bands == 0", "steps == bands", bands_are_right),
+    "a cycle unpaid": (InCycles.admit, "steps % self._cycle == 0", "steps == self._cycle", bands_are_right),
     "groups sampled above their rate": (
         *(Cyclic.sample, "len(group), self.rate", "len(group), 2 * self.rate"),
         test_banded_noise.test_groups_are_independent_and_sampled_at_the_accounted_rate,
     ),
     "groups dealt out evenly": (
-        *(Cyclic._group, "(chances * self.bands)", "np.arange(len(chances))"),
+        *(Cyclic._group, "(chances * self.groups)", "np.arange(len(chances))"),
         test_banded_noise.test_a_groups_size_is_binomial,
     ),
     "the sum doubled under bands": (
@@ -208,26 +211,64 @@ FAULTS = {
         case(test_banded_noise.test_no_record_comes_twice_within_the_bands, 0),
     ),
     "a batch skipped under bands": (
-        *(BandedNoise.admit, "if logical_batch.index.step !=", "if logical_batch.index.step <"),
+        *(InCycles.admit, "if logical_batch.index.step !=", "if logical_batch.index.step <"),
         with_one_guard(
             skips_unwatched, test_banded_noise.test_a_skipped_batch_is_refused_and_a_new_loop_goes_on
         ),
     ),
     "a scale changed under bands": (
-        *(BandedNoise.admit, "(noise_multiplier, bound) != so_far.scale", "False"),
+        *(InCycles.admit, "scale != so_far.scale", "False"),
         case(test_banded_noise.test_the_scale_must_stay, "max_grad_norm"),
     ),
     "a broken correlation goes on": (
-        *(Stepper._release, "if source and source.banding and", "if False and"),
+        *(Stepper._release, "if source and source.correlation and", "if False and"),
         case(test_banded_noise.test_an_interruption_begins_a_new_cycle, (banded, "noised")),
     ),
     "a cycle's streams reused": (
-        *(Ledger._updates, "(self.noise_bands - 1)", "0"),
+        *(Ledger._updates, "(self.cycle - 1)", "0"),
         test_banded_noise.test_a_seeded_run_repeats_no_noise_of_a_history_that_it_is_given,
     ),
     "bands forgotten": (
-        *(Ledger.note_bands, "noise_bands = bands", "noise_bands = 1"),
+        *(Ledger.note_cycles, "if cycles and", "if False and"),
         test_banded_noise.test_group_epsilon_is_refused_wherever_the_history_goes,
+    ),
+    "a window's weights in the wrong order": (
+        *(WindowedNoise.add, "zip(self._streams,", "zip(self._streams[::-1],"),
+        window_is_right,
+    ),
+    "a window's earlier noise drawn afresh": (
+        *(noise.noised, '("window", step, name)', '("window", step, weight, name)'),
+        case(test_windowed_noise.test_the_error_of_the_released_noise_is_the_planned_one),
+    ),
+    "a window's noise reused": (WindowedNoise.add, "= [step, ", "= [0, ", window_is_right),
+    "a window scaled for one epoch": (window._worst_case, ".cumsum(0)", "", window_is_right),
+    "a window goes on past its plan": (
+        *(InCycles.admit, "in (0, self._longest)", "== 0"),
+        test_windowed_noise.test_steps_beyond_the_plan_begin_afresh,
+    ),
+    "another key's bins go on in a paid epoch": (
+        *(InCycles.admit, "so_far.key_name != logical_batch.key_name", "False"),
+        test_windowed_noise.test_a_forked_process_has_other_bins_and_pays_for_them,
+    ),
+    "metrics begin inside a window's run": (
+        *(WindowedNoise.admit, "if metered != self.stretch.metered", "if False"),
+        test_windowed_noise.test_a_change_of_the_loops_form_is_refused,
+    ),
+    "a search's choice is free": (
+        *(rdp._selection, "(alphas - 1) * trials * bounds + ", ""),
+        test_searching.test_one_epsilon_covers_the_search_and_goes_with_the_weights,
+    ),
+    "a search's trials may differ": (
+        *(searching._Rule.require_same, "if plan != self.plan", "if False"),
+        test_searching.test_candidates_that_plan_other_steps_are_refused_before_they_train,
+    ),
+    "an early stop makes a search cheaper": (
+        *(searching._Rule.tried, "range(count)", "range(0)"),
+        test_searching.test_a_winner_that_stopped_early_pays_for_the_whole_plan,
+    ),
+    "a search has a fixed number of trials": (
+        *(searching._drawn, "math.log(uniforms(1)[0])", "-1"),
+        test_searching.test_the_number_of_trials_is_poisson_and_the_picks_are_uniform,
     ),
     "an earlier unit forgotten": (
         *(earlier.spent_by, 'report.get("max_records_per_user")', "1"),

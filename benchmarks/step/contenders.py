@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpgrad
 from benchmarks.step.workloads import Workload
-from dpgrad.accounting.bands import Goal, strategy
+from dpgrad.accounting.bands import strategy
+from dpgrad.accounting.goal import Goal
 from dpgrad.mechanism.sampling import Cyclic
-from dpgrad.training.banding import Banding
+from dpgrad.training.correlation import Correlation
 from dpgrad.training.optimizer import run_behind
 
 PLAIN, OURS = "non-private", "dpgrad"
@@ -39,7 +40,8 @@ class _EveryRecord(Cyclic):
 
 def banded_on_every_record(optimizer: Any, bands: int) -> None:
     run = run_behind(optimizer)
-    run.band(Banding(Goal(8, 1e-5, 1 / bands, 1024), strategy(bands, 1024), optimizer.noise_multiplier))
+    spending = optimizer.noise_multiplier, 1.0, 1024 // bands
+    run.correlate(Correlation(Goal(8, 1e-5, 1 / bands, 1024), spending, strategy(bands, 1024)))
     run.source.sampling = _EveryRecord(run.source.sampling.population, optimizer.expected_batch_size, bands)
 
 

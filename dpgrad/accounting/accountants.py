@@ -6,7 +6,7 @@ import numpy as np
 
 from dpgrad.accounting import pld, rdp
 from dpgrad.accounting.base import Floats, IAccountant
-from dpgrad.accounting.history import HistoryEntry, checked, grouped, require_delta
+from dpgrad.accounting.history import HistoryEntry, checked, grouped, require_delta, searches_in
 from dpgrad.errors import PrivacyError, require_count, require_number
 
 _LARGEST_GROUP = 1_000_000
@@ -19,6 +19,11 @@ def group_epsilon(history: list[HistoryEntry], delta: float, size: int, noise_ba
         raise PrivacyError(
             "This run had banded noise, for which no group epsilon is known: one person's records could come "
             "in neighbouring steps. To protect people, train with user ids, or with noise_bands=1."
+        )
+    if searches_in(checked(history)):
+        raise PrivacyError(
+            "This run was the best of a search, for which no group epsilon is known. To protect people, "
+            "train with user ids."
         )
     if size > _LARGEST_GROUP:
         raise ValueError(f"group_size must be at most {_LARGEST_GROUP:,}, but is {size:,}.")

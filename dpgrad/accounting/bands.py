@@ -9,78 +9,10 @@ norm. One cycle of b steps therefore costs one ordinary step, at b times the sam
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from dpgrad.accounting.base import Floats, supposing
-from dpgrad.accounting.calibration import get_noise_multiplier
-from dpgrad.accounting.history import HistoryEntry
-from dpgrad.accounting.registry import create_accountant
-
-# The share of the target that a banded run leaves. After a resume in its last cycle, that pays for the rest.
-RESERVE = 0.002
-# The most that "auto" tries. Each step reads all the buffers, and the search takes steps times bands.
-_MOST_BANDS, _MOST_WORK = 256, 8_000_000
-LONGEST_RUN = _MOST_WORK // 2
-
-
-@dataclass(frozen=True)
-class Goal:
-    """To take `steps` more, of `rate` of the units on average, and with `history` to spend `epsilon`."""
-
-    epsilon: float
-    delta: float
-    rate: float
-    steps: int
-    accountant: str = "pld"
-    history: Sequence[HistoryEntry] = ()
-    # By bands.
-    _runs: dict[int, HistoryEntry] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    @property
-    def most_bands(self) -> int:
-        return math.floor(round(1 / self.rate, 9))
-
-    @property
-    def is_down_to_reserve(self) -> bool:
-        spent = supposing(create_accountant(self.accountant), list(self.history)).get_epsilon(self.delta)
-        return spent > self.epsilon * (1 - 1.5 * RESERVE)
-
-    def run(self, bands: int) -> HistoryEntry:
-        """The entry of the history that meets the goal with so many bands."""
-        if bands in self._runs:
-            return self._runs[bands]
-        rate, cycles = min(bands * self.rate, 1.0), math.ceil(self.steps / bands)
-        noise_multiplier = get_noise_multiplier(
-            target_epsilon=self.epsilon * (1 - RESERVE) if bands > 1 else self.epsilon,
-            target_delta=self.delta,
-            sample_rate=rate,
-            steps=cycles,
-            accountant=self.accountant,
-            history=self.history,
-        )
-        return self._runs.setdefault(bands, (noise_multiplier, rate, cycles))
-
-    def error(self, bands: int) -> float:
-        """The root mean square of the noise in the running sums, in units of the bound."""
-        squares, _ = _mean_square(np.array(strategy(bands, self.steps)), self.steps)
-        return self.run(bands)[0] * math.sqrt(squares)
-
-    def bands_for(self, wanted: int | str, most: float = math.inf) -> int:
-        """`"auto"` is the power of two with the least error, up to `most`."""
-        if self.is_down_to_reserve:
-            return 1
-        if isinstance(wanted, int):
-            return min(wanted, self.steps)
-        most = min(most, self.most_bands, self.steps, _MOST_BANDS, _MOST_WORK / self.steps)
-        errors, bands = {1: self.error(1) if most >= 2 else 0.0}, 2
-        while bands <= most:
-            errors[bands] = self.error(bands)
-            if errors[bands] > 1.1 * min(errors.values()):  # It falls, and then rises.
-                break
-            bands *= 2
-        return min(errors, key=errors.__getitem__)
+from dpgrad.accounting.base import Floats
 
 
 @functools.lru_cache(maxsize=32)
@@ -102,6 +34,11 @@ def strategy(bands: int, steps: int) -> tuple[float, ...]:
     found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 250})
     entries = np.concatenate([[1], found.x])
     return tuple((entries / np.linalg.norm(entries)).tolist())
+
+
+def error_of(entries: Sequence[float], steps: int) -> float:
+    """The root mean square of the running sums of y."""
+    return math.sqrt(_mean_square(np.array(entries), steps)[0])
 
 
 def _mean_square(entries: Floats, steps: int) -> tuple[float, Floats]:

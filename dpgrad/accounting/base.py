@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dpgrad.accounting.history import HistoryEntry, append, checked, checked_run
+from dpgrad.accounting.history import HistoryEntry, append, checked, checked_run, is_search
 from dpgrad.errors import require_count, require_number
 
 Floats = NDArray[np.float64]
 
 STATE_VERSION = 1
+# What is known of a history's correlated noise. Each is the most that any step had, and 1 without.
+CYCLES = ("noise_bands", "noise_window", "noise_bins")
 
 
 class IAccountant(ABC):
@@ -24,11 +26,13 @@ class IAccountant(ABC):
 
     Attributes:
         history: Each `(noise_multiplier, sample_rate, steps)`, in the order in which they were spent.
-            `len(accountant)` is the total of the steps.
+            `len(accountant)` is the total of the steps. `search` adds `(0, trials, 1)`.
         noise_bands: Above 1, a step may stand for a cycle of so many updates with banded noise.
+        noise_window: Above 1, a step may stand for an epoch with such a window.
+        noise_bins: The updates in that epoch.
     """
 
-    noise_bands = 1
+    noise_bands = noise_window = noise_bins = 1
 
     def __init__(self) -> None:
         self.history: list[HistoryEntry] = []
@@ -49,7 +53,7 @@ class IAccountant(ABC):
 
     def __len__(self) -> int:
         """The number of steps recorded."""
-        return sum(steps for _, _, steps in self.history)
+        return sum(run[2] for run in self.history if not is_search(run))
 
     @abstractmethod
     def get_epsilon(self, delta: float) -> float:
@@ -106,9 +110,9 @@ class IAccountant(ABC):
             other: Its accountant, or that one's `state_dict()`.
         """
         added = checked(other.history) if isinstance(other, IAccountant) else _stored_history(other)
+        cycles = cycles_of(other) if isinstance(other, IAccountant) else stored_cycles(other)
         self.history = checked([*self.history, *added])
-        bands = other.noise_bands if isinstance(other, IAccountant) else _stored_bands(other)
-        self.noise_bands = max(self.noise_bands, bands)
+        vars(self).update(cycles_of(self, cycles))
 
     def state_dict(self, destination: MutableMapping[str, Any] | None = None) -> dict[str, Any]:
         """The history as plain values, which suit JSON and `torch.load(weights_only=True)`.
@@ -120,7 +124,7 @@ class IAccountant(ABC):
             "format_version": STATE_VERSION,
             "mechanism": self.mechanism(),
             "history": [list(run) for run in checked(self.history)],
-            **({"noise_bands": self.noise_bands} if self.noise_bands > 1 else {}),
+            **{name: most for name, most in cycles_of(self).items() if most > 1},
         }
         if destination is not None:
             destination.update(state)
@@ -132,7 +136,8 @@ class IAccountant(ABC):
         Args:
             state_dict: That of any accountant of dpgrad or Opacus.
         """
-        self.history, self.noise_bands = _stored_history(state_dict), _stored_bands(state_dict)
+        self.history, cycles = _stored_history(state_dict), stored_cycles(state_dict)
+        vars(self).update(cycles)
 
     def get_optimizer_hook_fn(self, sample_rate: float) -> Callable[[Any], None]:
         """A hook for `attach_step_hook` that records each step, for an optimizer without an engine.
@@ -161,8 +166,17 @@ def supposing(accountant: IAccountant, history: list[HistoryEntry]) -> IAccounta
     return twin
 
 
-def _stored_bands(state: Mapping[str, Any]) -> int:
-    return require_count("noise_bands", state.get("noise_bands", 1))
+def cycles_of(*holders: object) -> dict[str, int]:
+    """The most of each of `CYCLES` that any of them has, as an attribute or a key."""
+    tables = [
+        holder if isinstance(holder, Mapping) else {name: getattr(holder, name, 1) for name in CYCLES}
+        for holder in holders
+    ]
+    return {name: max(table.get(name, 1) for table in tables) for name in CYCLES}
+
+
+def stored_cycles(state: Mapping[str, Any]) -> dict[str, int]:
+    return {name: require_count(name, state.get(name, 1)) for name in CYCLES}
 
 
 def _stored_history(state: object) -> list[HistoryEntry]:

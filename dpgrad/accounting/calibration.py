@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpgrad.accounting.base import supposing
-from dpgrad.accounting.history import HistoryEntry, checked, planned_steps, require_delta, steps_per_epoch
+from dpgrad.accounting.history import (
+    HistoryEntry,
+    checked,
+    planned_steps,
+    require_delta,
+    searches_in,
+    steps_per_epoch,
+)
 from dpgrad.accounting.registry import create_accountant
 from dpgrad.errors import require_number
 
@@ -116,9 +123,18 @@ def _search(spent: Callable[[float], float], target: float, unused: float, start
             x = low + 1 if high == math.inf else high - 1 if low == -math.inf else (low + high) / 2
 
 
-def evaluation_noise(epsilon: float, delta: float, count: int, accountant: str = "pld") -> float:
-    """For each of a run's planned evaluations. By themselves they would spend a quarter of `epsilon`."""
-    require_number("target_epsilon", epsilon)
+def evaluation_noise(
+    epsilon: float, delta: float, count: int, accountant: str = "pld", history: Sequence[HistoryEntry] = ()
+) -> float:
+    """For each of a run's planned evaluations. By themselves they would spend a quarter of `epsilon`.
+
+    That includes what any search in `history` adds to them.
+    """
     return get_noise_multiplier(
-        target_epsilon=epsilon / 4, target_delta=delta, sample_rate=1.0, steps=count, accountant=accountant
+        target_epsilon=require_number("target_epsilon", epsilon) / 4,
+        target_delta=delta,
+        sample_rate=1.0,
+        steps=count,
+        accountant=accountant,
+        history=searches_in(history),
     )

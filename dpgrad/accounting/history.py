@@ -1,4 +1,8 @@
-"""What was spent: runs of `(noise_multiplier, sample_rate, steps)`, and the checks of their values."""
+"""What was spent: runs of `(noise_multiplier, sample_rate, steps)`, and the checks of their values.
+
+A search's entry is `(0, trials, 1)`: the other steps may be the best of about so many tries. Its rate above 1
+tells it from a step. An accountant that knows no searches reads a step without noise, and so errs safely.
+"""
 
 import itertools
 import math
@@ -11,6 +15,8 @@ from dpgrad.errors import require_count, require_number
 HistoryEntry = tuple[float, float, int]
 
 MOST_STEPS = 10**15
+DEFAULT_TRIALS = 5
+_FEWEST_TRIALS, _MOST_TRIALS = 3, 10_000
 
 
 def require_delta(name: str, value: object) -> float:
@@ -34,6 +40,21 @@ def checked_run(noise_multiplier: object, sample_rate: object, steps: object) ->
     )
 
 
+def search_entry(name: str, trials: object) -> HistoryEntry:
+    mean = require_number(name, trials, at_most=_MOST_TRIALS)
+    if mean < _FEWEST_TRIALS:
+        raise ValueError(f"{name} must be {_FEWEST_TRIALS} or more, but is {trials!r}.")
+    return 0.0, mean, 1
+
+
+def is_search(run: Sequence[float]) -> bool:
+    return run[0] == 0 and run[1] >= _FEWEST_TRIALS
+
+
+def searches_in(history: Iterable[HistoryEntry]) -> list[HistoryEntry]:
+    return [run for run in history if is_search(run)]
+
+
 def append(history: list[HistoryEntry], run: HistoryEntry) -> None:
     """Add `run`, as part of the last one if it has the same setting."""
     if history and tuple(history[-1][:2]) == run[:2]:
@@ -51,7 +72,10 @@ def checked(history: Any) -> list[HistoryEntry]:
     for position, entry in enumerate(history):
         try:
             sigma, rate, steps = entry
-            append(runs, checked_run(sigma, rate, steps))
+            if sigma == 0 and require_number("sample_rate", rate) >= _FEWEST_TRIALS:
+                append(runs, (*search_entry("trials", rate)[:2], checked_run(0, 1, steps)[2]))
+            else:
+                append(runs, checked_run(sigma, rate, steps))
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"Entry {position} of the history is not a valid {shape}: {error}") from None
     return runs
@@ -85,7 +109,7 @@ def grouped(history: Sequence[HistoryEntry], most: int = 2048) -> list[HistoryEn
         finer, counts = counts, Counter()
         round_rates = len({rate for _, rate in finer}) ** 2 > most
         for (sigma, rate), steps in finer.items():
-            higher = min(_rounded(rate, bits, math.ceil), 1.0) if round_rates else rate
+            higher = min(_rounded(rate, bits, math.ceil), 1.0) if round_rates and rate < 1 else rate
             counts[_rounded(sigma, bits, math.floor), higher] += steps
     return [(sigma, rate, steps) for (sigma, rate), steps in sorted(counts.items())]
 
@@ -101,6 +125,7 @@ class _Unset(float):
 
 UNSET_DELTA: float = _Unset(1e-5)
 EVALUATION = "evaluation "  # How the name of a run begins that is one evaluation, and no training.
+SEARCH = "search "  # The same for a search's entry, and for the steps that its winner left unused.
 
 
 def default_delta(units: int | None, given: float = UNSET_DELTA) -> float:
@@ -123,5 +148,5 @@ def without(history: Sequence[HistoryEntry], others: Iterable[Sequence[HistoryEn
 def of_training(
     history: Sequence[HistoryEntry], runs: Mapping[str, Sequence[HistoryEntry]]
 ) -> list[HistoryEntry]:
-    evaluations = [steps for name, steps in runs.items() if name.startswith(EVALUATION)]
-    return without(history, evaluations) if evaluations else list(history)
+    others = [steps for name, steps in runs.items() if name.startswith((EVALUATION, SEARCH))]
+    return [run for run in (without(history, others) if others else history) if not is_search(run)]

@@ -115,6 +115,7 @@ def _variation(runs: Sequence[HistoryEntry]) -> float:
 
 
 def _tractable(runs: Sequence[HistoryEntry]) -> bool:
+    """A search's entry is not, so its history gets the Rényi bound."""
     return all(sigma >= _LEAST_NOISE for sigma, _, _ in runs)
 
 

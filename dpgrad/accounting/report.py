@@ -14,7 +14,14 @@ from msgspec import Meta
 from dpgrad._version import __version__
 from dpgrad.accounting.base import IAccountant
 from dpgrad.accounting.budget import Budget
-from dpgrad.accounting.history import EVALUATION, HistoryEntry, checked, of_training, require_delta
+from dpgrad.accounting.history import (
+    EVALUATION,
+    HistoryEntry,
+    checked,
+    of_training,
+    require_delta,
+    searches_in,
+)
 from dpgrad.accounting.registry import name_of
 from dpgrad.errors import require_choice, require_count, require_number
 
@@ -23,6 +30,7 @@ FORMAT_VERSION = 3
 REPORT_NAME = "privacy.json"
 # The unit where rows of tokens are all that was given. Like "record", it claims nothing about an item.
 TOKEN_ROW = "row of tokens (a block, if texts were joined or split)"
+BINS = "random_bins"  # The sampling under a noise window. Like Poisson's, it treats each unit independently.
 
 _MOST_BYTES = 1 << 27
 _RELATIONS = {"poisson": "add_or_remove", "fixed": "zero_out", "shuffled": "zero_out"}
@@ -37,6 +45,10 @@ _BANDED = (
     " With banded noise, one such step stands for a cycle of up to noise_bands updates, of which only one "
     "can draw a given {unit}."
 )
+_WINDOWED = (
+    " With a noise window, each {unit} joins one of noise_bins bins independently, and the updates take the "
+    "bins in turn. A step at rate 1 stands for such an epoch, and no amplification is claimed for it."
+)
 _LOSS = {
     True: "Checked: each step's loss was shown to be a sum of per-record terms, or ran unit by unit.",
     False: "Not checked: for some steps the caller vouched for the loss (trust_loss), or an older dpgrad "
@@ -45,6 +57,11 @@ _LOSS = {
 _OTHER_DATA = (
     "Anyone who was also in the earlier private training that other_data lists. That nobody was is the "
     "caller's own claim."
+)
+_CHOICE = "The search: which of its trials won, with the winner's settings and score."
+_LOSERS = (
+    "The search's number of trials, which the time that it took can show; anything of the trials that lost; "
+    "and a choice by a score from private records without noise."
 )
 _REMEDY = f"Give a {REPORT_NAME} that dpgrad wrote."
 
@@ -63,6 +80,8 @@ def privacy_report(
     loss_checked: bool = False,
     max_records_per_user: int | None = None,
     noise_bands: int = 1,
+    noise_window: int = 1,
+    noise_bins: int = 1,
     model: str | None = None,
     weights: dict[str, str] | None = None,
     runs: Mapping[str, list[HistoryEntry]] | None = None,
@@ -84,7 +103,10 @@ def privacy_report(
     size = None if dataset_size is None else require_count("dataset_size", dataset_size)
     history = checked(accountant.history)
     epsilon = float(accountant.get_epsilon(delta))
-    statement = _STATEMENTS[_RELATIONS[sampling]] + _BANDED * (noise_bands > 1)
+    statement = (
+        _STATEMENTS[_RELATIONS[sampling]] + _BANDED * (noise_bands > 1) + _WINDOWED * (noise_window > 1)
+    )
+    kinds = ["banded"] * (noise_bands > 1) + ["windowed"] * (noise_window > 1)
     warnings = []
     if math.isinf(epsilon):
         warnings.append("Epsilon is infinite: this run has no privacy guarantee.")
@@ -100,6 +122,7 @@ def privacy_report(
             warnings.append("The history spends more than the budget.")
     training = _summary(of_training(history, runs or {}))
     evaluations = sum(name.startswith(EVALUATION) for name in runs or ())
+    searches = mean_trials(history)
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -111,17 +134,20 @@ def privacy_report(
         "delta": delta,
         "unit": unit,
         "neighbouring_relation": _RELATIONS[sampling],
-        "sampling": sampling,
+        "sampling": BINS if sampling == "poisson" and noise_window > 1 else sampling,
         "statement": statement.format(unit=protected),
         "unit_enforced_by": "user_ids" if by_users else "data_set_items",
         "unit_statement": _unit_statement(unit, max_records_per_user),
         "max_records_per_user": max_records_per_user,
-        "mechanism": "banded_gaussian" if noise_bands > 1 else "gaussian",
+        "mechanism": "_".join([*kinds, "gaussian"]),
         "noise_bands": noise_bands,
+        "noise_window": noise_window,
+        "noise_bins": noise_bins,
         "clipping": clipping,
         "max_grad_norm": _bound(max_grad_norm),
         **training,
         "evaluations": evaluations,
+        "searches": searches,
         "dataset_size": size,
         "secure_mode": bool(secure_mode),
         "loss_checked": bool(loss_checked),
@@ -132,9 +158,16 @@ def privacy_report(
         "runs": {name: [list(run) for run in steps] for name, steps in (runs or {}).items()},
         "other_data": [dict(entry) for entry in other_data],
         "warnings": warnings,
-        "covered": _covered(training["steps"], evaluations),
-        "not_covered": _not_covered(protected, secure_mode, loss_checked) + [_OTHER_DATA] * bool(other_data),
+        "covered": _covered(training["steps"], evaluations) + [_CHOICE] * bool(searches),
+        "not_covered": _not_covered(protected, secure_mode, loss_checked)
+        + [_LOSERS] * bool(searches)
+        + [_OTHER_DATA] * bool(other_data),
     }
+
+
+def mean_trials(history: Sequence[HistoryEntry]) -> list[float]:
+    """Of each search in it."""
+    return [trials for _, trials, count in searches_in(history) for _ in range(min(count, 1000))]
 
 
 def json_number(value: float) -> float | str:
@@ -249,7 +282,7 @@ class _Report(_Versioned):
     epsilon: Annotated[float, Meta(ge=0)]
     delta: Annotated[float, Meta(gt=0, lt=1)]
     unit: str
-    sampling: Literal["poisson", "fixed", "shuffled"]
+    sampling: Literal["poisson", "random_bins", "fixed", "shuffled"]
     accountant: str
     noise_multiplier: float | None
     sample_rate: float | None
@@ -259,6 +292,8 @@ class _Report(_Versioned):
     runs: dict[str, list[HistoryEntry]]
     other_data: list[dict[str, Any]]
     noise_bands: Annotated[int, Meta(ge=1)] = 1
+    noise_window: Annotated[int, Meta(ge=1)] = 1
+    noise_bins: Annotated[int, Meta(ge=1)] = 1
 
     def __post_init__(self) -> None:
         self.history = _as_lists(self.history)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dpgrad.accounting.history import EVALUATION
+from dpgrad.accounting.history import EVALUATION, SEARCH
 from dpgrad.accounting.report import REPORT_NAME
 from dpgrad.files import replacing
 
@@ -48,7 +48,7 @@ def statement(report: dict[str, Any]) -> str:
     facts = {"Unit": report.get("unit_statement"), "Sampling": report.get("statement")}
     facts["Starting model"] = report.get("model")
     parts = ["## Privacy", claim, "\n".join(f"- **{name}:** {_text(v)}" for name, v in facts.items() if v)]
-    stages = sum(not name.startswith(EVALUATION) for name in report.get("runs", ())) - 1
+    stages = sum(not name.startswith((EVALUATION, SEARCH)) for name in report.get("runs", ())) - 1
     earlier = [f"Earlier stages of private training, resumed ones included ({stages:,})."] * (stages > 0)
     for title, items in [
         ("Covered", [*report.get("covered", ()), *earlier]),

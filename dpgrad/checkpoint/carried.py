@@ -82,8 +82,8 @@ def keep(model: nn.Module, texts: list[str]) -> None:
     marks.keep(model, texts, outdated)
 
 
-def note_evaluation(ledger: Ledger, model: nn.Module) -> None:
-    """A model that has a history also remembers what was spent on measuring it."""
+def remember(ledger: Ledger, model: nn.Module) -> None:
+    """A model that has a history also keeps what was spent on measuring or choosing it."""
     if marks.on(model) and all(link.ledger is not ledger for link in spending.own_links(model)):
         load(model, [privacy_state.encoded(ledger, None)])
 
@@ -101,5 +101,5 @@ def report_on(ledger: Ledger, delta: float | None = None, unit: str = "record", 
         unit=unit,
         runs=ledger.runs,
         other_data=ledger.other_data,
-        **dict[str, Any](known, noise_bands=ledger.noise_bands, **others),
+        **dict[str, Any](known, **ledger.cycles, **others),
     )

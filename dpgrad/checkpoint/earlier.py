@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpgrad.accounting.base import IAccountant, supposing
-from dpgrad.accounting.report import REPORT_NAME, TOKEN_ROW, json_number, parsed_report, read_report
+from dpgrad.accounting.base import IAccountant, stored_cycles, supposing
+from dpgrad.accounting.report import BINS, REPORT_NAME, TOKEN_ROW, json_number, parsed_report, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.errors import require_count, require_number
 from dpgrad.mechanism.ledger import History, Setup, Spent
@@ -68,14 +68,14 @@ def spent_by(report: Report) -> Spent:
             None
             if bare
             else Setup(
-                report["sampling"],
+                "poisson" if report["sampling"] == BINS else report["sampling"],
                 require_count("dataset_size", report.get("dataset_size")),
                 require_number("max_grad_norm", report.get("max_grad_norm")),
                 str(report.get("clipping")),
                 report.get("secure_mode") is True,
                 report.get("loss_checked") is True,
                 None if most is None else require_count("max_records_per_user", most),
-                int(report.get("noise_bands", 1)),
+                **stored_cycles(report),
             )
         )
     except ValueError as error:

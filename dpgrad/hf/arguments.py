@@ -9,7 +9,7 @@ import torch
 from dpgrad.accounting.history import UNSET_DELTA
 from dpgrad.errors import require_choice, require_count, require_number
 from dpgrad.mechanism.clipping import AdaptiveBound, Clipping
-from dpgrad.training.banding import require_target_for_bands
+from dpgrad.training.correlation import require_target
 from dpgrad.training.loader import Cut
 from dpgrad.training.strategy import require_strategy
 
@@ -21,7 +21,7 @@ else:
 _ADAPTIVE = [field.name for field in fields(AdaptiveBound)]
 # What the trainer reads itself. Every other field goes to `make_private`.
 _TRAINERS = {"noise_multiplier", "target_epsilon", "target_delta", "noise_bands", "evaluations", "unit"}
-_TRAINERS |= {"accountant", "secure_mode", "user_ids", "disjoint_data", "private_eval"}
+_TRAINERS |= {"accountant", "secure_mode", "user_ids", "disjoint_data", "private_eval", "noise_window"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,7 @@ class PrivacyArguments:
             trainer adds to that model's history. See
             docs/accounting.md#training-on-from-a-tuned-model.
         noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
+        noise_window: As for `make_private_with_epsilon`. It needs `target_epsilon`.
         private_eval: The evaluation records are private too. `evaluate` then gives only their loss, with
             noise, and epsilon covers that. See docs/metrics.md#evaluation.
         evaluations: As for `make_private_with_epsilon`, for your own calls of `privacy_engine.evaluate`.
@@ -81,6 +82,7 @@ class PrivacyArguments:
     max_held_bytes: float | None = None
     disjoint_data: bool = False
     noise_bands: int | str = 1
+    noise_window: int = 1
     private_eval: bool = False
     evaluations: int = 0
     max_physical_batch_size: int | None = None
@@ -114,7 +116,7 @@ class PrivacyArguments:
         require_choice("loss_reduction", self.loss_reduction, ("mean", "sum"))
         require_count("evaluations", self.evaluations, least=0)
         Cut(limit=self.max_physical_batch_size)
-        require_target_for_bands(self.noise_bands, self.target_epsilon)
+        require_target(self.noise_bands, self.noise_window, self.target_epsilon)
         require_strategy(self.strategy, self.max_held_bytes)
         if not isinstance(self.user_ids, str | None):
             raise TypeError(

@@ -295,6 +295,7 @@ class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
             target_delta=self._delta,
             steps=steps,
             noise_bands=privacy.noise_bands,
+            noise_window=privacy.noise_window,
             evaluations=evaluations,
             **options,
         )
@@ -307,7 +308,12 @@ class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
             )
         # Calibration has a tolerance. A run that resumes its plan should keep its noise all the same.
         close = earlier is not None and math.isclose(earlier, optimizer.noise_multiplier, rel_tol=0.02)
-        if earlier is not None and close and optimizer.noise_bands == 1 and not evaluations:
+        if (
+            earlier is not None
+            and close
+            and optimizer.noise_bands == optimizer.noise_window == 1
+            and not evaluations
+        ):
             plan = [*engine.accountant.history, (earlier, private_loader.sample_rate, steps)]
             trial = supposing(engine.accountant, plan)
             if trial.get_epsilon(self._delta) <= privacy.target_epsilon:

@@ -24,7 +24,7 @@ from dpgrad.lightning.patches import replaced
 from dpgrad.lightning.steps import Steps
 from dpgrad.mechanism.clipping import Clipping
 from dpgrad.training import privacy_state, spending
-from dpgrad.training.banding import require_target_for_bands
+from dpgrad.training.correlation import require_target
 from dpgrad.training.loader import Cut
 from dpgrad.training.optimizer import run_behind
 from dpgrad.training.privacy_state import Progress
@@ -64,6 +64,7 @@ class PrivacyCallback(Callback):
         strategy: As for `make_private`.
         max_held_bytes: As for `make_private`.
         noise_bands: As for `make_private_with_epsilon`. It needs `target_epsilon`.
+        noise_window: As for `make_private_with_epsilon`. It needs `target_epsilon`.
         evaluations: As for `make_private_with_epsilon`, for your calls of `engine.evaluate`.
         poisson_sampling: As for `make_private`.
         **adaptive: As for `make_private`.
@@ -93,6 +94,7 @@ class PrivacyCallback(Callback):
         strategy: str = "auto",
         max_held_bytes: float | None = None,
         noise_bands: int | str = 1,
+        noise_window: int = 1,
         evaluations: int = 0,
         poisson_sampling: bool = True,
         **adaptive: float,
@@ -109,13 +111,13 @@ class PrivacyCallback(Callback):
             raise ValueError(f"unit must say what one record is, such as 'patient', but is {unit!r}.")
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
         require_choice("poisson_sampling", poisson_sampling, (True, False))
-        require_target_for_bands(noise_bands, target_epsilon)
+        require_target(noise_bands, noise_window, target_epsilon)
         require_strategy(strategy, max_held_bytes)
         Clipping.named(clipping, **adaptive)
         Cut(limit=max_physical_batch_size, pad=pad_batches)
         self.engine = PrivacyEngine(accountant=accountant, secure_mode=secure_mode)
         self._noise, self._epsilon, self._given_delta = noise_multiplier, target_epsilon, target_delta
-        self._unit, self._user_ids, self._bands = unit, user_ids, noise_bands
+        self._unit, self._user_ids, self._bands, self._window = unit, user_ids, noise_bands, noise_window
         self._evaluations = require_count("evaluations", evaluations, least=0)
         self._options: dict[str, Any] = {
             "max_grad_norm": max_grad_norm,
@@ -269,6 +271,7 @@ class PrivacyCallback(Callback):
             target_delta=self._delta,
             steps=int(steps),
             noise_bands=self._bands,
+            noise_window=self._window,
             evaluations=self._evaluations,
             **options,
         )

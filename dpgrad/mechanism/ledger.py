@@ -14,7 +14,7 @@ from types import MappingProxyType
 from typing import Any
 
 from dpgrad.accounting import IAccountant
-from dpgrad.accounting.base import supposing
+from dpgrad.accounting.base import CYCLES, cycles_of, supposing
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import append, checked, of_training, without
 from dpgrad.errors import PrivacyError
@@ -34,7 +34,10 @@ class Setup:
     secure_mode: bool
     loss_checked: bool = False  # In every step. A state that lacks this is from before the check existed.
     max_records_per_user: int | None = None  # If the units are users. `dataset_size` then counts those.
-    noise_bands: int = 1  # The most that any step had.
+    # `CYCLES`
+    noise_bands: int = 1
+    noise_window: int = 1
+    noise_bins: int = 1
 
     @property
     def by_users(self) -> bool:
@@ -47,14 +50,13 @@ class Setup:
         checked = self.loss_checked and earlier is not None and earlier.loss_checked
         most = self.max_records_per_user
         most = most and max(most, (earlier and earlier.max_records_per_user) or 0)
-        bands = max(self.noise_bands, earlier.noise_bands if earlier else 1)
         return dataclasses.replace(
             self,
             sampling=sampling,
             secure_mode=secure,
             loss_checked=checked,
             max_records_per_user=most,
-            noise_bands=bands,
+            **dict[str, Any](cycles_of(self, earlier)),
         )
 
 
@@ -118,7 +120,7 @@ class Ledger:
     def _updates(self) -> int:
         """A history may come without its streams' and draws' numbers. They were below this."""
         steps = self._known_steps()
-        return steps + (self.noise_bands - 1) * (steps - self._own_steps)
+        return steps if steps == self._own_steps else steps + (self.cycle - 1) * (steps - self._own_steps)
 
     def _known_steps(self, more: int = 0) -> int:
         """`steps`, without a walk through a schedule's long history. `more` were just recorded here."""
@@ -138,7 +140,7 @@ class Ledger:
     def require_budget(self, noise_multiplier: float, rate: float) -> None:
         """Refuse a step that would go past the budget."""
         if (budget := self.budget) is not None and not self.allows(noise_multiplier, rate):
-            cycles = " (a cycle of banded noise is one, even if it was cut short)" * (self.noise_bands > 1)
+            cycles = " (a cycle of correlated noise is one, even if it was cut short)" * (self.cycle > 1)
             raise PrivacyError(
                 f"The privacy budget (epsilon {budget.epsilon:g} at delta {budget.delta:g}) is used up after "
                 f"{self.steps} steps{cycles}, so this step was not taken. Stop here, or call "
@@ -162,7 +164,7 @@ class Ledger:
             self.require_unit(by_users=other.setup is not None and other.setup.by_users)
 
     def spend(self, name: str, noise_multiplier: float, rate: float) -> None:
-        """Record a step, or a whole cycle of banded noise at its first step."""
+        """Record a step, or a whole cycle of correlated noise at its first step."""
         if self.accountant is not None:
             self._known_steps()
             self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=rate)
@@ -177,16 +179,19 @@ class Ledger:
         return stream
 
     @property
-    def noise_bands(self) -> int:
-        """The most that any step had, also among those that were put into the accountant."""
-        return max(
-            self.accountant.noise_bands if self.accountant is not None else 1,
-            self.setup.noise_bands if self.setup else 1,
-        )
+    def cycles(self) -> dict[str, int]:
+        """Also of the steps that were put into the accountant."""
+        return cycles_of(self.accountant, self.setup)
 
-    def note_bands(self, bands: int) -> None:
-        if self.accountant is not None and bands > self.accountant.noise_bands:
-            self.accountant.noise_bands = bands
+    @property
+    def cycle(self) -> int:
+        """The most updates for which one step of the history stands."""
+        cycles = self.cycles
+        return max(cycles["noise_bands"], cycles["noise_bins"])
+
+    def note_cycles(self, cycles: Mapping[str, int]) -> None:
+        if cycles and self.accountant is not None:
+            vars(self.accountant).update(cycles_of(self.accountant, cycles))
 
     def begin(self, setup: Setup) -> None:
         """The next steps are taken under `setup`."""
@@ -252,9 +257,8 @@ class Ledger:
 
     def saved(self) -> dict[str, Any]:
         setup = None if self.setup is None else dataclasses.asdict(self.setup)
-        most, bands = setup and setup.pop("max_records_per_user"), self.noise_bands
-        if setup:
-            del setup["noise_bands"]
+        most = setup and setup.pop("max_records_per_user")
+        setup = setup and {name: value for name, value in setup.items() if name not in CYCLES}
         return {
             "history": None if self.accountant is None else checked(self.accountant.history),
             "by_optimizer": self.runs,
@@ -265,7 +269,7 @@ class Ledger:
             # Beside the setup, where an older reader passes them by.
             "loss_checked": bool(setup and setup.pop("loss_checked")),
             **({"max_records_per_user": most} if most else {}),
-            **({"noise_bands": bands} if bands > 1 else {}),
+            **{name: count for name, count in self.cycles.items() if count > 1},
             **({"other_data": list(self.other_data)} if self.other_data else {}),
         }
 
@@ -298,7 +302,7 @@ class Ledger:
         self.setup = self.setup or other.setup
         if self.setup and other.history:
             self.setup = self.setup.after(other.setup)
-            self.note_bands(self.setup.noise_bands)
+            self.note_cycles(cycles_of(self.setup))
         if other.history is None and other.streams:
             warnings.warn(
                 f"The loaded state took {other.streams} steps without a PrivacyEngine. Their sampling is "

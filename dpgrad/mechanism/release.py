@@ -16,7 +16,6 @@ from dpgrad.mechanism.ledger import Ledger
 from dpgrad.mechanism.metrics import MORE_NOISE, Meter
 from dpgrad.mechanism.noise import Noise, add_noise
 from dpgrad.mechanism.randomness import Randomness
-from dpgrad.mechanism.sampling import Cyclic
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,16 @@ def release(total: ClippedSum, noise_multiplier: float, batch_size: float | None
     )  # Of units that the user chose, nothing is known.
     agreement.confirm(by.hosts, total, noise_multiplier, ledger.next_stream)
     ledger.require_unit(by_users=logical_batch is not None and logical_batch.sampling.population.by_users)
-    due = by.noise.admit(logical_batch, noise_multiplier, clipping.bound)
+    due = by.noise.admit(logical_batch, (noise_multiplier, clipping.bound), metered=total.tally is not None)
     if due:
         ledger.require_budget(noise_multiplier, rate)
 
     if logical_batch is not None:
         assert not logical_batch.is_released and total.added == total.parts
         logical_batch.is_released = True
-        if isinstance(logical_batch.sampling, Cyclic):
-            ledger.note_bands(logical_batch.sampling.bands)
     stream = ledger.take_stream(-1 if logical_batch is None else logical_batch.index.number)
     if due:
+        ledger.note_cycles(by.noise.cycles)
         ledger.spend(by.randomness.name, noise_multiplier, rate)
     if ledger.setup is not None:
         ledger.setup = replace(ledger.setup, max_grad_norm=clipping.bound)

@@ -99,14 +99,14 @@ class Poisson:
 
 @dataclass(frozen=True)
 class Cyclic(Poisson):
-    """Each unit joins one of `bands` groups, independently. The steps Poisson-sample the groups in turn."""
+    """Each unit joins one of the `groups`, independently. The steps Poisson-sample the groups in turn."""
 
-    bands: int
-    _groups: dict[str, list[Units]] = field(default_factory=dict, repr=False, compare=False)  # By key.
+    groups: int
+    _members: dict[str, list[Units]] = field(default_factory=dict, repr=False, compare=False)  # By key.
 
     @property
     def rate(self) -> float:
-        return min(self.bands * super().rate, 1.0)
+        return min(self.groups * super().rate, 1.0)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -120,12 +120,24 @@ class Cyclic(Poisson):
         return len(self._group(index, randomness))
 
     def _group(self, index: BatchIndex, randomness: Randomness) -> Units:
-        if randomness.name not in self._groups:
-            chances = randomness.uniforms("groups", self.bands)(self.population.size)
-            joined = (chances * self.bands).astype(np.int64) % self.bands
-            ends = np.cumsum(np.bincount(joined, minlength=self.bands))
-            self._groups[randomness.name] = np.split(np.argsort(joined, kind="stable"), ends[:-1])
-        return self._groups[randomness.name][index.step % self.bands]
+        if randomness.name not in self._members:
+            chances = randomness.uniforms("groups", self.groups)(self.population.size)
+            joined = (chances * self.groups).astype(np.int64) % self.groups
+            ends = np.cumsum(np.bincount(joined, minlength=self.groups))
+            self._members[randomness.name] = np.split(np.argsort(joined, kind="stable"), ends[:-1])
+        return self._members[randomness.name][index.step % self.groups]
+
+
+class Bins(Cyclic):
+    """Each step takes its whole group, so a unit is in one step of each epoch, and always the same."""
+
+    @property
+    def rate(self) -> float:
+        return 1.0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.groups
 
 
 def poisson_sample(count: int, rate: float, uniforms: Uniforms) -> Units:

@@ -153,8 +153,13 @@ class DPOptimizer(Optimizer, Guarded):
 
     @property
     def noise_bands(self) -> int:
-        """The bands in use, or 1 for independent noise."""
-        return 1 if self._run.banding is None else self._run.banding.bands
+        """The bands in use, or 1 without any."""
+        return 1 if self._run.correlation is None else self._run.correlation.bands
+
+    @property
+    def noise_window(self) -> int:
+        """The window in use, or 1 without one."""
+        return 1 if self._run.correlation is None else self._run.correlation.draws
 
     @property
     def max_grad_norm(self) -> float:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from dpgrad.accounting.base import CYCLES
 from dpgrad.accounting.budget import Budget
 from dpgrad.accounting.history import checked
 from dpgrad.mechanism.ledger import History, Ledger, Setup, Spent
@@ -57,10 +58,12 @@ class _SavedLedger(msgspec.Struct):
     loss_checked: bool = False
     max_records_per_user: _OneOrMore | None = None
     noise_bands: _OneOrMore = 1
+    noise_window: _OneOrMore = 1
+    noise_bins: _OneOrMore = 1
     other_data: tuple[dict[str, Any], ...] = ()
 
     def spent(self) -> Spent:
-        beside = {key: getattr(self, key) for key in ("loss_checked", "max_records_per_user", "noise_bands")}
+        beside = {key: getattr(self, key) for key in ("loss_checked", "max_records_per_user", *CYCLES)}
         return Spent(
             None if self.history is None else checked(self.history),
             {name: checked(steps) for name, steps in self.by_optimizer.items()},

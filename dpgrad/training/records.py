@@ -146,19 +146,19 @@ def sources_of(dataset: Any, indices: NDArray[Any]) -> Iterator[tuple[Any, NDArr
 
 
 class RecordOrder:
-    """Users and banded noise tie a unit to its indices for the whole run."""
+    """Users and correlated noise tie a unit to its indices for the whole run."""
 
     def __init__(self, dataset: Any, source: BatchSource) -> None:
         self._dataset, self._source = dataset, source
         self._sample = list(_sampled(dataset, len(dataset), 0))
 
     def require(self) -> None:
-        tied = self._source.sampling.population.by_users or self._source.banding is not None
+        tied = self._source.sampling.population.by_users or self._source.correlation is not None
         if tied and list(_sampled(self._dataset, len(self._dataset), 0)) != self._sample:
             raise PrivacyError(
                 "The data set's records were reordered or replaced after make_private, so they no longer go "
-                "with their user_ids, or with their groups under banded noise. Leave them in their order: "
-                "the private loader draws at random by itself."
+                "with their user_ids, or with their groups under correlated noise. Leave them in their "
+                "order: the private loader draws at random by itself."
             )
 
 

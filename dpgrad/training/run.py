@@ -29,7 +29,7 @@ from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.release import Mechanism
 from dpgrad.mechanism.sampling import Microbatch
 from dpgrad.training import spending, two_pass
-from dpgrad.training.banding import Banding
+from dpgrad.training.correlation import Correlation
 from dpgrad.training.released import ReleasedGradients
 from dpgrad.training.retries import Retries
 from dpgrad.training.secret_seeds import SecretSeeds
@@ -63,7 +63,7 @@ class Run(Stepper):
     ) -> None:
         topology, name = tracker.topology, randomness.name
         hosts = Hosts(topology, name)
-        noise = source.banding.noise() if source and source.banding else IndependentNoise()
+        noise = source.correlation.noise() if source and source.correlation else IndependentNoise()
         passes, program = (Passes(), Program()) if source is None else (source.passes, source.program)
         super().__init__(
             tracker,
@@ -83,7 +83,7 @@ class Run(Stepper):
         if topology.groups and topology.parameters[0].is_cuda:
             kernels.settle(topology.device, topology.on_all_ranks)
         self.largest_batch = largest_batch
-        self.planned_after = ledger.brought_steps  # The steps from elsewhere that banded noise allows for.
+        self.planned_after = ledger.brought_steps  # The steps from elsewhere that its plan allows for.
         self.optimizer: Callable[[], Any] = lambda: None  # A weak reference to the one that users hold.
         self.side_modules, self.gradients = SideModules(), ReleasedGradients(topology.parameters)
         passes.keeps_waiting = trust_loss
@@ -95,16 +95,22 @@ class Run(Stepper):
         self.gradients.clear()
 
     @property
-    def banding(self) -> Banding | None:
-        return None if self.source is None else self.source.banding
+    def correlation(self) -> Correlation | None:
+        return None if self.source is None else self.source.correlation
 
-    def band(self, banding: Banding) -> None:
-        """From the next step on, sample and noise by this plan, in a new correlation."""
+    def correlate(self, correlation: Correlation) -> None:
+        """From the next step on, sample and noise by this plan, with no tie to the earlier noise."""
         assert self.source is not None
-        self.source.banding, self.source.sampling = banding, banding.sampling(self.source.sampling)
-        self.mechanism = dataclasses.replace(self.mechanism, noise=banding.noise())
+        before = self.source.sampling.batch_size
+        self.source.correlation, self.source.sampling = (
+            correlation,
+            correlation.sampling(self.source.sampling),
+        )
+        self.mechanism = dataclasses.replace(self.mechanism, noise=correlation.noise())
         self.planned_after = self.ledger.brought_steps
-        self.settings = dataclasses.replace(self.settings, noise_multiplier=banding.noise_multiplier)
+        self.settings = dataclasses.replace(self.settings, noise_multiplier=correlation.spending[0])
+        if (size := self.source.sampling.batch_size) != before:  # An epoch's bins share the units evenly.
+            self.settings = dataclasses.replace(self.settings, expected_batch_size=size)
 
     # Forward
 

@@ -37,17 +37,18 @@ def resume(run: Run, spent: Spent | None, progress: Progress | None) -> None:
     if spent is not None:
         run.ledger.join(spent)
         warn_of_new_rate(run, spent)
-    if (banding := run.banding) is not None and run.ledger.brought_steps > run.planned_after:
-        run.band(banding.resumed(run.ledger.history, run.steps))
+    if (correlation := run.correlation) is not None and run.ledger.brought_steps > run.planned_after:
+        run.correlate(correlation.resumed(run.ledger.history, run.steps))
 
 
 def warn_of_new_rate(run: Run, spent: Spent) -> None:
-    """A cycle of banded noise was filed at a multiple of its rate."""
+    """A cycle of correlated noise was filed at a multiple of its rate."""
     if run.source is None or not (history := of_training(spent.history or [], spent.by_optimizer)):
         return
     sampling, bands = run.source.sampling, spent.setup.noise_bands if spent.setup else 1
     share = sampling.batch_size / sampling.population.size
     rates = {sampling.rate, *(count * share for count in range(1, bands + 1))}
+    rates |= {1.0} if spent.setup and spent.setup.noise_window > 1 else set()
     if not any(math.isclose(rate, before) for rate in rates for before in {step[1] for step in history}):
         warnings.warn(
             f"The checkpoint's steps had the sampling rate {history[-1][1]:.6g}, and this run has "
@@ -69,7 +70,7 @@ def taken_apart(state: dict[str, Any], run: Run) -> tuple[dict[str, Any], Callab
     if spent is not None:
         run.ledger.require_joinable(spent)
     settings = run.settings if progress is None else run.settings.as_saved(progress)
-    if run.banding is not None:  # Its plan says what the remaining steps need.
+    if run.correlation is not None:  # Its plan says what the remaining steps need.
         settings = dataclasses.replace(settings, noise_multiplier=run.settings.noise_multiplier)
 
     def finish() -> None:

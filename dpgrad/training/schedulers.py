@@ -9,6 +9,7 @@ from typing import Any
 
 from dpgrad.errors import PrivacyError, require_count, require_number
 from dpgrad.opacus_members import Guarded
+from dpgrad.training.correlation import option_of
 from dpgrad.training.optimizer import DPOptimizer
 
 __all__ = [
@@ -31,10 +32,10 @@ class _Schedule(Guarded):
                 f"{type(optimizer).__name__} has no {self.setting} to schedule. Pass the optimizer that "
                 "make_private returned."
             )
-        if getattr(optimizer, "noise_bands", 1) > 1:
+        if option := option_of(*(getattr(optimizer, name, 1) for name in ("noise_bands", "noise_window"))):
             raise PrivacyError(
-                f"With noise_bands, each step takes back some of the earlier noise, so {self.setting} "
-                f"must stay the same. Drop {type(self).__name__}, or use noise_bands=1."
+                f"With {option}, each step takes back some of the earlier noise, so {self.setting} "
+                f"must stay the same. Drop {type(self).__name__}, or use {option}=1."
             )
         self.optimizer = optimizer
         self.last_epoch = require_count("last_epoch", last_epoch, least=-1)

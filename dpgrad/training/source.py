@@ -7,7 +7,7 @@ from dpgrad.checks.flow import Program
 from dpgrad.checks.passes import Passes
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import BatchIndex, LogicalBatch, Sampling
-from dpgrad.training.banding import Banding
+from dpgrad.training.correlation import Correlation
 
 
 class BatchSource:
@@ -17,7 +17,7 @@ class BatchSource:
         self.sampling, self.randomness, self._next_number = sampling, randomness, next_number
         self.passes, self.program = Passes(), Program()
         self.require_same_records: Callable[[], None] = lambda: None  # Where their order matters.
-        self.banding: Banding | None = None
+        self.correlation: Correlation | None = None
         # Those whose failed read the loop has been told of.
         self.told: weakref.WeakSet[LogicalBatch] = weakref.WeakSet()
         self._start = 0

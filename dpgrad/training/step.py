@@ -334,9 +334,9 @@ class Stepper:
                 self.position = logical_batch.index.position + 1
                 source.stepped_on(logical_batch)
         except BaseException:
-            if source and source.banding and logical_batch and logical_batch.is_released:
+            if source and source.correlation and logical_batch and logical_batch.is_released:
                 # The buffers may be half written. A new correlation pays for a new cycle.
-                self.mechanism = dataclasses.replace(self.mechanism, noise=source.banding.noise())
+                self.mechanism = dataclasses.replace(self.mechanism, noise=source.correlation.noise())
             raise
         self.total, self.stage = None, Stage.RELEASED
         self.steps, self.steps_here = self.steps + 1, self.steps_here + 1

@@ -96,3 +96,34 @@ def test_a_mixed_history_matches():
     for ours, peer in [(spent(*history), pld), (spent(*history, kind=dpgrad.RDPAccountant), rdp)]:
         assert ours.get_epsilon(1e-6) == pytest.approx(peer.get_epsilon(1e-6), rel=5e-4)
         assert ours.get_delta(1.5) == pytest.approx(peer.get_delta(1.5), rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [(0.45, 0.014, 73)],
+        [(0.5, 0.1, 100)],
+        [(0.6, 0.001, 2000)],
+        [(1.0, 256 / 60000, 14100)],
+        [(1.0, 0.5, 20)],
+        [(5.0, 0.2, 200), (9.0, 1.0, 1)],
+        [(3.0, 1.0, 1)],
+        [(50.0, 0.01, 100)],
+    ],
+    ids=str,
+)
+def test_a_search_agrees_and_is_never_below(history):
+    one = dp_accounting.ComposedDpEvent(
+        [
+            dp_accounting.SelfComposedDpEvent(
+                dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma)), steps
+            )
+            for sigma, rate, steps in history
+        ]
+    )
+    for trials in (3, 5, 10, 100):
+        peer = dp_accounting.rdp.RdpAccountant()
+        peer.compose(dp_accounting.dp_event.RepeatAndSelectDpEvent(one, trials, math.inf))
+        for delta, kind in [(1e-5, dpgrad.PLDAccountant), (1e-9, dpgrad.RDPAccountant)]:
+            ours = spent((0, trials, 1), *history, kind=kind).get_epsilon(delta)
+            assert 1 - 1e-7 <= ours / peer.get_epsilon(delta) <= 1.01

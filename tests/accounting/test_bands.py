@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 
-from dpgrad.accounting.bands import Goal, strategy
+from dpgrad.accounting.bands import strategy
+from dpgrad.accounting.goal import Goal
 from dpgrad.cli import main
 
 

@@ -91,3 +91,25 @@ def test_a_groups_epsilon(dpgrad):
     assert "--group-size must be" in dpgrad(f"{line} 0", status=1)
     single, pair = (dpgrad(f"epsilon --json --group-size {size}", REPORT) for size in (1, 2))
     assert pair["epsilon"] > 2 * single["epsilon"] and pair["confirmed"]
+
+
+def test_a_window_is_offered_calibrated_and_accounted(dpgrad):
+    run = "--batch-size 100 --dataset-size 51200 --steps 2048 --delta 1e-6"
+    assert "With --noise-window 4, the noise in the summed steps is 40%" in dpgrad(
+        f"calibrate --epsilon 8 {run}"
+    )
+    assert dpgrad(f"calibrate --epsilon 1 {RUN} --json")["windowed"] is None
+    found = dpgrad(f"calibrate --epsilon 8 {run} --noise-window 16 --json")
+    assert (found["sampling"], found["noise_bins"], found["history"][0][1:]) == ("random_bins", 512, [1, 4])
+    again = dpgrad(f"epsilon --noise-multiplier {found['noise_multiplier']} {run} --noise-window 16")
+    assert "at most 7.984" in again and "with random bins" in again and "512 updates" in again
+    for flags in ("--noise-window 0", "--noise-window 999", "--noise-window 2 --noise-bands 2"):
+        assert "--noise-window" in dpgrad(f"calibrate --epsilon 8 {run} {flags}", status=1)
+
+
+def test_a_search_is_calibrated_and_accounted(dpgrad):
+    alone, found = (dpgrad(f"calibrate --epsilon 3 {RUN} {more} --json") for more in ("", "--trials 5"))
+    assert found["noise_multiplier"] > 1.4 * alone["noise_multiplier"] and found["steps"] == 875
+    again = dpgrad(f"epsilon --noise-multiplier {found['noise_multiplier']} {RUN} --trials 5")
+    assert "at most 3 " in again and "about 5 trials" in again and "RDP" in again
+    assert "3 or more" in dpgrad(f"calibrate --epsilon 3 {RUN} --trials 1", status=1)

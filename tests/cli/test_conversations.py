@@ -82,7 +82,9 @@ def watch_updates(monkeypatch, hook, *, noise=True):
     """`hook(optimizer, model)` runs before each update."""
     make = dpgrad.PrivacyEngine.make_private_with_epsilon
 
-    def noiseless(engine, target_epsilon, target_delta, steps, noise_bands, evaluations, **options):
+    def noiseless(
+        engine, target_epsilon, target_delta, steps, noise_bands, noise_window, evaluations, **options
+    ):
         engine.report = functools.partial(engine.report, target_delta)
         return engine.make_private(noise_multiplier=0.0, **options)
 

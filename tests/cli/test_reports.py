@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import dpgrad
-from dpgrad import marks
+from dpgrad import marks, searching
 from dpgrad.checkpoint import pretrained
 from dpgrad.cli import main
 from tests.cli.chat_models import TEMPLATES, save_model, tokenizer_of, write_lines
@@ -104,11 +104,65 @@ def test_banded_noise_resumes_within_the_budget(stop, cycles, command, output, m
     assert main(arguments) == 130 and "Noise bands:      2" in capsys.readouterr().out
     assert_refused([*arguments, "--noise-bands", "auto"], "--noise-bands 2", capsys)
     assert_refused([*arguments, "--noise-bands", "4"], "at most 3", capsys)
-    with pytest.warns(UserWarning, match="starts banded noise afresh"):
+    with pytest.warns(UserWarning, match="starts correlated noise afresh"):
         assert main(arguments) == 0
     report = report_in(output)
     assert (report["steps"], report["noise_bands"]) == (cycles, 2) and 7.97 <= report["epsilon"] <= 8
     assert_refused(["epsilon", str(output), "--group-size", "2"], "no group epsilon", capsys)
+
+
+def test_a_window_resumes_and_its_report_is_recomputed(command, output, monkeypatch, capsys):
+    arguments = command("--noise-window", 3, "--batch-size", 6, "--steps", 4, "--save-every", 1, "--resume")
+    stop_once(monkeypatch, 2)
+    assert main(arguments) == 130 and "Noise window:     3" in capsys.readouterr().out
+    assert_refused([*arguments, "--noise-window", "2"], "--noise-window 3", capsys)
+    assert_refused([*arguments, "--noise-bands", "2"], "Give one", capsys)
+    assert main(arguments) == 0
+    report = report_in(output)
+    assert (report["mechanism"], report["sampling"], report["steps"]) == (
+        "windowed_gaussian",
+        "random_bins",
+        2,
+    )
+    assert 7.97 <= report["epsilon"] <= 8
+    assert main(["epsilon", str(output)]) == 0 and "noise window of 3" in capsys.readouterr().out
+
+
+def without_lr(arguments):
+    place = arguments.index("--lr")
+    return arguments[:place] + arguments[place + 2 :]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_search_shows_and_keeps_only_its_winner(private, command, output, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(searching, "_drawn", lambda *_: [1, 0, 1])
+    write_lines(
+        held_out := tmp_path / "held.jsonl", [{"messages": [*m, *m]} for m in CHATS * (1 + 9 * private)]
+    )
+    flags = ["--search-lr", 1e-3, 30, "--eval-data", held_out, "--steps", 2, *["--private-eval"] * private]
+    assert main(without_lr(command(*flags))) == 0
+    said, report = capsys.readouterr(), report_in(output)
+    assert said.out.count("a loss of") == 1 and "step" not in said.err and "Loss on" not in said.out
+    assert (report["chosen_lr"], report["searches"], report["steps"]) == (1e-3, [5], 2)
+    assert 7.97 <= report["epsilon"] <= 8 and report["evaluations"] == private and report["loss_checked"]
+    assert len((output / "training_log.jsonl").read_text().splitlines()) == 2 + private
+    assert main(["epsilon", str(output)]) == 0 and "about 5 trials" in capsys.readouterr().out
+    assert_refused(command("--model", output, "--output", tmp_path / "next"), "has spent epsilon", capsys)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--search-lr 1e-3 1e-2", "--eval-data"),
+        ("--search-lr 1e-3", "two or more"),
+        ("--search-lr 1e-3 nan", "two or more"),
+        ("--search-lr 1e-3 1e-2 --save-every 1", "other trials"),
+        ("--search-lr 1e-3 1e-2 --eval-every 1", "other trials"),
+        ("--trials 4", "--search-lr"),
+    ],
+)
+def test_a_search_that_cannot_be_counted_is_refused(flags, message, command, capsys):
+    assert_refused(without_lr(command(*flags.split())), message, capsys)
 
 
 @pytest.mark.parametrize("flags", ["", "--user-column who"])

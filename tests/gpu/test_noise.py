@@ -92,6 +92,14 @@ def test_each_name_has_noise_of_its_own_however_many_are_drawn_together(device):
     assert len(torch.cat(list(together.values())).unique()) == 150
 
 
+def test_a_window_is_the_weighted_sum_of_its_steps_draws(device):
+    window = [(7, 2.5), (6, -1.0), (4, -1.25)]
+    named = [(name, Total(torch.ones(777, device=device)), torch.float32) for name in "ab"]
+    for name, found in noised(named, 0.5, RANDOMNESS, window).items():
+        parts = (0.5 * weight * drawn(device, 777, ("window", step, name)) for step, weight in window)
+        torch.testing.assert_close(found.cpu(), 1 + sum(parts))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("started", [False, True])
 @pytest.mark.parametrize("std", [0.0, 0.5])

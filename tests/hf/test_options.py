@@ -36,6 +36,7 @@ def test_the_trainers_and_the_callback_take_every_option_of_the_engine():
 def test_every_option_reaches_the_engine(tmp_path, monkeypatch):
     options = {
         **{"target_epsilon": 3.0, "target_delta": 1e-3, "max_grad_norm": 0.5, "noise_bands": "auto"},
+        "noise_window": 1,
         **{"evaluations": 2, "clipping": "adaptive", "strategy": "auto", "max_held_bytes": 1e6},
         **{"max_physical_batch_size": 3, "pad_batches": True, "defer_reduction": True, "batch_first": False},
         **{"poisson_sampling": False, "noise_generator": torch.Generator(), "loss_reduction": "sum"},

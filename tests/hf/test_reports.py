@@ -127,6 +127,18 @@ def test_banded_noise_resumes_within_the_budget(kind, stop, steps, tmp_path):
     assert resumed["steps"] == steps and 7.97 <= resumed["epsilon"] <= 8
 
 
+@pytest.mark.filterwarnings("ignore:The budget has no room")
+@pytest.mark.parametrize(("stop", "rates"), [(4, {1}), (6, {1, 0.25})])
+def test_a_window_resumes_within_the_budget(stop, rates, tmp_path):
+    privacy = {"target_epsilon": 8, "noise_window": 3, "accountant": "pld"}
+    options = {"max_steps": 8, "gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": stop}
+    whole = tuned_to(tmp_path, models.one_block(), "plain", privacy, **options)
+    assert whole["history"][0][1:] == [1, 2] and (whole["noise_window"], whole["noise_bins"]) == (3, 4)
+    checkpoint = str(tmp_path / f"checkpoint-{stop}")
+    resumed = tuned_to(tmp_path / "resumed", models.one_block(), "plain", privacy, checkpoint, **options)
+    assert {rate for _, rate, _ in resumed["history"]} == rates and 7.97 <= resumed["epsilon"] <= 8
+
+
 def adapter_on(first, folder, **privacy):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"])
     model = peft.get_peft_model(load(first), config)

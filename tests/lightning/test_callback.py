@@ -185,10 +185,11 @@ def test_a_resumed_run_accounts_for_every_step(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:A resume starts")
-def test_banded_noise_resumes_within_the_budget(tmp_path):
+@pytest.mark.parametrize(("noise", "whole"), [({"noise_bands": 2}, 3), ({"noise_window": 2}, 2)])
+def test_correlated_noise_resumes_within_the_budget(noise, whole, tmp_path):
     by_step = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
-    for others, path, cycles in [([by_step], None, 3), ([], tmp_path / "step=1.ckpt", 4)]:
-        trainer = trainer_with(privacy := private(target_epsilon=3, noise_bands=2), *others, max_epochs=2)
+    for others, path, cycles in [([by_step], None, whole), ([], tmp_path / "step=1.ckpt", whole + 1)]:
+        trainer = trainer_with(privacy := private(target_epsilon=3, **noise), *others, max_epochs=2)
         trainer.fit(Tagger(), loader(12, 4), ckpt_path=path)
         assert (trainer.global_step, len(privacy.engine.accountant)) == (6, cycles)
         assert 2.98 < privacy.epsilon <= 3

@@ -18,7 +18,7 @@ from dpgrad.distributed import Topology
 from dpgrad.mechanism.noise import banded
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.mechanism.sampling import BatchIndex, Cyclic, Population
-from dpgrad.training import banding
+from dpgrad.training import correlation
 from tests.support import reference
 from tests.support.ranks import run_on_ranks
 
@@ -107,9 +107,9 @@ def covariance_on_ranks():
             [ours | theirs for ours, theirs in zip(everyones[0][1], everyones[1][1], strict=True)], 4
         )
     run = Run(prepare=dpgrad.shard, width=10).until(1)
-    buffers = run.optimizer._run.mechanism.noise._correlation.earlier.values()
+    buffers = run.optimizer._run.mechanism.noise._earlier.values()
     assert [buffer.shape for buffer in buffers] == [(3, 5), (3, 5)]
-    with mock.patch.object(banding, "free_bytes", lambda *_: (500, 10**9)[torch.distributed.get_rank()]):
+    with mock.patch.object(correlation, "free_bytes", lambda *_: (500, 10**9)[torch.distributed.get_rank()]):
         assert Run("auto", prepare=dpgrad.shard, width=10).optimizer.noise_bands == 4
 
 
@@ -302,7 +302,7 @@ def test_schedulers_and_too_little_memory_are_refused(monkeypatch):
     for scheduler in (dpgrad.ExponentialNoise, dpgrad.ExponentialGradClip):
         with pytest.raises(dpgrad.PrivacyError, match="must stay"):
             scheduler(Run().optimizer, gamma=0.9)
-    monkeypatch.setattr(banding, "free_bytes", lambda *_: 70)
+    monkeypatch.setattr(correlation, "free_bytes", lambda *_: 70)
     with pytest.raises(ValueError, match="room for 2"):
         Run()
     assert Run("auto").optimizer.noise_bands == 1

@@ -50,7 +50,8 @@ def launch_all():
     sums.THIN.by_triton(*([empty(8, 512, width, dtype=torch.float32)] for width in (2048, 64)))
     rows = torch.empty(8, 4096), weights
     for total in (Total(torch.empty(4096)), Total(None, rows), Total(torch.empty(4096), rows)):
-        philox.NOISE.by_triton([total], [(1, 2, 3, 4)], 1.0, torch.bfloat16)
+        philox.NOISE.by_triton([total], [([(1, 2, 3, 4)], 1.0)], torch.bfloat16)
+    philox.NOISE.by_triton([total], [([(1, 2, 3, 4)], 1.0)] * 4, torch.bfloat16)
 
 
 def compiled(capability):

@@ -274,8 +274,8 @@ def noise_of(steps=300, *, bands=1, **options):
 )
 def test_the_gradient_and_the_metrics_together_cost_what_is_accounted(options):
     gradients, others, run, accounted = noise_of(**options)
-    if run.banding is not None:  # Filtered by the strategy, the noise is independent.
-        first, second = run.banding.strategy
+    if run.correlation is not None:  # Filtered by the strategy, the noise is independent.
+        first, second = run.correlation.strategy
         gradients = first * gradients[1:] + second * gradients[:-1]
     on_gradient, on_metrics = gradients.var().item() ** -1, (others.var(0) ** -1).sum().item()
     adaptive = run.settings.clipping.adaptive  # test_optimizer.py measures the noise of its votes.

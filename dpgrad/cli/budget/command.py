@@ -13,24 +13,37 @@ import numpy as np
 
 from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
-from dpgrad.accounting.bands import LONGEST_RUN, Goal
-from dpgrad.accounting.base import supposing
+from dpgrad.accounting.base import cycles_of, supposing
+from dpgrad.accounting.goal import LONGEST_RUN, Goal
 from dpgrad.accounting.history import (
     HistoryEntry,
     default_delta,
+    is_search,
     planned_steps,
     require_delta,
+    search_entry,
     steps_per_epoch,
 )
-from dpgrad.accounting.report import TOKEN_ROW, json_number, read_report
+from dpgrad.accounting.report import BINS, TOKEN_ROW, json_number, mean_trials, read_report
 from dpgrad.checkpoint import weights
 from dpgrad.cli.budget.flags import ACCOUNTANTS
 from dpgrad.cli.folders import GENERATED
 from dpgrad.cli.problems import Problem
 from dpgrad.errors import require_count, require_number
 
-_RUN_FLAGS = ("noise_multiplier", "sample_rate", "batch_size", "dataset_size", "steps", "epochs", "sampling")
+_RUN_FLAGS: tuple[str, ...] = (
+    "noise_multiplier",
+    "sample_rate",
+    "batch_size",
+    "dataset_size",
+    "steps",
+    "epochs",
+    "sampling",
+)
+_RUN_FLAGS += ("noise_window", "trials")
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+_INDEPENDENT = ("poisson", BINS)  # The samplings that hold for adding or removing a unit.
+_USUAL_WINDOW = 4
 _AGREEMENT = 1e-3  # Versions and machines may differ by this share of epsilon.
 
 
@@ -57,8 +70,25 @@ def _epsilon(options: argparse.Namespace) -> None:
         raise Problem("Give a privacy.json, or describe a run, starting with --noise-multiplier.")
     sigma = require_number("--noise-multiplier", options.noise_multiplier, zero=True)
     rate, steps, delta = _plan(options)
-    meter = _accountant(options.accountant, [(sigma, rate, steps)])
-    _show(options, _for_group(_result(meter, delta, options.sampling), options.group_size))
+    window = _window(options, Goal(math.inf, delta, rate, steps))
+    run = (sigma, 1.0, math.ceil(steps / window["noise_bins"])) if window else (sigma, rate, steps)
+    meter = _accountant(options.accountant, [*_search(options), run])
+    result = _result(meter, delta, BINS if window else options.sampling) | window
+    _show(options, _for_group(result, options.group_size))
+
+
+def _search(options: argparse.Namespace) -> list[HistoryEntry]:
+    return [] if options.trials is None else [search_entry("--trials", options.trials)]
+
+
+def _window(options: argparse.Namespace, goal: Goal) -> dict[str, int]:
+    """The result's keys for it, if there is one."""
+    if options.noise_window is None or require_count("--noise-window", options.noise_window) == 1:
+        return {}
+    if options.sampling == "fixed":
+        raise Problem("--noise-window needs its own sampling. Leave out --sampling.")
+    goal.require_window("--noise-window", options.noise_window)
+    return {"noise_window": options.noise_window, "noise_bins": steps_per_epoch(goal.rate)}
 
 
 def _calibrate(options: argparse.Namespace) -> None:
@@ -67,7 +97,9 @@ def _calibrate(options: argparse.Namespace) -> None:
     before: dict[str, Any] = (
         read_report(options.after) if options.after else {"history": [], "sampling": "poisson"}
     )
-    goal = Goal(target, delta, rate, steps, options.accountant or "pld", before["history"])
+    goal = Goal(target, delta, rate, steps, options.accountant or "pld", before["history"] + _search(options))
+    if (window := _window(options, goal)) and options.noise_bands != 1:
+        raise Problem("--noise-bands and --noise-window are two ways to correlate the noise. Give one.")
     if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
         raise Problem(
             f"--noise-bands {options.noise_bands} needs groups that are no smaller than a batch, and Poisson "
@@ -76,17 +108,27 @@ def _calibrate(options: argparse.Namespace) -> None:
     if options.parameters is not None:
         require_number("--parameters", options.parameters)
     bands = goal.bands_for(options.noise_bands)
-    run = goal.run(bands)
-    meter = _accountant(options.accountant, [*before["history"], run])
-    result = _result(meter, delta, options.sampling if before["sampling"] == "poisson" else "fixed")
-    offer = _banded(goal, goal.bands_for("auto") if options.noise_bands == 1 else bands, options.parameters)
-    banded = f" with {bands} noise bands" * (bands > 1)
-    opening = f"Use a noise multiplier of {_rounded_up(run[0], 6)} for {_steps(steps)}{banded}."
-    _show(
-        options, result | {"target_epsilon": target, "noise_bands": bands, "banded": offer}, opening, target
+    run = goal.windowed_run() if window else goal.run(bands)
+    meter = _accountant(options.accountant, [*goal.history, run])
+    sampling = (BINS if window else options.sampling) if before["sampling"] in _INDEPENDENT else "fixed"
+    offers = {
+        "banded": _banded(
+            goal, goal.bands_for("auto") if options.noise_bands == 1 else bands, options.parameters
+        ),
+        "windowed": None if options.sampling == "fixed" else _windowed(goal, window.get("noise_window")),
+    }
+    kind = (
+        f" with a noise window of {options.noise_window}"
+        if window
+        else f" with {bands} noise bands" * (bands > 1)
     )
+    opening = f"Use a noise multiplier of {_rounded_up(run[0], 6)} for {_steps(steps)}{kind}."
+    result = _result(meter, delta, sampling) | {"target_epsilon": target, "noise_bands": bands}
+    _show(options, result | window | offers, opening, target)
     if not options.json:
-        print(_on_bands(offer))
+        print(_on_bands(offers["banded"]))
+        if offer := offers["windowed"]:
+            print(f"With --noise-window {offer['noise_window']}, {_on_error(offer)}\nThat takes no memory.")
 
 
 def _banded(goal: Goal, bands: int, parameters: float | None) -> dict[str, Any] | None:
@@ -101,20 +143,34 @@ def _banded(goal: Goal, bands: int, parameters: float | None) -> dict[str, Any] 
     }
 
 
+def _windowed(goal: Goal, given: int | None) -> dict[str, Any] | None:
+    """The same for the window that was given, or else for a usual one if it gains."""
+    if given is None and (goal.steps > LONGEST_RUN or goal.is_down_to_reserve):
+        return None
+    size = given or _USUAL_WINDOW
+    error, independent = goal.window_error(size), goal.error(1)
+    offer = {"noise_window": size, "error": error, "independent_error": independent}
+    return offer if given or error < independent else None
+
+
+def _on_error(offer: dict[str, Any]) -> str:
+    error, independent = offer["error"], offer["independent_error"]
+    return (
+        f"the noise in the summed steps is {error / independent:.0%} of independent noise's ({error:.4g} "
+        f"against {independent:.4g})."
+    )
+
+
 def _on_bands(offer: dict[str, Any] | None) -> str:
     if offer is None:
         return f"Banded noise shows no gain. It is tried for Poisson runs of up to {LONGEST_RUN:,} steps."
-    bands, error, independent = offer["noise_bands"], offer["error"], offer["independent_error"]
+    bands = offer["noise_bands"]
     memory = (
         f"{offer['bytes'] / 1e9:.3g} GB"
         if offer["bytes"]
         else f"{4 * (bands - 1):,} bytes for each parameter"
     )
-    return (
-        f"With --noise-bands {bands}, the noise in the summed steps is {error / independent:.0%} of "
-        f"independent noise's ({error:.4g} against {independent:.4g}).\n"
-        f"That takes {memory}, which FSDP2 shards."
-    )
+    return f"With --noise-bands {bands}, {_on_error(offer)}\nThat takes {memory}, which FSDP2 shards."
 
 
 def _recompute(options: argparse.Namespace) -> None:
@@ -128,7 +184,7 @@ def _recompute(options: argparse.Namespace) -> None:
     delta = report["delta"] if options.delta is None else require_delta("--delta", options.delta)
     meter = _accountant(options.accountant or own, report["history"])
     result = _result(meter, delta, report["sampling"], report["unit"])
-    result = _for_group(result | {"noise_bands": report.get("noise_bands", 1)}, options.group_size)
+    result = _for_group(result | cycles_of(report), options.group_size)
     result["unit_enforced_by"] = report.get("unit_enforced_by", "data_set_items")
     result |= {"stated_epsilon": json_number(stated), "stated_delta": report["delta"], "confirmed": confirmed}
     result["evaluations"] = report.get("evaluations", 0)
@@ -208,7 +264,8 @@ def _accountant(name: str | None, history: list[HistoryEntry]) -> IAccountant:
 
 
 def _result(meter: IAccountant, delta: float, sampling: str | None, unit: str = "record") -> dict[str, Any]:
-    sigma, rate, _ = meter.history[-1] if meter.history else (None, None, 0)
+    steps, searches = [run for run in meter.history if not is_search(run)], mean_trials(meter.history)
+    sigma, rate, _ = steps[-1] if steps else (None, None, 0)
     found = 1 - meter.get_tradeoff_curve(np.array(_FALSE_POSITIVE_RATES))
     return {
         "epsilon": json_number(meter.get_epsilon(delta)),
@@ -218,7 +275,8 @@ def _result(meter: IAccountant, delta: float, sampling: str | None, unit: str = 
         "steps": len(meter),
         "unit": unit,
         "sampling": sampling or "poisson",
-        "accountant": meter.mechanism(),
+        "accountant": "rdp" if searches else meter.mechanism(),
+        "searches": searches,
         "history": meter.history,
         "best_attack": [
             {"false_positive_rate": false, "true_positive_rate": true}
@@ -245,11 +303,12 @@ def _show(
     if opening:
         print(opening)
     epsilon, run = float(result["epsilon"]), _steps(result["steps"])
-    if len(result["history"]) == 1:
+    stretches = sum(not is_search(entry) for entry in result["history"])
+    if stretches == 1:
         sigma, rate = _rounded_up(result["noise_multiplier"], 6), result["sample_rate"]
         run += f" at noise multiplier {sigma} and sample rate {rate:.6g}"
-    elif result["history"]:
-        run += f" in {len(result['history']):,} stretches of different noise or rate"
+    elif stretches:
+        run += f" in {stretches:,} stretches of different noise or rate"
     if math.isinf(epsilon):
         print(f"Epsilon is infinite after {run}: there is no privacy guarantee.")
         return
@@ -259,12 +318,20 @@ def _show(
         print(f"Evaluations on private records are {result['evaluations']:,} of those steps.")
     if result.get("noise_bands", 1) > 1:
         print(f"With banded noise, each of those steps stands for up to {result['noise_bands']} updates.")
+    if result.get("noise_window", 1) > 1:
+        print(
+            f"With a noise window of {result['noise_window']}, a step at rate 1 stands for an epoch of up to "
+            f"{result['noise_bins']:,} updates."
+        )
+    for trials in result["searches"]:
+        print(f"That covers a search: the choice of the best among about {trials:g} trials.")
     unit, size = result["unit"], result.get("group_size")
     who = f"one {unit}" if size is None else f"a group of {size:,}, each one {unit}"
-    if result["sampling"] != "poisson":
+    if result["sampling"] not in _INDEPENDENT:
         condition = f"blanking {who}. Fixed batches get no credit for sampling"
     else:
-        condition = f"adding or removing {who}, with Poisson sampling"
+        sampling = "random bins" if result["sampling"] == BINS else "Poisson sampling"
+        condition = f"adding or removing {who}, with {sampling}"
     print(f"This holds for {condition} ({result['accountant'].upper()} accountant).")
     if unit not in ("record", TOKEN_ROW) and result.get("unit_enforced_by") != "user_ids":
         print(f"That one item of the data set is one {unit} is the caller's own claim.")

@@ -46,5 +46,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--epochs", type=float, help="passes over the data, each of ceil(1 / rate) steps")
     add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records if that is smaller")
     add("--sampling", choices=["poisson", "fixed"], help="fixed batches count at rate 1 (default: poisson)")
+    add("--noise-window", type=int, metavar="P", help="each step takes back noise of the last P")
+    add("--trials", type=float, metavar="N", help="the run is the best of a search with about so many")
     add("--accountant", choices=ACCOUNTANTS, help="default: pld")
     add("--json", action="store_true", help="print one JSON object")

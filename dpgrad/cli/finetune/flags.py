@@ -54,7 +54,16 @@ def add_command(commands: Any) -> None:
     add("--batch-size", type=int, help="expected records (or users) per update, over all ranks (default: 64)")
     add("--micro-batch-size", type=int, default=16, help="records that a rank runs at once (default: 16)")
     add("--max-length", type=int, default=128, help="tokens kept of each record (default: %(default)s)")
-    add("--lr", type=float, default=5e-4, help="AdamW's learning rate (default: %(default)g)")
+    rate = parser.add_mutually_exclusive_group()
+    rate.add_argument("--lr", type=float, default=5e-4, help="AdamW's learning rate (default: %(default)g)")
+    rate.add_argument(
+        "--search-lr",
+        type=float,
+        nargs="+",
+        metavar="LR",
+        help="keep the run with the least loss on --eval-data among these rates, all inside --epsilon",
+    )
+    add("--trials", type=float, metavar="N", help="the search's mean number of runs (default: 5)")
     add(
         "--warmup-steps",
         type=int,
@@ -65,6 +74,7 @@ def add_command(commands: Any) -> None:
     add("--lr-decay", choices=DECAYS, default="none", help="toward 0, after the warm-up (default: none)")
     add("--max-grad-norm", type=float, default=1.0, help="the bound on a record's gradient (default: 1)")
     add("--noise-bands", type=bands, default=1, metavar="N|auto", help="correlate the noise of so many steps")
+    add("--noise-window", type=int, default=1, metavar="P", help="the same without buffers, as with P = 4")
     add("--nproc", type=int, help="ranks to start here (default: one per GPU, or up to 2 on CPU)")
     add("--precision", choices=["fp32", "bf16"], default="fp32", help="of the arithmetic (default: fp32)")
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")

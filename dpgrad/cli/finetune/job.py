@@ -25,7 +25,7 @@ class StartingHistory:
 
     @property
     def steps(self) -> int:
-        return sum(steps for _, _, steps in self.history)
+        return sum(steps for _, rate, steps in self.history if rate <= 1)  # Without the entries of searches.
 
 
 def past_of(options: argparse.Namespace, delta: float) -> StartingHistory:
@@ -88,6 +88,7 @@ class RunPlan:
     output: OutputFolder
     held_out_users: list[str] | None
     evaluating: tuple[float, float, int] | None  # The private evaluations' entry in the history.
+    searching: tuple[float, float, int] | None  # And the search's.
 
 
 @dataclass

@@ -25,7 +25,7 @@ EARLIER, PRIVATE_EVALUATIONS = "earlier private steps", "private evaluations"
 LOG_FILE = "training_log.jsonl"
 # What a run had whose file does not name these settings.
 _IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", "--noise-bands": 1, EARLIER: 0}
-_IMPLIED[PRIVATE_EVALUATIONS] = 0
+_IMPLIED |= {PRIVATE_EVALUATIONS: 0, "--noise-window": 1}
 _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 
@@ -120,6 +120,7 @@ class OutputFolder:
         shutil.rmtree(self._writing, ignore_errors=True)
         try:
             with writing(self.folder, _RESUME if self.has_checkpoint else afresh):
+                self._run_file.touch()  # Its age would show a search's number of trials.
                 self._writing.mkdir()
                 with folders.beside_weights(self._writing, report):
                     yield self._writing

@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from dpgrad.cli.finetune.job import RunPlan, StartingHistory, past_of
+from dpgrad.cli.finetune.job import RunPlan, past_of
 from dpgrad.cli.finetune.output import EARLIER, KIND, PRIVATE_EVALUATIONS, OutputFolder, digest_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
@@ -26,7 +26,9 @@ def planned(options: argparse.Namespace) -> RunPlan:
     units = count + (options.audit or 0)
     delta = options.delta or min(1e-5, 0.1 / units)
     past = past_of(options, delta)
-    steps, bands, spending, evaluating = _steps_and_noise(options, batch_size / units, delta, past)
+    searching = _search(options)
+    before = [*past.history, *filter(None, [searching])]
+    steps, bands, spending, evaluating = _steps_and_noise(options, batch_size / units, delta, before)
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -40,6 +42,9 @@ def planned(options: argparse.Namespace) -> RunPlan:
         "--model": Path(options.model).resolve().name if os.path.isdir(options.model) else options.model,
         EARLIER: past.steps,
         "--noise-bands": options.noise_bands,
+        "--noise-window": options.noise_window,
+        "--search-lr": options.search_lr,
+        "--trials": searching and searching[1],
         "--audit": options.audit,
         "--lora": options.lora,
         "--epsilon": options.epsilon,
@@ -48,7 +53,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         "--steps": steps,
         "--max-grad-norm": options.max_grad_norm,
         "--max-length": options.max_length,
-        "--lr": options.lr,
+        "--lr": None if searching else options.lr,
         "--warmup-steps": options.warmup_steps,
         "--lr-decay": options.lr_decay,
         PRIVATE_EVALUATIONS: evaluating[2] if evaluating else 0,
@@ -72,6 +77,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         output,
         held_out_users,
         evaluating,
+        searching,
     )
 
 
@@ -104,8 +110,9 @@ def _data(
             )
     elif options.private_eval:
         raise Problem("--private-eval needs records to evaluate on. Give a file of them as --eval-data.")
-    if options.eval_every and not held_out:
-        raise Problem("--eval-every needs records to evaluate on. Give a file of them as --eval-data.")
+    for flag, given in (("--eval-every", options.eval_every), ("--search-lr", options.search_lr)):
+        if given and not held_out:
+            raise Problem(f"{flag} needs records to evaluate on. Give a file of them as --eval-data.")
     return records, users, held_out, held_out_users
 
 
@@ -118,21 +125,27 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
 
 
 def _steps_and_noise(
-    options: argparse.Namespace, rate: float, delta: float, past: StartingHistory
+    options: argparse.Namespace, rate: float, delta: float, before: list[tuple[float, float, int]]
 ) -> tuple[int, int, tuple[float, float, int], tuple[float, float, int] | None]:
     """The steps, the bands of their noise, and their and any private evaluations' entries in the history."""
     # SciPy takes much memory, so it waits until the files have passed.
-    from dpgrad.accounting.bands import Goal
     from dpgrad.accounting.calibration import evaluation_noise
+    from dpgrad.accounting.goal import Goal
     from dpgrad.accounting.history import planned_steps, steps_per_epoch
 
     try:
         steps = planned_steps(steps_per_epoch(rate), options.steps, None if options.steps else options.epochs)
         evaluating = None
-        if options.private_eval:  # Before, after, and in between.
-            count = 1 + math.ceil(steps / (options.eval_every or steps))
-            evaluating = evaluation_noise(options.epsilon, delta, count), 1.0, count
-        goal = Goal(options.epsilon, delta, rate, steps, history=[*past.history, *filter(None, [evaluating])])
+        if options.private_eval:  # Before, after, and in between. A search needs only the last.
+            count = (not options.search_lr) + math.ceil(steps / (options.eval_every or steps))
+            evaluating = evaluation_noise(options.epsilon, delta, count, history=before), 1.0, count
+        goal = Goal(options.epsilon, delta, rate, steps, history=[*before, *filter(None, [evaluating])])
+        if options.noise_window > 1:
+            try:
+                goal.require_window("--noise-window", options.noise_window)
+            except ValueError as error:
+                raise Problem(str(error)) from None
+            return steps, 1, goal.windowed_run(), evaluating
         if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
             raise Problem(
                 f"--noise-bands {options.noise_bands} splits the data into groups that are smaller than a "
@@ -142,6 +155,32 @@ def _steps_and_noise(
         return steps, bands, goal.run(bands), evaluating
     except ValueError as error:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
+
+
+def _search(options: argparse.Namespace) -> tuple[float, float, int] | None:
+    """Its entry in the history."""
+    from dpgrad.accounting.history import DEFAULT_TRIALS, search_entry
+
+    try:
+        trials = DEFAULT_TRIALS if options.trials is None else options.trials
+        return search_entry("--trials", trials) if options.search_lr else None
+    except ValueError as error:
+        raise Problem(str(error)) from None
+
+
+def _check_search(options: argparse.Namespace) -> None:
+    if not options.search_lr:
+        if options.trials is not None:
+            raise Problem("--trials is the size of a search. Give the rates to try as --search-lr.")
+        return
+    if len(set(options.search_lr)) < 2 or not all(0 < rate < math.inf for rate in options.search_lr):
+        raise Problem("--search-lr needs two or more different rates above 0. For one, give --lr.")
+    for name in ("save_every", "eval_every"):
+        if getattr(options, name):
+            raise Problem(
+                f"--{name.replace('_', '-')} would show the search's other trials, and epsilon covers only "
+                "the winner. Leave it out, or give --lr in place of --search-lr."
+            )
 
 
 def _records_per_user(options: argparse.Namespace) -> int | None:
@@ -164,7 +203,10 @@ def _records_per_user(options: argparse.Namespace) -> int | None:
 
 def _check_flags(options: argparse.Namespace) -> None:
     require_above(options, "epsilon steps epochs batch_size micro_batch_size lr max_grad_norm nproc lora")
-    require_above(options, "save_every eval_every max_records_per_user")
+    require_above(options, "save_every eval_every max_records_per_user noise_window")
+    _check_search(options)
+    if options.noise_window > 1 and options.noise_bands != 1:
+        raise Problem("--noise-bands and --noise-window are two ways to correlate the noise. Give one.")
     require_above(options, "max_length", 1)
     require_above(options, "max_held_bytes warmup_steps", or_equal=True)
     require_above(options, "audit", _FEWEST_CANARIES, or_equal=True)

@@ -1,5 +1,6 @@
 """The progress bar, and the log that goes into the output folder. All in both has noise."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,16 +13,29 @@ from dpgrad.training.update import Update, smoothed
 _EPSILONS = 50  # Each takes a while to compute, so a long run's log has only so many.
 
 
+def say(message: str) -> None:
+    if is_first_rank():
+        tqdm.write(message)  # Above the progress bar, if there is one.
+        sys.stdout.flush()
+
+
 class Display:
     """If it `lags`, it reads an update's metrics only after the next, so that a GPU always has work."""
 
     def __init__(
-        self, log: list[dict[str, float]], done: int, steps: int, epsilon: Callable[[], float], *, lags: bool
+        self,
+        log: list[dict[str, float]],
+        done: int,
+        steps: int,
+        epsilon: Callable[[], float],
+        *,
+        lags: bool,
+        quiet: bool,
     ) -> None:
         self._log, self._steps, self._epsilon, self._lags = log, steps, epsilon, lags
         self._unread: deque[tuple[Update, dict[str, float]]] = deque()
         self._shown: dict[str, float] = {}
-        self._bar = tqdm(total=steps, initial=done, unit="step", disable=not is_first_rank())
+        self._bar = tqdm(total=steps, initial=done, unit="step", disable=quiet or not is_first_rank())
 
     def __enter__(self) -> Self:
         return self

@@ -11,9 +11,9 @@ DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def learning_rate(options: argparse.Namespace, done: int, steps: int) -> float:
+def learning_rate(options: argparse.Namespace, highest: float, done: int, steps: int) -> float:
     """For the update after `done` of `steps`. It is never 0, since every update costs privacy."""
     warmup = options.warmup_steps
     if done < warmup:
-        return float(options.lr * (done + 1) / warmup)
-    return float(options.lr * DECAYS[options.lr_decay]((done - warmup) / (steps - warmup)))
+        return float(highest * (done + 1) / warmup)
+    return float(highest * DECAYS[options.lr_decay]((done - warmup) / (steps - warmup)))

@@ -142,7 +142,7 @@ def _describe(plan: RunPlan) -> None:
         _say(f"No --data given: training on {len(plan.records)} synthetic clinic notes.")
     unit, count = ("record", len(plan.records)) if plan.users is None else ("user", len(set(plan.users)))
     accountant = dpgrad.PLDAccountant()
-    accountant.history = [*plan.past.history, *filter(None, [plan.evaluating]), plan.spending]
+    accountant.history = [*plan.past.history, *filter(None, [plan.searching, plan.evaluating]), plan.spending]
     at_most = ", or fewer if memory is short" * (plan.options.noise_bands == "auto" and plan.bands > 1)
     lines: dict[str, Any] = {
         "Records": f"{len(plan.records):,} ({plan.output.kind})",
@@ -156,6 +156,8 @@ def _describe(plan: RunPlan) -> None:
         f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
         "Evaluations": plan.evaluating and f"{plan.evaluating[2]:,}, with noise, which epsilon covers",
         "Noise bands": plan.options.noise_bands != 1 and f"{plan.bands}{at_most}",
+        "Noise window": plan.options.noise_window > 1 and plan.options.noise_window,
+        "Search": plan.searching and f"about {plan.searching[1]:g} such runs, which epsilon covers together",
         "Noise multiplier": f"{plan.spending[0]:.4f}",
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",
     }

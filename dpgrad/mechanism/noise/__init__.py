@@ -4,7 +4,8 @@ The CPU draws from AES (`host`), and an accelerator from Philox (`philox`, or th
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
@@ -20,8 +21,13 @@ Shard = tuple[tuple[int, ...], Total, torch.dtype]
 
 
 class Noise(Protocol):
-    def admit(self, logical_batch: LogicalBatch | None, noise_multiplier: float, bound: float) -> bool:
-        """Refuse a step for which this noise gives no guarantee. False if an earlier one has paid for it."""
+    cycles: Mapping[str, int]  # What the ledger must know of it, by the names in `accounting.base.CYCLES`.
+
+    def admit(self, logical_batch: LogicalBatch | None, scale: tuple[float, float], *, metered: bool) -> bool:
+        """Refuse a step for which this noise gives no guarantee. False if an earlier one has paid for it.
+
+        `scale` is the noise multiplier and the bound. A `metered` step also releases its metrics.
+        """
 
     def add(
         self, shards: Iterable[Shard], step: int, std: float, randomness: Randomness
@@ -32,7 +38,9 @@ class Noise(Protocol):
 class IndependentNoise:
     """N(0, std²) in every coordinate, afresh at each step."""
 
-    def admit(self, logical_batch: LogicalBatch | None, noise_multiplier: float, bound: float) -> bool:
+    cycles: Mapping[str, int] = MappingProxyType({})
+
+    def admit(self, logical_batch: LogicalBatch | None, scale: tuple[float, float], *, metered: bool) -> bool:
         return True
 
     def add(
@@ -43,12 +51,22 @@ class IndependentNoise:
 
 
 def noised(
-    named: Iterable[tuple[object, Total, torch.dtype]], std: float, randomness: Randomness
+    named: Iterable[tuple[object, Total, torch.dtype]],
+    std: float,
+    randomness: Randomness,
+    window: Sequence[tuple[int, float]] = (),
 ) -> dict[Any, Tensor]:
     """Each total plus independent N(0, std²) in every element, and only then rounded to its type.
 
     The totals are used up. Equal names give equal noise, so a name may be used once, or once on each replica.
+    With a `window` of steps and their weights, the noise is the weighted sum of one draw for each, and it is
+    a step and a name together that always give the same.
     """
+
+    def draws(names: Sequence[object]) -> list[tuple[Sequence[object], float]]:
+        each = [([("window", step, name) for name in names], std * weight) for step, weight in window]
+        return [*each] or [(names, std)]
+
     groups = defaultdict(list)
     for name, total, dtype in named:
         groups[total.kind, dtype].append((name, total))
@@ -59,12 +77,16 @@ def noised(
         names, totals = zip(*members, strict=True)
         like, found = totals[0].like, None
         if std != 0 and like.numel() and _by_philox(like, randomness):
-            found = philox.NOISE.attempt(like, totals, philox.streams_of(randomness, names), std, dtype)
+            streams = [(philox.streams_of(randomness, each), scale) for each, scale in draws(names)]
+            found = philox.NOISE.attempt(like, totals, streams, dtype)
         if found is None:
             rest += [(name, total.summed(), dtype) for name, total in members]
         else:
             results.update(zip(names, found, strict=True))
-    add_noise([(name, summed) for name, summed, _ in rest], std, randomness)
+    for each, scale in draws([name for name, _, _ in rest]):
+        add_noise(
+            [(name, summed) for name, (_, summed, _) in zip(each, rest, strict=True)], scale, randomness
+        )
     return results | {name: summed.to(dtype) for name, summed, dtype in rest}
 
 

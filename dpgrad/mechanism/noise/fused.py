@@ -1,6 +1,7 @@
 """The last of a total's terms, its noise and its rounding, in one pass. `philox` defines the noise."""
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,25 +23,24 @@ _RADIANS, _FRACTION = tl.constexpr(math.pi / 2**31), tl.constexpr(2.0**-32)
 _UNIT = tl.constexpr(host.UNIT)
 
 
-def noised(
-    totals: Sequence[Total], streams: Sequence[philox.Stream], std: float, dtype: torch.dtype
-) -> Tensors:
+def noised(totals: Sequence[Total], draws: Sequence[philox.Draw], dtype: torch.dtype) -> Tensors:
     """The totals are alike in their sizes, and in which of their two parts they have."""
     like = totals[0].like
     sums = [total.so_far for total in totals if total.so_far is not None]
     waiting = [total.waiting for total in totals if total.waiting is not None]
     rows, weights = [pair[0] for pair in waiting], [pair[1].values_B.contiguous() for pair in waiting]
     outs = sums if sums and like.dtype == dtype else [torch.empty_like(like, dtype=dtype) for _ in totals]
-    table = OffsetTable(
-        outs, sums or outs, rows or outs, weights or outs, numbers=list(zip(*streams, strict=True))
-    )
+    numbers = []  # Five rows for each draw: the streams' four words, and the bits of its factor.
+    for streams, std in draws:
+        numbers += [*zip(*streams, strict=True), struct.unpack("i", struct.pack("f", std)) * len(totals)]
+    table = OffsetTable(outs, sums or outs, rows or outs, weights or outs, numbers=numbers)
     _noise[(-(-like.numel() // (4 * _TILES["N"])), len(totals))](
         outs[0],
         *(part[0] if part else None for part in (sums, rows, weights)),
         table.values,
         len(rows[0]) if rows else 0,
         like.numel(),
-        std,
+        len(draws),
         STEP=min(table.steps[:3]),
         **_TILES,
     )
@@ -90,7 +90,7 @@ def _noise(
     table: tl.tensor,
     records: tl.int32,
     count: tl.tensor,
-    std: tl.float32,
+    draws: tl.tensor,
     STEP: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
@@ -103,14 +103,17 @@ def _noise(
         total = plus_weighted(
             total, rows + entry(table, 2, STEP), weights + entry(table, 3, 1), records, count, at
         )
-    key_0, key_1, two, three = entry(table, 4, 1), entry(table, 5, 1), entry(table, 6, 1), entry(table, 7, 1)
     counters = (first + tl.arange(0, N)).to(tl.uint64)
-    a, b, c, d = _words(counters, key_0, key_1, two, three)
-    fraction_a, fraction_c = tl.full((N,), 0.5, tl.float32), tl.full((N,), 0.5, tl.float32)
-    if tl.min(tl.minimum(a, c)) < _COARSE:
-        e, f, g, h = _words(counters | (1 << 63), key_0, key_1, two, three)
-        fraction_a, fraction_c = _fraction(a, e, f), _fraction(c, g, h)
-    zeroth, first_normal = _pair(a, fraction_a, b)
-    second, third = _pair(c, fraction_c, d)
-    normals = tl.interleave(tl.interleave(zeroth, second), tl.interleave(first_normal, third))
-    tl.store(out + entry(table, 0, STEP) + at, total + std * normals, at < count)
+    for draw in range(draws):
+        own = table + 5 * draw * tl.num_programs(1)
+        key_0, key_1, two, three = entry(own, 4, 1), entry(own, 5, 1), entry(own, 6, 1), entry(own, 7, 1)
+        a, b, c, d = _words(counters, key_0, key_1, two, three)
+        fraction_a, fraction_c = tl.full((N,), 0.5, tl.float32), tl.full((N,), 0.5, tl.float32)
+        if tl.min(tl.minimum(a, c)) < _COARSE:
+            e, f, g, h = _words(counters | (1 << 63), key_0, key_1, two, three)
+            fraction_a, fraction_c = _fraction(a, e, f), _fraction(c, g, h)
+        zeroth, first_normal = _pair(a, fraction_a, b)
+        second, third = _pair(c, fraction_c, d)
+        normals = tl.interleave(tl.interleave(zeroth, second), tl.interleave(first_normal, third))
+        total += entry(own, 8, 1).to(tl.int32).to(tl.float32, bitcast=True) * normals
+    tl.store(out + entry(table, 0, STEP) + at, total, at < count)

@@ -34,6 +34,8 @@ _TOP = 1 << 31
 
 # 128 secret bits, as signed words: Philox's key, and the upper half of its counter.
 Stream = tuple[int, ...]
+# A stream for each of several tensors, and the factor on its normal values.
+Draw = tuple[Sequence[Stream], float]
 
 
 def streams_of(randomness: Randomness, names: Iterable[object]) -> list[Stream]:
@@ -112,25 +114,30 @@ def _constants(stream: Stream) -> list[int]:
     return [(value + _TOP) % (2 * _TOP) - _TOP for value in values]
 
 
-def _by_torch(totals: Sequence[Total], streams: Sequence[Stream], std: float, dtype: torch.dtype) -> Tensors:
+def _by_torch(totals: Sequence[Total], draws: Sequence[Draw], dtype: torch.dtype) -> Tensors:
     sums = [total.summed() for total in totals]
-    add_noise(list(zip(streams, sums, strict=True)), std)
+    for streams, std in draws:
+        add_noise(list(zip(streams, sums, strict=True)), std)
     return [summed.to(dtype) for summed in sums]
 
 
-def _example(random: Random, count: int, started: bool, waiting: bool, dtype: torch.dtype) -> tuple[Any, ...]:
+def _example(
+    random: Random, count: int, started: bool, waiting: bool, dtype: torch.dtype, draws: int = 1
+) -> tuple[Any, ...]:
     totals = []
     for _ in range(2):
         rows = random(3, count, dtype=torch.float32) if waiting else None
         so_far = random(count, dtype=torch.float32) if started else None
         totals.append(Total(so_far, None if rows is None else (rows, example_weights(random, rows))))
     # Word 2 of the first stream's counter 778 is 12, so a trial reaches the tails.
-    return totals, [(20765, -2, 3, -4), (-5, 6, -7, 8)], 3.0, dtype
+    streams = [[(20765, -2, 3, lag - 4), (-5, 6 + lag, -7, 8)] for lag in range(draws)]
+    return totals, [(each, 3.0 - 2 * lag) for lag, each in enumerate(streams)], dtype
 
 
 def _awkward(random: Random) -> Iterator[tuple[Any, ...]]:
     yield _example(random, 3201, True, True, torch.float32)
     yield _example(random, 3200, False, True, torch.bfloat16)
+    yield _example(random, 3201, True, False, torch.float32, draws=3)
 
 
 NOISE = Kernel(

@@ -1,0 +1,253 @@
+"""The best of a random number of private runs, under one epsilon (Papernot and Steinke 2022).
+
+The theorem asks for trials that are independent, that all keep one bound, and whose number stays secret.
+So each has a new engine and a candidate that is drawn afresh, all must plan the same steps, and nothing that
+is returned depends on their number. The first trial's plan becomes the rule: it does not depend on the
+records, and a search that ends has drawn only among the candidates that share it.
+
+Each engine's history has the search's entry from the start. So whatever it calibrates, enforces, saves or
+reports includes the cost of the choice. `accounting/rdp.py` has that cost.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from dpgrad.accounting.history import DEFAULT_TRIALS, SEARCH, HistoryEntry, search_entry, without
+from dpgrad.checkpoint import carried
+from dpgrad.engine import PrivacyEngine, ledger_of, planned_by
+from dpgrad.errors import PrivacyError, require_choice
+from dpgrad.mechanism.ledger import Spent
+from dpgrad.mechanism.randomness import Randomness, is_seeded, new_secret
+from dpgrad.training import spending
+from dpgrad.training.evaluation import Estimate
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchResult:
+    """What `search` gives.
+
+    Attributes:
+        candidate: The winner's settings.
+        model: Its model, whose history includes the search.
+        score: Its score.
+        epsilon: That of the whole search, at the trials' `target_delta`.
+        engine: Its engine, for `report`, `save_checkpoint` and further training.
+    """
+
+    candidate: Any
+    model: nn.Module = dataclasses.field(repr=False)
+    score: float
+    epsilon: float
+    engine: PrivacyEngine = dataclasses.field(repr=False)
+
+
+def search(
+    train: Callable[[Any, PrivacyEngine], tuple[nn.Module, Any]],
+    candidates: Iterable[Any],
+    *,
+    trials: float = DEFAULT_TRIALS,
+    minimize: bool = False,
+    public_score: bool = False,
+    secure_mode: bool = False,
+) -> SearchResult:
+    """Train a random number of models, each with a random candidate, and keep the best.
+
+    The `target_epsilon` that `train` gives its engine is that of the whole search, so each trial gets more
+    noise than a single run would. Every rank calls this. See docs/search.md.
+
+    Args:
+        train: `train(candidate, engine)` builds a new model, calls `engine.make_private_with_epsilon` once,
+            trains, and returns the model and its score. All calls must plan the same budget, batch size and
+            steps. It must print, log and save nothing, and keep nothing for the next call.
+        candidates: The settings to draw from, such as learning rates or dicts.
+        trials: The mean number of calls, 3 or more. More cost more noise.
+        minimize: The lowest score wins, as for a loss. NaN always loses.
+        public_score: The score may be a plain number, because you compute it from public records, or from
+            metrics that have noise. Otherwise it must be what `engine.evaluate` returned.
+        secure_mode: As for `PrivacyEngine`.
+
+    Example:
+        >>> import torch, dpgrad
+        >>> loader = torch.utils.data.DataLoader(torch.rand(400, 4), batch_size=200)
+        >>> def loss(model, x):
+        ...     return model(x).square().mean()
+        >>> def train(lr, engine):
+        ...     model = torch.nn.Linear(4, 1)
+        ...     model, optimizer, _ = engine.make_private_with_epsilon(
+        ...         module=model,
+        ...         optimizer=torch.optim.SGD(model.parameters(), lr=lr),
+        ...         data_loader=loader,
+        ...         target_epsilon=3,
+        ...         target_delta=1e-5,
+        ...         epochs=1,
+        ...         evaluations=1,
+        ...         max_grad_norm=1.0,
+        ...     )
+        ...     list(optimizer.updates(loss))
+        ...     return model, engine.evaluate(loss, loader, module=model)
+        >>> round(dpgrad.search(train, [0.01, 0.1, 1.0], trials=3, minimize=True).epsilon, 2)
+        3.0
+    """
+    entry = search_entry("trials", trials)
+    for name, value in (("minimize", minimize), ("public_score", public_score)):
+        require_choice(name, value, (True, False))
+    if isinstance(candidates, (str, bytes, Mapping, set, frozenset)):  # A set's order differs between ranks.
+        raise TypeError(
+            f"candidates must be a list with one entry for each setting, but is a "
+            f"{type(candidates).__name__}. For a grid, list its points, as with itertools.product."
+        )
+    if not (choices := list(candidates)):
+        raise ValueError("candidates is empty. Give the settings to try.")
+    secret = Randomness(*_from_first_rank(new_secret()), secure=secure_mode)
+    rule = _Rule(SEARCH + secret.name, entry, public_score, secure_mode)
+    results = (rule.tried(train, choices[index]) for index in _drawn(len(choices), entry[1], secret))
+    sign = -1 if minimize else 1
+    return max(results, key=lambda result: -math.inf if math.isnan(result.score) else sign * result.score)
+
+
+def _drawn(choices: int, trials: float, secret: Randomness) -> list[int]:
+    """A Poisson number of independent picks, given that there is one."""
+    uniforms, count = secret.uniforms("trials"), 0
+    while not count:
+        time = 0.0
+        while (time := time - math.log(uniforms(1)[0])) < trials:
+            count += 1
+    return [int(chance * choices) % choices for chance in uniforms(count)]
+
+
+def _from_first_rank(value: Any) -> Any:
+    values = [value]
+    if dist.is_available() and dist.is_initialized():
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+@dataclasses.dataclass
+class _Rule:
+    """What every trial of one search must keep to."""
+
+    name: str
+    entry: HistoryEntry
+    public_score: bool
+    secure_mode: bool
+    start: object = None  # What the first trial's engine had spent when it planned.
+    plan: list[HistoryEntry] | None = None
+
+    def tried(self, train: Callable[[Any, PrivacyEngine], Any], candidate: Any) -> SearchResult:
+        engine = _TrialEngine(self)
+        ledger = ledger_of(engine)
+        model, score = _model_and_score(train(candidate, engine))
+        if engine.allowed is None or self.name not in _runs_of(model):
+            raise PrivacyError(
+                "`train` must train the model that it returns with the engine that it is given, by "
+                "engine.make_private_with_epsilon. No other run is counted in the search."
+            )
+        carried.inherit(ledger, model)
+        if without(ledger.history, [engine.allowed]):
+            raise PrivacyError(
+                "A trial took other steps than it had planned, and the search is accounted by the plan. Keep "
+                "the noise multiplier, use no other engine, and plan each call of `evaluate` with "
+                "make_private_with_epsilon(evaluations=...)."
+            )
+        if not (self.public_score or any(score is estimate for estimate in engine.estimates)):
+            raise PrivacyError(
+                "`train` returned a score that is not from engine.evaluate. Choosing by a figure of private "
+                "records without noise would leak them. Return what engine.evaluate gives. Or, if the score "
+                "uses only public records and metrics with noise, pass public_score=True."
+            )
+        # A trial that stopped early might have gone on, and a loser may have.
+        for sigma, rate, count in without(engine.allowed, [ledger.history]):
+            for _ in range(count):
+                ledger.spend(f"{self.name} unused", sigma, rate)
+        carried.remember(ledger, model)
+        assert ledger.budget is not None
+        epsilon = engine.get_epsilon(ledger.budget.delta)
+        value = _from_first_rank(float(score.mean if isinstance(score, Estimate) else score))
+        return SearchResult(candidate, model, value, epsilon, engine.as_plain())
+
+    def require_same(self, start: object, plan: list[HistoryEntry]) -> None:
+        if self.plan is None:
+            self.start, self.plan = start, plan
+        if start != self.start:
+            raise PrivacyError(
+                "The trials start from weights with different histories, and the search counts only one. "
+                "Start each from the same weights, and spend nothing before make_private_with_epsilon."
+            )
+        if plan != self.plan:
+            raise PrivacyError(
+                "The candidates plan different steps, and one epsilon is known only for trials that are "
+                "accounted alike. Give all the same budget, data, batch size, length, kind of noise and "
+                "evaluations. To try a shorter run, plan the longest and stop early."
+            )
+
+
+class _TrialEngine(PrivacyEngine):
+    """It refuses at once what would spoil the search, so that no training is lost to that."""
+
+    def __init__(self, rule: _Rule) -> None:
+        super().__init__(accountant="rdp", secure_mode=rule.secure_mode)
+        ledger_of(self).join(Spent([rule.entry], {rule.name: [rule.entry]}))
+        self.rule, self.is_planning = rule, False
+        self.allowed: list[HistoryEntry] | None = None  # Its history if it takes all that it has planned.
+        self.estimates: list[Estimate] = []
+
+    def make_private(self, **options: Any) -> tuple[Any, ...]:
+        if not self.is_planning:
+            raise PrivacyError(_ONE_PLAN)
+        return super().make_private(**options)
+
+    def make_private_with_epsilon(self, **options: Any) -> tuple[Any, ...]:
+        if self.allowed is not None:
+            raise PrivacyError(_ONE_PLAN)
+        if isinstance(model := options.get("module"), nn.Module) and self.rule.name in _runs_of(model):
+            raise PrivacyError(
+                "This model, or a part of it, was trained in an earlier trial, and trials must be "
+                "independent. Build it inside `train`, or train a copy.deepcopy of the starting model."
+            )
+        if is_seeded(options.get("noise_generator")):
+            raise PrivacyError("Trials with one seed would share their noise. Leave out noise_generator.")
+        self.is_planning = True
+        try:
+            made = super().make_private_with_epsilon(**options)
+        finally:
+            self.is_planning = False
+        ledger = ledger_of(self)
+        self.rule.require_same((ledger.history, ledger.runs), planned_by(self))
+        self.allowed = [*ledger.history, *planned_by(self)]
+        return made
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Estimate:
+        self.estimates.append(super().evaluate(*arguments, **options))
+        return self.estimates[-1]
+
+    def as_plain(self) -> PrivacyEngine:
+        plain = PrivacyEngine()
+        own = ("rule", "is_planning", "allowed", "estimates")
+        vars(plain).update({name: value for name, value in vars(self).items() if name not in own})
+        return plain
+
+
+_ONE_PLAN = "A trial of a search is planned for its budget. Call make_private_with_epsilon, and only once."
+
+
+def _runs_of(model: nn.Module) -> set[str]:
+    return {
+        name
+        for spent in (*spending.spent_on(model), *carried.brought_by(model))
+        for name in spent.by_optimizer
+    }
+
+
+def _model_and_score(returned: Any) -> tuple[nn.Module, Any]:
+    if isinstance(returned, tuple) and len(returned) == 2:
+        model, score = returned
+        if isinstance(model, nn.Module) and (isinstance(score, Estimate) or hasattr(score, "__float__")):
+            return model, score
+    parts = returned if isinstance(returned, tuple) else [returned]
+    found = ", ".join(type(part).__name__ for part in parts)
+    raise TypeError(f"`train` must return the model and its score, but gave: {found}.")
