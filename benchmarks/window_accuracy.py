@@ -9,7 +9,7 @@ from benchmarks.banded_accuracy import SEEDS, fit, search, softmax_regression
 from benchmarks.fashion_mnist import accuracy
 
 # Epsilon, epochs and batch size.
-RUNS = [(8, 1, 60), (1, 1, 60), (8, 1, 2000), (1, 16, 2000)]
+RUNS = [(8, 1, 60), (8, 1, 240), (8, 1, 2000), (1, 1, 60), (1, 16, 2000)]
 NOISES = {"independent": {}, "window of 4": {"noise_window": 4}}
 
 

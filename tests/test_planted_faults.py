@@ -262,6 +262,18 @@ FAULTS = {
         *(searching._Rule.require_same, "if plan != self.plan", "if False"),
         test_searching.test_candidates_that_plan_other_steps_are_refused_before_they_train,
     ),
+    "a search's trials share their weights": (
+        *(searching._TrialEngine._own_weights, "tensor.data = data", "pass"),
+        lambda: test_searching.test_a_new_model_over_the_callers_memory_trains_a_copy(torch.zeros(1, 1)),
+    ),
+    "a search's trials follow the program's seed": (
+        *(
+            searching.search,
+            'seeded(device, generators_of([]), secret.seed("trial", number))',
+            "torch.enable_grad()",
+        ),
+        test_searching.test_the_programs_seed_shows_no_trials_place,
+    ),
     "an early stop makes a search cheaper": (
         *(searching._Rule.tried, "range(count)", "range(0)"),
         test_searching.test_a_winner_that_stopped_early_pays_for_the_whole_plan,

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import dpgrad
 from dpgrad import searching
 from dpgrad.mechanism.randomness import Randomness
+from dpgrad.training import correlation
 from tests.support.ranks import run_on_ranks
 
 EPSILON, DELTA = 6.0, 1e-5
@@ -28,9 +29,13 @@ def loss(model, batch):
     return (model(batch) - batch).square().mean()
 
 
+def untrained():
+    nn.init.zeros_((model := nn.Linear(1, 1, bias=False)).weight)
+    return model
+
+
 def fit(engine, lr=0.5, *, model=None, size=200, stop=None, epsilon=EPSILON, **options):
-    model = nn.Linear(1, 1, bias=False) if model is None else model
-    nn.init.zeros_(next(model.parameters()))
+    model = untrained() if model is None else model
     model, optimizer, _ = engine.make_private_with_epsilon(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=lr),
@@ -120,7 +125,7 @@ def test_the_losers_are_freed():
     made = []
 
     def train(lr, engine):
-        made.append(weakref.ref(model := nn.Linear(1, 1, bias=False)))
+        made.append(weakref.ref(model := untrained()))
         return by_rate(lr, engine, model=model)
 
     best = searched(train, [1e-3, 0.7], [0, 1, 0])
@@ -184,6 +189,11 @@ def with_the_same_model(_, engine, shared):
     return fit(engine, model=shared), 0.0
 
 
+def with_the_same_parameter(_, engine, shared):
+    (model := nn.Linear(1, 1, bias=False)).weight = shared.weight
+    return fit(engine, model=model), 0.0
+
+
 def with_another_engine(_, engine, shared):
     return fit(dpgrad.PrivacyEngine()), 0.0
 
@@ -238,13 +248,52 @@ def with_an_unplanned_evaluation(_, engine, shared):
         (with_a_stage_before, "different histories"),
         (with_a_stage_after, "other steps than it had planned"),
         (with_no_budget, "make_private_with_epsilon"),
-        (with_an_unplanned_evaluation, "other steps than it had planned"),
+        (with_an_unplanned_evaluation, "planned 0 evaluations"),
+        (with_the_same_parameter, "earlier trial"),
     ],
 )
 def test_trials_that_the_theorem_does_not_cover_are_refused(train, message):
     shared = nn.Linear(1, 1, bias=False)
     with pytest.raises(dpgrad.PrivacyError, match=message):
         searched(lambda candidate, engine: train(candidate, engine, shared))
+
+
+@pytest.mark.parametrize("shared", [torch.zeros(1, 1), np.zeros((1, 1), np.float32)], ids=type)
+def test_a_new_model_over_the_callers_memory_trains_a_copy(shared):
+    def train(lr, engine):
+        (model := untrained()).load_state_dict({"weight": torch.as_tensor(shared)}, assign=True)
+        return by_rate(lr, engine, model=model)
+
+    best = searched(train, [0.7, 40], [0, 1])
+    assert not shared.any() and best.score == public(best.model)
+
+
+def test_the_programs_seed_shows_no_trials_place():
+    def first_weights(picks):
+        torch.manual_seed(0)
+        found = []
+        searched(
+            lambda _, engine: (fit(engine), found.append((float(torch.rand(())), np.random.rand())) or 0),
+            picks=picks,
+        )
+        return found, torch.rand(())
+
+    (one, after_one), (two, after_two) = first_weights([0]), first_weights([0, 0])
+    assert len({value for pair in one + two for value in pair}) == 6 and after_one == after_two
+
+
+def test_a_model_that_gives_nan_loses_to_a_poor_one():
+    def train(weight, engine):
+        nn.init.constant_(next((model := fit(engine, evaluations=1)).parameters()), weight)
+        return model, engine.evaluate(loss, DataLoader(RECORDS[::2]), module=model, bounds=(0, 0.8))
+
+    assert searched(train, [math.nan, 0.0], [0, 1], public_score=False).candidate == 0
+
+
+def test_the_bands_do_not_go_by_the_memory_that_a_winner_holds(monkeypatch):
+    monkeypatch.setattr(correlation, "free_bytes", mock.Mock(side_effect=[10**9, 16]))
+    best = searched(lambda lr, engine: by_rate(lr, engine, size=25, noise_bands="auto"), [0.1])
+    assert best.engine.report()["noise_bands"] == 4
 
 
 def test_a_score_without_noise_needs_the_users_word():

@@ -58,7 +58,7 @@ _OTHER_DATA = (
     "Anyone who was also in the earlier private training that other_data lists. That nobody was is the "
     "caller's own claim."
 )
-_CHOICE = "The search: which of its trials won, with the winner's settings and score."
+_CHOICE = "The search: the choice of its winner, and that one's settings and score."
 _LOSERS = (
     "The search's number of trials, which the time that it took can show; anything of the trials that lost; "
     "and a choice by a score from private records without noise."

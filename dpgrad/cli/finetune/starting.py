@@ -162,6 +162,11 @@ def _describe(plan: RunPlan) -> None:
         "Epsilon": f"{accountant.get_epsilon(plan.delta):.3f} at delta {plan.delta:g}, for each {unit}",
     }
     _say("\n".join(f"{name + ':':<18}{line}" for name, line in lines.items() if line))
+    if plan.options.noise_window > 1 and plan.options.save_every and plan.spending[2] == 1:
+        _say(
+            "Warning: with --noise-window, one epoch spends its budget at its first step. After a resume the "
+            "rest gets independent noise, and much of it. If you expect one, leave out the window."
+        )
     if plan.past.caveat:
         _say(f"Warning: {plan.past.caveat}")
 

@@ -33,8 +33,11 @@ def train(job: Job, device: torch.device) -> None:
             )
 
         def fitted(rate: float, engine: dpgrad.PrivacyEngine) -> tuple[Tuning, Any]:
-            tuning = Tuning(job, unused.pop() if unused else Model(options, device), device, engine)
-            return tuning, tuning.fit(rate)
+            with warnings.catch_warnings():
+                if not unused:  # A warning that came again would show that a search has gone on.
+                    warnings.simplefilter("ignore")
+                tuning = Tuning(job, unused.pop() if unused else Model(options, device), device, engine)
+                return tuning, tuning.fit(rate)
 
         with warnings.catch_warnings():
             warnings.filterwarnings(
