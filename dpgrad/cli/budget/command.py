@@ -31,16 +31,7 @@ from dpgrad.cli.folders import GENERATED
 from dpgrad.cli.problems import Problem
 from dpgrad.errors import require_count, require_number
 
-_RUN_FLAGS: tuple[str, ...] = (
-    "noise_multiplier",
-    "sample_rate",
-    "batch_size",
-    "dataset_size",
-    "steps",
-    "epochs",
-    "sampling",
-)
-_RUN_FLAGS += ("noise_window", "trials")
+_RUN_FLAGS = "noise_multiplier sample_rate batch_size dataset_size steps epochs sampling noise_window trials"
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 _INDEPENDENT = ("poisson", BINS)  # The samplings that hold for adding or removing a unit.
 _USUAL_WINDOW = 4
@@ -117,11 +108,8 @@ def _calibrate(options: argparse.Namespace) -> None:
         ),
         "windowed": None if options.sampling == "fixed" else _windowed(goal, window.get("noise_window")),
     }
-    kind = (
-        f" with a noise window of {options.noise_window}"
-        if window
-        else f" with {bands} noise bands" * (bands > 1)
-    )
+    kind = f" with {bands} noise bands" * (bands > 1)
+    kind += f" with a noise window of {options.noise_window}" * bool(window)
     opening = f"Use a noise multiplier of {_rounded_up(run[0], 6)} for {_steps(steps)}{kind}."
     result = _result(meter, delta, sampling) | {"target_epsilon": target, "noise_bands": bands}
     _show(options, result | window | offers, opening, target)
@@ -174,7 +162,7 @@ def _on_bands(offer: dict[str, Any] | None) -> str:
 
 
 def _recompute(options: argparse.Namespace) -> None:
-    for name in _RUN_FLAGS:
+    for name in _RUN_FLAGS.split():
         if getattr(options, name) is not None:
             raise Problem(f"The report already describes its run. Leave out --{name.replace('_', '-')}.")
     report = read_report(options.report)
