@@ -109,14 +109,17 @@ def search(
         )
     if not (choices := list(candidates)):
         raise ValueError("candidates is empty. Give the settings to try.")
-    secret = Randomness(*_from_first_rank(new_secret()), secure=secure_mode)
+    # NCCL would send objects by the current card, which may be the same on every rank.
+    ranks = dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
+    secret = Randomness(*_from_first_rank(new_secret(), ranks), secure=secure_mode)
     rule = _Rule(SEARCH + secret.name, entry, -1 if minimize else 1, public_score, secure_mode)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     def trial(number: int, pick: int) -> SearchResult:
         # By the program's own seed, the winner's first weights would show how many trials came before it.
         with seeded(device, generators_of([]), secret.seed("trial", number)):
-            return rule.tried(train, choices[pick])
+            result = rule.tried(train, choices[pick])
+        return dataclasses.replace(result, score=_from_first_rank(result.score, ranks))
 
     results = itertools.starmap(trial, enumerate(_drawn(len(choices), entry[1], secret)))
     return max(
@@ -134,10 +137,10 @@ def _drawn(choices: int, trials: float, secret: Randomness) -> list[int]:
     return [int(chance * choices) % choices for chance in uniforms(count)]
 
 
-def _from_first_rank(value: Any) -> Any:
+def _from_first_rank(value: Any, ranks: Any) -> Any:
     values = [value]
-    if dist.is_available() and dist.is_initialized():
-        dist.broadcast_object_list(values)
+    if ranks is not None:
+        dist.broadcast_object_list(values, group=ranks)
     return values[0]
 
 
@@ -184,7 +187,7 @@ class _Rule:
         carried.remember(ledger, model)
         assert ledger.budget is not None
         epsilon = engine.get_epsilon(ledger.budget.delta)
-        value = _from_first_rank(float(score.mean if isinstance(score, Estimate) else score))
+        value = float(score.mean if isinstance(score, Estimate) else score)
         return SearchResult(candidate, model, value, epsilon, engine.as_plain())
 
     def require_same(self, start: object, plan: object) -> None:
@@ -249,9 +252,8 @@ class _TrialEngine(PrivacyEngine):
             )
         trained = {_storage(t) for t in tensors if t.requires_grad}
         moved = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and _storage(t) in trained]
-        for tensor, data in zip(
-            moved, copy.deepcopy([t.data for t in moved]), strict=True
-        ):  # Views stay views.
+        copies = copy.deepcopy([t.data for t in moved])  # Together, so that views stay views.
+        for tensor, data in zip(moved, copies, strict=True):
             tensor.data = data
         self.rule.trained.update(_storage(t) for t in tensors if t.requires_grad)
 

@@ -241,6 +241,14 @@ FAULTS = {
         case(test_windowed_noise.test_the_error_of_the_released_noise_is_the_planned_one),
     ),
     "a window's noise reused": (WindowedNoise.add, "= [step, ", "= [0, ", window_is_right),
+    "the sum doubled under a window": (
+        *(WindowedNoise.add, "*name), total, dtype)", "*name), type(total)(2 * total.summed()), dtype)"),
+        test_windowed_noise.test_the_gradient_under_the_noise_is_the_clipped_sum,
+    ),
+    "a trial's weights moved wrongly": (
+        *(searching._TrialEngine._own_weights, "tensor.data = data", "tensor.data = 2 * data"),
+        test_searching.test_a_trials_step_equals_the_loop_over_single_records,
+    ),
     "a window scaled for one epoch": (window._worst_case, ".cumsum(0)", "", window_is_right),
     "a window goes on past its plan": (
         *(InCycles.admit, "in (0, self._longest)", "== 0"),

@@ -19,6 +19,7 @@ import dpgrad
 from dpgrad import searching
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.training import correlation
+from tests.support import reference
 from tests.support.ranks import run_on_ranks
 
 EPSILON, DELTA = 6.0, 1e-5
@@ -268,6 +269,31 @@ def test_a_new_model_over_the_callers_memory_trains_a_copy(shared):
     assert not shared.any() and best.score == public(best.model)
 
 
+def test_a_trials_step_equals_the_loop_over_single_records():
+    """Without its noise. The weights were moved to memory of their own, and the bound clips every record."""
+    start = nn.Sequential(nn.Linear(1, 3), nn.Tanh(), nn.Linear(3, 1)).double()
+    nn.init.constant_(start[2].bias, 5)
+    each = reference.record_gradients(start, lambda model, b: loss(model, b["x"]), {"x": RECORDS.double()})
+
+    def train(_, engine):
+        _, optimizer, _ = engine.make_private_with_epsilon(
+            module=(plain := copy.deepcopy(start)),
+            optimizer=torch.optim.SGD(plain.parameters(), lr=1),
+            data_loader=DataLoader(RECORDS.double(), len(RECORDS)),
+            target_epsilon=EPSILON,
+            target_delta=DELTA,
+            steps=1,
+            max_grad_norm=0.5,
+        )
+        list(optimizer.updates(loss))
+        return plain, 0.0
+
+    with mock.patch("dpgrad.mechanism.noise.add_noise"):
+        trained = dict(searched(train).model.named_parameters())
+    moves = {name: (p - trained[name]).detach() * len(RECORDS) for name, p in start.named_parameters()}
+    reference.assert_close(moves, reference.clipped_sum(each, 0.5))
+
+
 def test_the_programs_seed_shows_no_trials_place():
     def first_weights(picks):
         torch.manual_seed(0)
@@ -332,7 +358,10 @@ def search_on_ranks():
         model = fit(engine, lr, model=nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False)))
         return model, lr * (-1) ** dist.get_rank()
 
-    best = dpgrad.search(train, [0.1, 0.2, 0.3], trials=6, public_score=True)
+    with mock.patch.object(searching, "dist", wraps=dist) as spy:
+        best = dpgrad.search(train, [0.1, 0.2, 0.3], trials=6, public_score=True)
+    spy.new_group.assert_called_once_with(backend="gloo")
+    assert all(call.kwargs["group"] is not None for call in spy.broadcast_object_list.call_args_list)
     dist.all_gather_object(everyones := [None, None], (tried, best.candidate))
     assert everyones[0] == everyones[1] == (tried, max(tried))
 
