@@ -13,6 +13,7 @@ import dpgrad
 from dpgrad import hf, lightning
 from dpgrad.accounting.auditing import Audit
 from dpgrad.checking import CheckResult
+from dpgrad.planning import TrainingPlan
 from dpgrad.searching import SearchResult
 from dpgrad.training.evaluation import Estimate
 from dpgrad.training.module import Hooks
@@ -30,7 +31,7 @@ Import these names from `dpgrad`, unless a section says otherwise. Results such 
 _SECTIONS = {
     "Training": "PrivacyEngine DPOptimizer Update Estimate GradSampleModule PrivacyError lm_loss "
     "declare_rows shard clip_grad_norm_",
-    "Choosing settings": "search SearchResult",
+    "Choosing settings": "plan TrainingPlan search SearchResult",
     "Testing a model": "check CheckResult ModuleValidator",
     "Accounting": "get_noise_multiplier IAccountant PLDAccountant PRVAccountant RDPAccountant "
     "create_accountant register_accountant audit Audit",
@@ -43,7 +44,9 @@ _SECTIONS = {
     "For Opacus scripts": "BatchMemoryManager wrap_data_loader DPDataLoader Hooks FSDP2Wrapper "
     "DifferentiallyPrivateDistributedDataParallel DPLSTM DPGRU DPRNN DPMultiheadAttention",
 }
-_RESULTS = {cls.__name__: cls for cls in (Audit, CheckResult, Estimate, Hooks, SearchResult, Update)}
+_RESULTS = {
+    cls.__name__: cls for cls in (Audit, CheckResult, Estimate, Hooks, SearchResult, TrainingPlan, Update)
+}
 
 
 def public() -> Iterator[tuple[str, str, Any]]:

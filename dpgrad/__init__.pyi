@@ -34,6 +34,7 @@ from .opacus import DPDataLoader as DPDataLoader
 from .opacus import DPMultiheadAttention as DPMultiheadAttention
 from .opacus import FSDP2Wrapper as FSDP2Wrapper
 from .opacus import wrap_data_loader as wrap_data_loader
+from .planning import plan as plan
 from .searching import search as search
 from .training.lm_loss import lm_loss as lm_loss
 from .training.module import GradSampleModule as GradSampleModule

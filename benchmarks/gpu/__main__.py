@@ -17,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-STEPS = ["paths", "table", "head", "job", "tests"]
+STEPS = ["paths", "table", "updates", "profiles", "head", "job", "tests"]
 # The seconds for all steps, the most for one, and the least that is kept for each later one.
 TOTAL, MOST, LEAST = 530, 200, 60
 TESTS = ["tests/gpu", "tests/test_devices.py", "tests/test_torch_private.py"]

@@ -38,7 +38,16 @@ def strategy(bands: int, steps: int) -> tuple[float, ...]:
 
 def error_of(entries: Sequence[float], steps: int) -> float:
     """The root mean square of the running sums of y."""
-    return math.sqrt(_mean_square(np.array(entries), steps)[0])
+    return math.sqrt((steps + 1) / 2 if len(entries) == 1 else _mean_square(np.array(entries), steps)[0])
+
+
+def deviation_of(entries: Sequence[float], steps: int) -> float:
+    """That of the last y."""
+    if len(entries) == 1:
+        return 1.0
+    from scipy import signal
+
+    return float(np.linalg.norm(signal.lfilter([1], entries, np.eye(1, steps)[0])))
 
 
 def _mean_square(entries: Floats, steps: int) -> tuple[float, Floats]:

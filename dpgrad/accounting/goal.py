@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dpgrad.accounting.bands import error_of, strategy
+from dpgrad.accounting.bands import deviation_of, error_of, strategy
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.calibration import get_noise_multiplier
 from dpgrad.accounting.history import HistoryEntry, steps_per_epoch
@@ -16,6 +16,14 @@ RESERVE = 0.002
 # The most that "auto" tries. Each step reads all the buffers, and the search takes steps times bands.
 _MOST_BANDS, _MOST_WORK = 256, 8_000_000
 LONGEST_RUN = _MOST_WORK // 2
+USUAL_WINDOW = 4
+SHARE_OF_MEMORY = 0.25  # Of what is free, that bands may take unasked. The activations come later.
+BYTES_TO_TRAIN = 16  # For each parameter: itself, its gradient and Adam's two moments, in float32.
+
+
+def bands_that_fit(parameters: float, memory: float) -> int:
+    free = max(memory - BYTES_TO_TRAIN * parameters, 0)
+    return 1 + math.floor(SHARE_OF_MEMORY * free / (4 * parameters))
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,10 @@ class Goal:
     def error(self, bands: int) -> float:
         """The root mean square of the noise in the running sums, in units of the bound."""
         return self.run(bands)[0] * error_of(strategy(bands, self.steps), self.steps)
+
+    def deviation(self, bands: int) -> float:
+        """That of the noise in a late step."""
+        return self.run(bands)[0] * deviation_of(strategy(bands, self.steps), self.steps)
 
     def bands_for(self, wanted: int | str, most: float = math.inf) -> int:
         """`"auto"` is the power of two with the least error, up to `most`."""

@@ -22,6 +22,7 @@ from transformers.utils import is_datasets_available
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.history import default_delta
 from dpgrad.accounting.report import REPORT_NAME, TOKEN_ROW
+from dpgrad.advice import advice
 from dpgrad.checkpoint import card, carried, folders, pretrained
 from dpgrad.checks.declared import with_copies
 from dpgrad.checks.probe.plan_cache import CHECKING
@@ -268,8 +269,22 @@ class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
         self._updates = Updates(run_behind(optimizer), loader)
         if self.is_world_process_zero():
             print(CHECKING, self._LOGGED, flush=True)
+            if resume_from_checkpoint is None:
+                self._advise(optimizer, max_steps)
         # Asking the loader itself for its length would look like a loop that stops at it.
         return model, Slots(loader, self.args.gradient_accumulation_steps, len(loader.batch_sampler))
+
+    def _advise(self, optimizer: DPOptimizer, steps: int) -> None:
+        assert self._units is not None
+        args, epsilon = self.args, self.privacy.target_epsilon
+        if found := advice(self.model, optimizer, self._units, steps, epsilon, self._delta):
+            plan, each = found.plan, args.per_device_train_batch_size * args.world_size
+            print(
+                f"{found.fault} Try gradient_accumulation_steps={max(round(plan.batch_size / each), 1)}, "
+                f"max_steps={plan.steps}, warmup_steps={plan.warmup_steps} and, with AdamW, "
+                f"learning_rate={plan.lr:g}.",
+                flush=True,
+            )
 
     def _made_private(self, model: nn.Module, loader: DataLoader[Any], steps: int) -> tuple[Any, ...]:
         privacy, engine = self.privacy, self.privacy_engine

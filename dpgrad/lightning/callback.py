@@ -14,6 +14,7 @@ from lightning.pytorch import Callback, Trainer
 
 from dpgrad import torch_private
 from dpgrad.accounting.history import UNSET_DELTA, default_delta
+from dpgrad.advice import advice
 from dpgrad.checkpoint import carried
 from dpgrad.engine import PrivacyEngine, ledger_of
 from dpgrad.errors import PrivacyError, require_choice, require_count, require_number
@@ -249,10 +250,21 @@ class PrivacyCallback(Callback):
             if not self._steps.covers_the_module:
                 self._end_steps()
         if self._steps is None:
-            self._steps = Steps(
-                trainer, batches.loader, self._logs, partial(self._make_private, _steps_left(trainer))
-            )
+            left = _steps_left(trainer)
+            self._steps = Steps(trainer, batches.loader, self._logs, partial(self._make_private, left))
+            if trainer.is_global_zero and trainer.global_step == 0 and math.isfinite(left):
+                self._advise(trainer.lightning_module, self._steps.optimizer, int(left))
         return self._steps.begin_logical_batch()
+
+    def _advise(self, module: Any, optimizer: Any, steps: int) -> None:
+        assert self._units is not None
+        if found := advice(module, optimizer, self._units, steps, self._epsilon, self._delta):
+            print(
+                f"{found.fault} Try batch_size={found.plan.batch_size} in the loader, "
+                f"max_steps={found.plan.steps} in place of max_epochs, and Adam at lr={found.plan.lr:g} "
+                "with a linear decay.",
+                flush=True,
+            )
 
     def _make_private(self, steps: float, **parts: Any) -> tuple[Any, ...]:
         engine, options = self.engine, {**self._options, **parts}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpgrad.accounting.bands import strategy
-from dpgrad.accounting.goal import Goal
+from dpgrad.accounting.goal import SHARE_OF_MEMORY, Goal
 from dpgrad.accounting.history import HistoryEntry, without
 from dpgrad.accounting.window import Window
 from dpgrad.distributed import Topology
@@ -19,8 +19,6 @@ from dpgrad.mechanism.noise.banded import BandedNoise
 from dpgrad.mechanism.noise.windowed import WindowedNoise
 from dpgrad.mechanism.sampling import Bins, Cyclic, Poisson, Sampling
 from dpgrad.training.free_memory import free_bytes
-
-_SHARE_OF_MEMORY = 0.25  # That "auto" may take. The gradients, the optimizer and the activations come later.
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,7 @@ def _bands_that_fit(wanted: int | str, goal: Goal, topology: Topology, indices: 
     each = max(sum(part.numel() * max(part.element_size(), 4) for part in parts), 1)
     free = free_bytes(topology.device, math.prod(group.size() for group in topology.groups))
     room = -topology.highest(-free / each, None)[0]  # In buffers, on the rank that has least.
-    bands = goal.bands_for(wanted, 1 + _SHARE_OF_MEMORY * room)
+    bands = goal.bands_for(wanted, 1 + SHARE_OF_MEMORY * room)
     if 0 < room < bands - 1:
         raise ValueError(
             f"noise_bands={bands} needs {bands - 1} buffers of {each / 1e9:.3g} GB on a rank, and the memory "

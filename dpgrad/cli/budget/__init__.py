@@ -1,1 +1,1 @@
-"""`dpgrad epsilon` and `dpgrad calibrate`."""
+"""`dpgrad plan`, `dpgrad epsilon` and `dpgrad calibrate`."""

@@ -14,7 +14,7 @@ import numpy as np
 from dpgrad.accounting import IAccountant, create_accountant
 from dpgrad.accounting.accountants import group_epsilon
 from dpgrad.accounting.base import cycles_of, supposing
-from dpgrad.accounting.goal import LONGEST_RUN, Goal
+from dpgrad.accounting.goal import LONGEST_RUN, USUAL_WINDOW, Goal, bands_that_fit
 from dpgrad.accounting.history import (
     HistoryEntry,
     default_delta,
@@ -34,7 +34,6 @@ from dpgrad.errors import require_count, require_number
 _RUN_FLAGS = "noise_multiplier sample_rate batch_size dataset_size steps epochs sampling noise_window trials"
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 _INDEPENDENT = ("poisson", BINS)  # The samplings that hold for adding or removing a unit.
-_USUAL_WINDOW = 4
 _AGREEMENT = 1e-3  # Versions and machines may differ by this share of epsilon.
 
 
@@ -96,15 +95,16 @@ def _calibrate(options: argparse.Namespace) -> None:
             f"--noise-bands {options.noise_bands} needs groups that are no smaller than a batch, and Poisson "
             f"sampling. This run allows at most {goal.most_bands}."
         )
+    memory, most = 1e9 * require_number("--memory", options.memory), math.inf
     if options.parameters is not None:
-        require_number("--parameters", options.parameters)
-    bands = goal.bands_for(options.noise_bands)
+        most = bands_that_fit(require_number("--parameters", options.parameters), memory)
+    bands = goal.bands_for(options.noise_bands, most)
     run = goal.windowed_run() if window else goal.run(bands)
     meter = _accountant(options.accountant, [*goal.history, run])
     sampling = (BINS if window else options.sampling) if before["sampling"] in _INDEPENDENT else "fixed"
     offers = {
         "banded": _banded(
-            goal, goal.bands_for("auto") if options.noise_bands == 1 else bands, options.parameters
+            goal, goal.bands_for("auto", most) if options.noise_bands == 1 else bands, options.parameters
         ),
         "windowed": None if options.sampling == "fixed" else _windowed(goal, window.get("noise_window")),
     }
@@ -114,7 +114,8 @@ def _calibrate(options: argparse.Namespace) -> None:
     result = _result(meter, delta, sampling) | {"target_epsilon": target, "noise_bands": bands}
     _show(options, result | window | offers, opening, target)
     if not options.json:
-        print(_on_bands(offers["banded"]))
+        room = f"No bands fit beside the model in {options.memory:g} GB. Give --memory if there is more."
+        print(room if most == bands == 1 else _on_bands(offers["banded"]))
         if offer := offers["windowed"]:
             print(f"With --noise-window {offer['noise_window']}, {_on_error(offer)}\nThat takes no memory.")
 
@@ -135,7 +136,7 @@ def _windowed(goal: Goal, given: int | None) -> dict[str, Any] | None:
     """The same for the window that was given, or else for a usual one if it gains."""
     if given is None and (goal.steps > LONGEST_RUN or goal.is_down_to_reserve):
         return None
-    size = given or _USUAL_WINDOW
+    size = given or USUAL_WINDOW
     error, independent = goal.window_error(size), goal.error(1)
     offer = {"noise_window": size, "error": error, "independent_error": independent}
     return offer if given or error < independent else None
@@ -153,12 +154,13 @@ def _on_bands(offer: dict[str, Any] | None) -> str:
     if offer is None:
         return f"Banded noise shows no gain. It is tried for Poisson runs of up to {LONGEST_RUN:,} steps."
     bands = offer["noise_bands"]
-    memory = (
-        f"{offer['bytes'] / 1e9:.3g} GB"
-        if offer["bytes"]
-        else f"{4 * (bands - 1):,} bytes for each parameter"
-    )
-    return f"With --noise-bands {bands}, {_on_error(offer)}\nThat takes {memory}, which FSDP2 shards."
+    if offer["bytes"]:
+        memory = f"{offer['bytes'] / 1e9:.3g} GB, which FSDP2 shards"
+    else:
+        memory = (
+            f"{4 * (bands - 1):,} bytes for each parameter. Give --parameters to be offered only what fits"
+        )
+    return f"With --noise-bands {bands}, {_on_error(offer)}\nThat takes {memory}."
 
 
 def _recompute(options: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The flags of `dpgrad epsilon` and `dpgrad calibrate`."""
+"""The flags of `dpgrad plan`, `dpgrad epsilon` and `dpgrad calibrate`."""
 
 import argparse
 from pathlib import Path
@@ -10,6 +10,7 @@ ACCOUNTANTS = ("pld", "prv", "rdp")
 
 
 def add_commands(commands: Any) -> None:
+    _add_plan(commands)
     parser = _command(commands, "epsilon", "say what a run spends, or check a privacy.json and its weights")
     parser.add_argument("report", nargs="?", type=Path, help="a privacy.json, or the folder that holds it")
     parser.add_argument(
@@ -23,10 +24,25 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--epsilon", type=float, required=True, help="the budget")
     parser.add_argument("--after", type=Path, metavar="REPORT", help="count what this privacy.json spent too")
     parser.add_argument("--noise-bands", type=bands, default=1, metavar="N|auto", help="for banded noise")
-    parser.add_argument(
-        "--parameters", type=float, metavar="N", help="trained ones, to show the bands' memory"
-    )
+    parser.add_argument("--parameters", type=float, metavar="N", help="trained ones, to offer bands that fit")
+    parser.add_argument("--memory", type=float, default=16, metavar="GB", help="of all devices (default: 16)")
     _add_run_flags(parser)
+
+
+def _add_plan(commands: Any) -> None:
+    parser = _command(commands, "plan", "recommend a run's settings, from public facts alone")
+    parser.set_defaults(run="dpgrad.cli.budget.planning:run")
+    add = parser.add_argument
+    add("--dataset-size", type=int, required=True, metavar="N", help="the number of records, or users")
+    add("--epsilon", type=float, required=True, help="the budget")
+    add("--trained", choices=["head", "lora", "all"], default="all", help="which weights (default: all)")
+    add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records if that is smaller")
+    add("--epochs", type=float, help="the compute at hand (default: 3, or 30 for a head or a tiny model)")
+    add("--parameters", type=float, metavar="N", help="the number that are trained")
+    add("--weight-size", type=float, metavar="RMS", help="of the model's weight matrices (default: 0.05)")
+    add("--memory", type=float, metavar="GB", help="of all devices. Without it, no bands are planned")
+    add("--independent", action="store_true", help="plan no correlated noise, as for a run that will resume")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:

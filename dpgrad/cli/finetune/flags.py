@@ -12,7 +12,8 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "finetune",
         help="fine-tune a causal language model privately",
-        description="Fine-tune a causal language model privately, to protect each record or each user.",
+        description="Fine-tune a causal language model privately, to protect each record or each user. The "
+        "batch size, steps, noise and learning rate that you leave out are those of `dpgrad plan`.",
         allow_abbrev=False,
     )
     parser.set_defaults(run="dpgrad.cli.finetune.command:run")
@@ -48,14 +49,12 @@ def add_command(commands: Any) -> None:
     add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records (or users) if that is smaller")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=int, help="the number of updates")
-    length.add_argument(
-        "--epochs", type=float, default=1.0, help="expected passes over the data (default: 1)"
-    )
-    add("--batch-size", type=int, help="expected records (or users) per update, over all ranks (default: 64)")
+    length.add_argument("--epochs", type=float, help="expected passes over the data (default: 3)")
+    add("--batch-size", type=int, help="expected records (or users) per update, over all ranks")
     add("--micro-batch-size", type=int, default=16, help="records that a rank runs at once (default: 16)")
     add("--max-length", type=int, default=128, help="tokens kept of each record (default: %(default)s)")
     rate = parser.add_mutually_exclusive_group()
-    rate.add_argument("--lr", type=float, default=5e-4, help="AdamW's learning rate (default: %(default)g)")
+    rate.add_argument("--lr", type=float, help="AdamW's highest learning rate")
     rate.add_argument(
         "--search-lr",
         type=float,
@@ -64,17 +63,11 @@ def add_command(commands: Any) -> None:
         help="keep the run with the least loss on --eval-data among these rates, all inside --epsilon",
     )
     add("--trials", type=float, metavar="N", help="the search's mean number of runs (default: 5)")
-    add(
-        "--warmup-steps",
-        type=int,
-        default=0,
-        metavar="N",
-        help="in which the rate rises to --lr (default: 0)",
-    )
-    add("--lr-decay", choices=DECAYS, default="none", help="toward 0, after the warm-up (default: none)")
+    add("--warmup-steps", type=int, metavar="N", help="in which the rate rises to --lr (default: a tenth)")
+    add("--lr-decay", choices=DECAYS, help="toward 0, after the warm-up (default: linear)")
     add("--max-grad-norm", type=float, default=1.0, help="the bound on a record's gradient (default: 1)")
-    add("--noise-bands", type=bands, default=1, metavar="N|auto", help="correlate the noise of so many steps")
-    add("--noise-window", type=int, default=1, metavar="P", help="the same without buffers, as with P = 4")
+    add("--noise-bands", type=bands, metavar="N|auto", help="correlate the noise of so many steps")
+    add("--noise-window", type=int, metavar="P", help="the same without buffers, as with P = 4")
     add("--nproc", type=int, help="ranks to start here (default: one per GPU, or up to 2 on CPU)")
     add("--precision", choices=["fp32", "bf16"], default="fp32", help="of the arithmetic (default: fp32)")
     add("--lora", type=int, nargs="?", const=16, metavar="RANK", help="train only LoRA adapters (rank 16)")

@@ -12,6 +12,7 @@ from dpgrad.cli.records import Record
 
 _OTHER_PEOPLE = "If nobody is in both runs' data, pass --disjoint-data."
 if TYPE_CHECKING:
+    from dpgrad.accounting.goal import Goal
     from dpgrad.cli.tokens import Tokens
 
 
@@ -81,7 +82,7 @@ class RunPlan:
     units: int  # The records or users that can be drawn, with a place for each canary.
     past: StartingHistory
     batch_size: int
-    steps: int
+    goal: "Goal"
     bands: int  # With --noise-bands auto, the memory may allow only fewer.
     spending: tuple[float, float, int]  # Its entry in the history.
     delta: float
@@ -89,6 +90,10 @@ class RunPlan:
     held_out_users: list[str] | None
     evaluating: tuple[float, float, int] | None  # The private evaluations' entry in the history.
     searching: tuple[float, float, int] | None  # And the search's.
+
+    @property
+    def steps(self) -> int:
+        return self.goal.steps
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import distribute_tensor
 
 import dpgrad
+from dpgrad.advice import facts_of
 from dpgrad.cli.finetune.launch import is_first_rank, on_every_rank
 from dpgrad.cli.finetune.output import keep_base
 from dpgrad.cli.pretrained import float32_model, loading
@@ -48,6 +49,10 @@ class Model:
             if is_first_rank():
                 self._whole = self._adapted(float32_model(name))
         return config
+
+    def facts(self) -> dict[str, Any]:
+        """For the planner. On the first rank, before training."""
+        return facts_of(self._whole)
 
     def vocabulary(self) -> list[int]:
         """The ids that stand for text."""

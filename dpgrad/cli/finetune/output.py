@@ -26,6 +26,7 @@ LOG_FILE = "training_log.jsonl"
 # What a run had whose file does not name these settings.
 _IMPLIED = {KIND: "texts", "--warmup-steps": 0, "--lr-decay": "none", "--noise-bands": 1, EARLIER: 0}
 _IMPLIED |= {PRIVATE_EVALUATIONS: 0, "--noise-window": 1}
+_CHECKPOINT, _WRITTEN = Path("checkpoint/checkpoint.pt"), ".written"
 _LOADED_BY = ("config.json", "adapter_config.json")
 _RESUME = "Make room, and repeat the command with --resume."
 
@@ -35,13 +36,13 @@ class OutputFolder:
         """`settings` must be the same in a resumed run. `digest`, of the records, never enters the folder."""
         self.folder, self._settings, self._data_name, self._digest = folder, settings, data_name, digest
         self.identity, self.kind = (settings, digest), settings[KIND]
-        self.checkpoint = folder / "checkpoint"
+        self.checkpoint = folder / _CHECKPOINT.parent
         self._run_file = folder / RUN_FILE
-        self._writing, self._written = folder / ".writing", folder / ".written"
+        self._writing, self._written = folder / ".writing", folder / _WRITTEN
 
     @property
     def has_checkpoint(self) -> bool:
-        return (self.checkpoint / "checkpoint.pt").exists()
+        return (self.folder / _CHECKPOINT).exists()
 
     @property
     def trained(self) -> bool:
@@ -55,7 +56,7 @@ class OutputFolder:
     def check(self, *, resume: bool) -> None:
         """Refuse a folder in which this run would overwrite something, or mix with another run."""
         folder = self.folder
-        if self._run_file.is_file() and (self.has_checkpoint or self.trained):
+        if has_begun(folder):
             if resume:
                 return self._check_same_run()
             other = "" if self.trained and not self._written.exists() else "Pass --resume to go on with it. "
@@ -93,7 +94,7 @@ class OutputFolder:
             )
 
     @contextlib.contextmanager
-    def claimed(self, *, resume: bool, checkpoints: bool) -> Iterator[None]:
+    def claimed(self, *, resume: bool, checkpoints: bool, lr: float | None = None) -> Iterator[None]:
         """Keep other runs out, and note the settings. Only the first rank calls it."""
         with locked(self.folder):
             self.check(resume=resume)  # Again, because loading the model took time.
@@ -101,7 +102,12 @@ class OutputFolder:
                 if not (self.has_checkpoint or self.trained):
                     self._clear()
                     name = secrets.token_hex(16)
-                    run = {"id": name, "data": _tag(name, self._data_name), "settings": self._settings}
+                    run = {
+                        "id": name,
+                        "data": _tag(name, self._data_name),
+                        "lr": lr,
+                        "settings": self._settings,
+                    }
                     write_json(self._run_file, {"format_version": FORMAT_VERSION, **run})
                 if checkpoints and not self.trained:
                     self.checkpoint.mkdir(exist_ok=True)
@@ -151,6 +157,13 @@ class OutputFolder:
                 _own_file(saved_run(self.folder)["id"]).unlink()
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether a run in it has left something to go on from."""
+    return (folder / RUN_FILE).is_file() and any(
+        (folder / n).exists() for n in (_CHECKPOINT, _WRITTEN, REPORT)
+    )
+
+
 def saved_run(folder: Path) -> dict[str, Any]:
     """The settings of the run in `folder`, with its id and the tag of its data file's name."""
     file = folder / RUN_FILE
@@ -159,7 +172,7 @@ def saved_run(folder: Path) -> dict[str, Any]:
         if (version := saved["format_version"]) in (1, FORMAT_VERSION):
             name = bytes.fromhex(saved["id"]).hex()
             run = {"id": name, "data": _tag(name, saved["data"]) if version == 1 else saved["data"]}
-            return {**_IMPLIED, **run, **saved["settings"]}
+            return {**_IMPLIED, **run, "lr": saved.get("lr"), **saved["settings"]}
     except (OSError, ValueError, KeyError, TypeError):
         raise Problem(f"{file} is damaged or not dpgrad's. Give another folder.") from None
     raise Problem(f"{file} has format version {saved['format_version']}. Upgrade dpgrad.")

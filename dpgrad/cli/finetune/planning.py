@@ -4,12 +4,17 @@ import argparse
 import math
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from dpgrad.cli.finetune.defaults import PLANNED, completed
 from dpgrad.cli.finetune.job import RunPlan, past_of
 from dpgrad.cli.finetune.output import EARLIER, KIND, PRIVATE_EVALUATIONS, OutputFolder, digest_of
 from dpgrad.cli.finetune.sample import synthetic_notes
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.cli.records import KINDS, Columns, Record, read
+
+if TYPE_CHECKING:
+    from dpgrad.accounting.goal import Goal
 
 _RECORDS_PER_USER = 4
 _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound near 0.
@@ -20,15 +25,25 @@ def planned(options: argparse.Namespace) -> RunPlan:
     most_records = _records_per_user(options)
     records, users, held_out, held_out_users = _data(options)
     unit, count = ("record", len(records)) if users is None else ("user", len(set(users)))
-    batch_size = options.batch_size or min(64, count)
-    if batch_size > count:
-        raise Problem(f"--batch-size {batch_size} is above the {count} {unit}s of the data. Lower it.")
+    if (options.batch_size or 0) > count:
+        raise Problem(
+            f"--batch-size {options.batch_size} is above the {count} {unit}s of the data. Lower it."
+        )
     units = count + (options.audit or 0)
     delta = options.delta or min(1e-5, 0.1 / units)
     past = past_of(options, delta)
     searching = _search(options)
     before = [*past.history, *filter(None, [searching])]
-    steps, bands, spending, evaluating = _steps_and_noise(options, batch_size / units, delta, before)
+    try:
+        options = completed(options, count, delta, {f"the {unit} count": count}, alone=not before)
+        goal, bands, spending, evaluating = _goal_and_noise(
+            options, options.batch_size / units, delta, before
+        )
+    except ValueError as error:
+        raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
+    batch_size, steps = options.batch_size, goal.steps
+    if options.warmup_steps is None:
+        options.warmup_steps = steps // 10
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -53,7 +68,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         "--steps": steps,
         "--max-grad-norm": options.max_grad_norm,
         "--max-length": options.max_length,
-        "--lr": None if searching else options.lr,
+        "--lr": None if searching else options.lr or PLANNED,
         "--warmup-steps": options.warmup_steps,
         "--lr-decay": options.lr_decay,
         PRIVATE_EVALUATIONS: evaluating[2] if evaluating else 0,
@@ -70,7 +85,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         units,
         past,
         batch_size,
-        steps,
+        goal,
         bands,
         spending,
         delta,
@@ -124,37 +139,34 @@ def _kind_of(records: list[Record], path: Path | None) -> str:
     return kinds[0]
 
 
-def _steps_and_noise(
+def _goal_and_noise(
     options: argparse.Namespace, rate: float, delta: float, before: list[tuple[float, float, int]]
-) -> tuple[int, int, tuple[float, float, int], tuple[float, float, int] | None]:
-    """The steps, the bands of their noise, and their and any private evaluations' entries in the history."""
+) -> tuple["Goal", int, tuple[float, float, int], tuple[float, float, int] | None]:
+    """The goal, the bands of its noise, and its and any private evaluations' entries in the history."""
     # SciPy takes much memory, so it waits until the files have passed.
     from dpgrad.accounting.calibration import evaluation_noise
     from dpgrad.accounting.goal import Goal
     from dpgrad.accounting.history import planned_steps, steps_per_epoch
 
-    try:
-        steps = planned_steps(steps_per_epoch(rate), options.steps, None if options.steps else options.epochs)
-        evaluating = None
-        if options.private_eval:  # Before, after, and in between. A search needs only the last.
-            count = (not options.search_lr) + math.ceil(steps / (options.eval_every or steps))
-            evaluating = evaluation_noise(options.epsilon, delta, count, history=before), 1.0, count
-        goal = Goal(options.epsilon, delta, rate, steps, history=[*before, *filter(None, [evaluating])])
-        if options.noise_window > 1:
-            try:
-                goal.require_window("--noise-window", options.noise_window)
-            except ValueError as error:
-                raise Problem(str(error)) from None
-            return steps, 1, goal.windowed_run(), evaluating
-        if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
-            raise Problem(
-                f"--noise-bands {options.noise_bands} splits the data into groups that are smaller than a "
-                f"batch. Give at most {goal.most_bands}, or auto, or a smaller --batch-size."
-            )
-        bands = goal.bands_for(options.noise_bands)
-        return steps, bands, goal.run(bands), evaluating
-    except ValueError as error:
-        raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
+    steps = planned_steps(steps_per_epoch(rate), options.steps, options.epochs)
+    evaluating = None
+    if options.private_eval:  # Before, after, and in between. A search needs only the last.
+        count = (not options.search_lr) + math.ceil(steps / (options.eval_every or steps))
+        evaluating = evaluation_noise(options.epsilon, delta, count, history=before), 1.0, count
+    goal = Goal(options.epsilon, delta, rate, steps, history=[*before, *filter(None, [evaluating])])
+    if options.noise_window > 1:
+        try:
+            goal.require_window("--noise-window", options.noise_window)
+        except ValueError as error:
+            raise Problem(str(error)) from None
+        return goal, 1, goal.windowed_run(), evaluating
+    if options.noise_bands != "auto" and options.noise_bands > goal.most_bands:
+        raise Problem(
+            f"--noise-bands {options.noise_bands} splits the data into groups that are smaller than a "
+            f"batch. Give at most {goal.most_bands}, or auto, or a smaller --batch-size."
+        )
+    bands = goal.bands_for(options.noise_bands)
+    return goal, bands, goal.run(bands), evaluating
 
 
 def _search(options: argparse.Namespace) -> tuple[float, float, int] | None:
@@ -205,7 +217,7 @@ def _check_flags(options: argparse.Namespace) -> None:
     require_above(options, "epsilon steps epochs batch_size micro_batch_size lr max_grad_norm nproc lora")
     require_above(options, "save_every eval_every max_records_per_user noise_window")
     _check_search(options)
-    if options.noise_window > 1 and options.noise_bands != 1:
+    if not {None, 1} & {options.noise_window, options.noise_bands}:
         raise Problem("--noise-bands and --noise-window are two ways to correlate the noise. Give one.")
     require_above(options, "max_length", 1)
     require_above(options, "max_held_bytes warmup_steps", or_equal=True)

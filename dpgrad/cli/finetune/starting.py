@@ -144,6 +144,8 @@ def _describe(plan: RunPlan) -> None:
     accountant = dpgrad.PLDAccountant()
     accountant.history = [*plan.past.history, *filter(None, [plan.searching, plan.evaluating]), plan.spending]
     at_most = ", or fewer if memory is short" * (plan.options.noise_bands == "auto" and plan.bands > 1)
+    rate = plan.options.lr or ("searched" if plan.searching else "set when the weights have loaded")
+    decay = "no" if plan.options.lr_decay == "none" else plan.options.lr_decay
     lines: dict[str, Any] = {
         "Records": f"{len(plan.records):,} ({plan.output.kind})",
         "Users": plan.users
@@ -154,6 +156,7 @@ def _describe(plan: RunPlan) -> None:
         and f"{plan.past.steps:,} of the starting model, which epsilon covers",
         "Steps": f"{plan.steps:,}, each of {plan.batch_size:,} {unit}s on average "
         f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
+        "Learning rate": f"{rate}, with {plan.options.warmup_steps:,} steps of warm-up and {decay} decay",
         "Evaluations": plan.evaluating and f"{plan.evaluating[2]:,}, with noise, which epsilon covers",
         "Noise bands": plan.options.noise_bands != 1 and f"{plan.bands}{at_most}",
         "Noise window": plan.options.noise_window > 1 and plan.options.noise_window,

@@ -11,20 +11,24 @@ import torch
 from tqdm import tqdm
 
 import dpgrad
-from dpgrad.cli.finetune.job import Job, outcome
+from dpgrad.cli.finetune.job import Job, RunPlan, outcome
 from dpgrad.cli.finetune.launch import on_first_rank, ranks_agree
 from dpgrad.cli.finetune.models import Model
-from dpgrad.cli.finetune.output import LOG_FILE, OutputFolder
+from dpgrad.cli.finetune.output import LOG_FILE, OutputFolder, saved_run
 from dpgrad.cli.finetune.progress import say
 from dpgrad.cli.finetune.tuning import Tuning
 from dpgrad.cli.problems import Problem
+from dpgrad.planning import learning_rate
 
 
 def train(job: Job, device: torch.device) -> None:
     options, output = job.plan.options, job.plan.output
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leave behind.
     unused = [Model(options, device)]  # Weights that cannot be loaded then leave no folder.
-    claim = output.claimed(resume=options.resume, checkpoints=bool(options.save_every))
+    lr = options.lr or (
+        None if options.search_lr else on_first_rank(lambda: _planned_lr(job.plan, unused[0]))
+    )
+    claim = output.claimed(resume=options.resume, checkpoints=bool(options.save_every), lr=lr)
     with contextlib.ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(claim))
         if not ranks_agree((output.checkpoint.exists(), output.has_checkpoint)):
@@ -45,12 +49,20 @@ def train(job: Job, device: torch.device) -> None:
             )  # The report holds it, and it is said once below.
             warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
             if job.plan.searching is None:
-                tuning, _ = fitted(options.lr, dpgrad.PrivacyEngine())
+                # A resumed run keeps the rate with which it began.
+                rate = options.lr or on_first_rank(lambda: saved_run(output.folder)["lr"])
+                if not options.lr:
+                    say(f"The learning rate is {rate:g}, for this model's weights.")
+                tuning, _ = fitted(rate, dpgrad.PrivacyEngine())
                 report = tuning.report()
             else:
                 tuning, report = _best(fitted, job)
         tuning.loaded.gather()
         on_first_rank(lambda: _export(output, tuning.loaded, report, tuning.log))
+
+
+def _planned_lr(plan: RunPlan, loaded: Model) -> float:
+    return learning_rate(plan.goal, plan.bands, plan.options.noise_window, **loaded.facts())
 
 
 def _best(fitted: Callable[..., tuple[Tuning, Any]], job: Job) -> tuple[Tuning, dict[str, Any]]:

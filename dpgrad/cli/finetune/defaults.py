@@ -1,0 +1,45 @@
+"""Fills in the flags that were left out: from the run that is resumed, and otherwise from the planner."""
+
+import argparse
+from typing import Any
+
+from dpgrad.cli.finetune.output import has_begun, saved_run
+
+PLANNED = "planned"  # In place of --lr among the settings. The rate follows from the model's weights.
+_OPEN = "batch_size", "steps", "lr", "warmup_steps", "lr_decay", "noise_bands", "noise_window"
+
+
+def completed(
+    given: argparse.Namespace, units: int, delta: float, data: dict[str, Any], *, alone: bool
+) -> argparse.Namespace:
+    """Only `lr` and `warmup_steps` may stay None, and one of `steps` and `epochs`.
+
+    `data` has the settings that describe the data. The run is `alone` if the whole budget is its own.
+    """
+    from dpgrad.planning import plan  # SciPy takes much memory, so it waits until the files have passed.
+
+    options = argparse.Namespace(**vars(given))
+    saved = saved_run(given.output) if given.resume and has_begun(given.output) else {}
+    if data.items() <= saved.items():  # Otherwise the resume is refused for that.
+        _fill(options, {name: saved.get(f"--{name.replace('_', '-')}") for name in _OPEN})
+    # Correlated noise pays anew after a resume, and a run that the user has shaped keeps Poisson sampling.
+    shaped = options.batch_size, options.steps, options.noise_bands, options.noise_window, options.save_every
+    found = plan(
+        units,
+        options.epsilon,
+        "lora" if options.lora else "all",
+        delta=delta,
+        epochs=options.epochs,
+        batch_size=options.batch_size,
+        steps=options.steps,
+        correlated=alone and not any(shaped),
+    )
+    _fill(options, {name: getattr(found, name) for name in ("batch_size", "steps", "noise_window")})
+    _fill(options, {"noise_bands": 1, "lr_decay": "linear"})
+    return options
+
+
+def _fill(options: argparse.Namespace, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if getattr(options, name) is None and value != PLANNED and not (name == "steps" and options.epochs):
+            setattr(options, name, value)
