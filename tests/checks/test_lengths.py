@@ -565,6 +565,34 @@ def test_frequencies_that_the_longest_record_sets_are_refused():
         assert_refused(model, models.own_loss, texts(seed, (12, 4, 6)), padder())
 
 
+def touchy(leak):
+    """Its sine magnifies the last digit of a sum, which is rounded by the width."""
+
+    def forward(s, ids):
+        rows = s.table(ids) * (ids != 0)[..., None]
+        total = s.same(rows.sum(1) * ids.shape[1] / ids.shape[1])
+        return s.head((total * s.gain).sin()) * (1 + leak * ids.shape[1])
+
+    return Net(forward, table=nn.Embedding(40, 64), same=nn.Identity(), head=nn.Linear(64, 8))
+
+
+@pytest.mark.parametrize(
+    ("gain", "leak", "refused"), [(1000, 0, False), (1, 2e-5, True), (1000, 1e-3, True), (1e6, 0, True)]
+)
+def test_only_what_the_models_own_rounding_explains_is_excused(gain, leak, refused):
+    def loss(model, batch):
+        return model(batch["input_ids"]).square().mean()
+
+    model, items = touchy(leak), texts(0, (9, 3, 5))
+    model.gain = gain
+    if refused:
+        assert_refused(model, loss, items, padder())
+    else:
+        made = made_private(model, items, padder())
+        reference.run_epoch(*made, loss)
+        assert made[1].steps == 1
+
+
 def test_a_batch_that_is_wider_than_any_before_is_tested_too():
     items = texts(0, (6, 4, 5))
     made = made_private(longrope(), items, padder())

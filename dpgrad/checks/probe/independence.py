@@ -1,6 +1,7 @@
 """Refuses a model in which one record's output depends on the others, or that stores what it saw."""
 
 import itertools
+import math
 from collections.abc import Container
 from typing import Any, NoReturn
 
@@ -31,7 +32,11 @@ def by_record(leaf: Any, role: Role, rows: int, *, time_first: bool = False) -> 
 
 
 def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    """Whether the tensors differ where both have entries. NaN equals NaN, and infinities equal each other."""
+    return distance(first, second) > tolerance
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """Relative to `first`, where both have entries. NaN equals NaN, and infinities equal each other."""
     common = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=True))
     error = size = 0.0
     for ours, theirs in zip(
@@ -39,10 +44,10 @@ def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     ):
         usable = ours.abs() < 1e15
         if not torch.equal(usable, theirs.abs() < 1e15):
-            return True
+            return math.inf
         ours, theirs = (piece.masked_fill(~usable, 0).float() for piece in (ours, theirs))
         error, size = error + float((ours - theirs).square().sum()), size + float(ours.square().sum())
-    return error**0.5 > tolerance * size**0.5 + 1e-12
+    return float(max(error**0.5 - 1e-12, 0) / (size**0.5 or 1e-300))
 
 
 class Outputs:

@@ -1,12 +1,14 @@
 """Tests that the model gives a record the same outputs, however far that is padded."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from dpgrad import trees
+from dpgrad import torch_private, trees
 from dpgrad.checks import lengths
 from dpgrad.checks.lengths import Trimmed
 from dpgrad.checks.outputs import named
@@ -16,9 +18,13 @@ from dpgrad.checks.probe.survey import tolerance_for
 from dpgrad.checks.probe.trials import Trials
 from dpgrad.errors import PrivacyError, raise_if_out_of_memory
 from dpgrad.grad_sample.inputs import Inputs, Picker
+from dpgrad.grad_sample.plan import Path
+from dpgrad.grad_sample.taps.tap import Tap
 from dpgrad.mechanism.sampling import Padding
 
 _MOST_OTHERS = 2
+# A small difference is rounding if it is within a few times the largest that other roundings make.
+_MOST_ROUNDING, _OVER_ROUNDING, _ROUNDINGS = 1e-3, 4, 4
 _UNSEEN = "so a record's gradient may depend on how far it was padded"
 
 
@@ -53,25 +59,65 @@ def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding, seen:
                 failed = Trimmed(padding, {}, f"the model fails on a record without its padding, {_UNSEEN}")
                 continue
             again = functools.partial(trials.recorded, pick(records), len(records), trials.seed + 1)
-            return _compared(runs[0], runs[1], padding, again)
+            rounded = functools.partial(_rounding, trials, pick(records), runs[1])
+            return _compared(runs[0], runs[1], padding, again, functools.cache(rounded))
     return failed
 
 
-def _compared(short: Recording, long: Recording, padding: Padding, again: Callable[[], Recording]) -> Trimmed:
+def _rounding(trials: Trials, arguments: Any, plain: Recording) -> dict[Path, float]:
+    """How far each output moves when the modules round otherwise. Large attention scores magnify that."""
+    moved: dict[Path, float] = defaultdict(float)
+    for number in range(1, _ROUNDINGS + 1):
+        other = trials.recorded(arguments, plain.rows, kind=functools.partial(_Rerounded, number))
+        for path, ours, theirs in _pairs(other.output, plain.output):
+            moved[path] = max(moved[path], independence.distance(ours, theirs))
+    return moved
+
+
+class _Rerounded(Recording):
+    """Each module's result is off by up to its last digit, in a way that needs no random draw."""
+
+    def __init__(self, number: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._number = number
+
+    def through(self, tap: Tap, args: Any, kwargs: Any) -> Any:
+        output = super().through(tap, args, kwargs)
+        if type(output) is not Tensor or output.dtype != torch.float32 or output.layout != torch.strided:
+            return output
+        with torch_private.without_torch_function():
+            scrambled = (output.detach() * (1e5 * self._number)).sin().nan_to_num()
+            return output * (1 + torch.finfo(output.dtype).eps * scrambled)
+
+
+def _pairs(first: Any, second: Any) -> Iterator[tuple[Path, Tensor, Tensor]]:
+    """The differentiable outputs that two runs share."""
+    known = dict(zip(trees.paths(first), trees.leaves(first), strict=True))
+    for path, theirs in zip(trees.paths(second), trees.leaves(second), strict=True):
+        ours: Any = known.get(path)
+        if type(ours) is type(theirs) is Tensor and theirs.requires_grad and ours.ndim == theirs.ndim:
+            yield path, ours, theirs
+
+
+def _compared(
+    short: Recording,
+    long: Recording,
+    padding: Padding,
+    again: Callable[[], Recording],
+    rounding: Callable[[], dict[Path, float]],
+) -> Trimmed:
     tolerance = tolerance_for(long) / (1 if long.half_precision else 5)
     found: dict[tuple[Any, ...], tuple[int, int]] = {}
     culprit = "own loss" if short.targets != long.targets else None
-    shorter = dict(zip(trees.paths(short.output), trees.leaves(short.output), strict=True))
-    for path, theirs in zip(trees.paths(long.output), trees.leaves(long.output), strict=True):
-        ours: Any = shorter.get(path)
-        if type(ours) is type(theirs) is Tensor and theirs.requires_grad and ours.ndim == theirs.ndim:
-            dims = [dim for dim in range(ours.ndim) if ours.shape[dim] < theirs.shape[dim]]
-            if len(dims) == 1:
-                found[path] = dims[0], theirs.shape[dims[0]] - ours.shape[dims[0]]
-            for dim in dims if padding.left else ():
-                theirs = theirs.narrow(dim, theirs.shape[dim] - ours.shape[dim], ours.shape[dim])
-            if culprit is None and independence.differ(ours, theirs, tolerance):
-                culprit = named(path).removeprefix("model's ")
+    for path, ours, theirs in _pairs(short.output, long.output):
+        dims = [dim for dim in range(ours.ndim) if ours.shape[dim] < theirs.shape[dim]]
+        if len(dims) == 1:
+            found[path] = dims[0], theirs.shape[dims[0]] - ours.shape[dims[0]]
+        for dim in dims if padding.left else ():
+            theirs = theirs.narrow(dim, theirs.shape[dim] - ours.shape[dim], ours.shape[dim])
+        apart = 0 if culprit else independence.distance(ours, theirs)
+        if apart > tolerance and (apart > _MOST_ROUNDING or apart > _OVER_ROUNDING * rounding()[path]):
+            culprit = named(path).removeprefix("model's ")
     if culprit and not independence.agree(long, again()):
         return Trimmed(padding, found, f"the model's random draws differ with the length, {_UNSEEN}")
     if culprit:

@@ -1,7 +1,7 @@
 """Runs the plain model on parts of a batch, and leaves no trace of that."""
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -106,8 +106,10 @@ class Trials:
             self.taps.observer = None
             refuse_replacements(self.structure)
 
-    def recorded(self, arguments: Any, rows: int, seed: int | None = None) -> Recording:
-        recording = Recording(self.structure, self.rules, rows, self.reduction, self.mean_losses)
+    def recorded(
+        self, arguments: Any, rows: int, seed: int | None = None, kind: Callable[..., Recording] = Recording
+    ) -> Recording:
+        recording = kind(self.structure, self.rules, rows, self.reduction, self.mean_losses)
         recording.for_plan = self.for_plan and not self.repeats
         recording.arguments = described(trees.leaves(arguments))
         recording.output = self.thinned(self.observed(recording, arguments, seed), rows)
