@@ -92,7 +92,7 @@ def plan(
         >>> import dpgrad
         >>> found = dpgrad.plan(10_000, 3, "head")
         >>> found.batch_size, found.steps
-        (0, 0)
+        (3614, 83)
     """
     size, budget = require_count("dataset_size", dataset_size), require_number("epsilon", epsilon)
     require_choice("trained", trained, TRAINED)
@@ -136,8 +136,8 @@ def _walk(trained: str, parameters: float | None, weight_size: float | None) -> 
     if trained == "head":
         return 2.5
     if trained == "lora":  # Both of an adapter's matrices walk, and the weight gets their product.
-        return 0.15 * math.sqrt(size)
-    return 0.1 * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
+        return 0.1 * math.sqrt(size)
+    return 0.08 * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
 
 
 def _noise_left(multiplier: float, batch_size: int, steps: int) -> float:

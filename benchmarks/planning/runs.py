@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     noise_window: int = 1
     noise_bands: int = 1
     seed: int = 0
+    sample: int | None = None  # A smaller batch that stands in, with the real one's noise in its mean.
 
 
 def _autocast() -> Any:
@@ -43,23 +44,30 @@ def score_of(task: Task, model: Any) -> float:
     return statistics.fmean(scores)
 
 
+def _made_private(task: Task, model: Any, settings: Settings) -> tuple[Any, ...]:
+    engine, size = dpgrad.PrivacyEngine(), min(settings.sample or settings.batch_size, settings.batch_size)
+    options = {
+        "module": model,
+        "optimizer": torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True),
+        "data_loader": DataLoader(task.train, size, collate_fn=task.collate),
+        "max_grad_norm": settings.max_grad_norm,
+        "max_physical_batch_size": task.microbatch,
+        "noise_generator": torch.Generator().manual_seed(settings.seed),  # Only because the data is public.
+    }
+    delta = min(1e-5, 0.1 / len(task.train))
+    budget = {"target_epsilon": settings.epsilon, "target_delta": delta, "steps": settings.steps}
+    if size == settings.batch_size:
+        noise = {"noise_window": settings.noise_window, "noise_bands": settings.noise_bands}
+        return engine.make_private_with_epsilon(**budget, **noise, **options)
+    real = dpgrad.get_noise_multiplier(**budget, sample_rate=settings.batch_size / len(task.train))
+    return engine.make_private(noise_multiplier=real * size / settings.batch_size, **options)
+
+
 def run(task: Task, settings: Settings) -> float:
     """The score on the test records."""
     torch.manual_seed(settings.seed)
     model = task.model().to(DEVICE).train()
-    model, optimizer, _ = dpgrad.PrivacyEngine().make_private_with_epsilon(
-        module=model,
-        optimizer=torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True),
-        data_loader=DataLoader(task.train, settings.batch_size, collate_fn=task.collate),
-        target_epsilon=settings.epsilon,
-        target_delta=min(1e-5, 0.1 / len(task.train)),
-        steps=settings.steps,
-        max_grad_norm=settings.max_grad_norm,
-        noise_window=settings.noise_window,
-        noise_bands=settings.noise_bands,
-        max_physical_batch_size=task.microbatch,
-        noise_generator=torch.Generator().manual_seed(settings.seed),  # Only because the data is public.
-    )
+    model, optimizer, _ = _made_private(task, model, settings)
 
     def loss(model: Any, batch: Any) -> torch.Tensor:
         with _autocast():

@@ -18,7 +18,7 @@ import dpgrad
 from benchmarks import banking77, fashion_mnist
 from benchmarks.step.workloads import small_cnn
 
-ENCODER, LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True)
@@ -87,16 +87,16 @@ def banking(folder: Path, trained: str) -> Task:
         _padded,
         lambda model, batch: model(**batch).loss,
         lambda model, batch: model(**batch).logits.argmax(1) == batch["labels"],
-        1024,
+        1024 if torch.cuda.is_available() else 128,
     )
 
 
-def e2e(folder: Path, trained: str) -> Task:
-    """The descriptions alone, as `dpgrad finetune --text-column ref` reads them."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+def e2e(name: str, every: int, folder: Path, trained: str) -> Task:
+    """The descriptions, as `dpgrad finetune --text-column ref` reads them. One in `every` is tested."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-    def records(name: str) -> list[dict[str, Tensor]]:
-        with (folder / f"e2e_{name}.csv").open(encoding="utf-8", newline="") as file:
+    def records(split: str) -> list[dict[str, Tensor]]:
+        with (folder / f"e2e_{split}.csv").open(encoding="utf-8", newline="") as file:
             rows = tokenizer([row["ref"] for row in csv.DictReader(file)]).input_ids
         return [
             dict.fromkeys(["input_ids", "labels"], torch.tensor([*r, tokenizer.eos_token_id])) for r in rows
@@ -109,13 +109,13 @@ def e2e(folder: Path, trained: str) -> Task:
 
     load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     return Task(
-        lambda: _adapted(load(LANGUAGE_MODEL, use_cache=False), trained, "CAUSAL_LM"),
+        lambda: _adapted(load(name, use_cache=False), trained, "CAUSAL_LM"),
         records("dev"),
-        records("test")[::4],
+        records("test")[::every],
         _padded,
         dpgrad.lm_loss,
         losses,
-        128,
+        128 if torch.cuda.is_available() else 32,
     )
 
 
@@ -126,4 +126,9 @@ def fashion(folder: Path, trained: str) -> Task:
     return _on_tensors(lambda: nn.Linear(784, 10), [(F.normalize(x.flatten(1)), y) for x, y in splits], 4096)
 
 
-TASKS = {"banking77": banking, "e2e": e2e, "fashion-mnist": fashion}
+TASKS: dict[str, Callable[[Path, str], Task]] = {
+    "banking77": banking,
+    "e2e-smollm2": functools.partial(e2e, "HuggingFaceTB/SmolLM2-135M", 32),
+    "e2e-pythia": functools.partial(e2e, "EleutherAI/pythia-14m", 12),
+    "fashion-mnist": fashion,
+}

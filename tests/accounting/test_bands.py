@@ -48,9 +48,14 @@ def test_auto_keeps_to_the_memory_and_the_groups():
 
 def test_calibrate_shows_the_gain_and_the_memory(capsys):
     run = ["calibrate", "--epsilon", "8", "--sample-rate", str(1 / 256), "--steps", "2048"]
-    assert main([*run, "--parameters", "1e9"]) == 0
-    said = capsys.readouterr().out
-    assert "--noise-bands 64" in said and "37%" in said and "252 GB" in said
+    for memory, words in {
+        "1100": ["--noise-bands 64", "37%", "252 GB"],
+        "80": ["--noise-bands 4,", "12 GB"],
+        "16": ["No bands fit"],
+    }.items():
+        assert main([*run, "--parameters", "1e9", *["--memory", memory] * (memory != "16")]) == 0
+        said = capsys.readouterr().out
+        assert all(word in said for word in words)
     assert main([*run, "--noise-bands", "8", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["history"][0][1:] == [1 / 32, 256] and result["banded"]["error"] == pytest.approx(

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import dp_accounting
 import peft
@@ -21,6 +22,8 @@ import tokenizers
 import torch
 import transformers
 
+import dpgrad
+from dpgrad.advice import facts_of
 from dpgrad.cli import main
 from dpgrad.cli.finetune import models, training
 from dpgrad.cli.finetune.sample import synthetic_notes
@@ -171,6 +174,70 @@ def test_one_line_before_the_model_loads(command, inputs, output, flags, message
     files = contents(inputs)
     assert_refused(command(*flags.split()), message, capsys)
     assert not output.exists() and contents(inputs) == files
+
+
+def settings_in(output):
+    return json.loads((output / "finetune.json").read_text())["settings"]
+
+
+@pytest.fixture
+def bare(inputs, output):
+    def arguments(*more, data=inputs / "notes.txt"):
+        usual = ["--model", inputs / "llama", "--data", data, "--output", output, "--nproc", 1]
+        return ["finetune", *map(str, [*usual, *more])]
+
+    return arguments
+
+
+def test_the_defaults_are_the_planners(bare, inputs, output, capsys, monkeypatch):
+    rates, step = [], torch.optim.AdamW.step
+    monkeypatch.setattr(
+        torch.optim.AdamW, "step", lambda self: rates.append(self.param_groups[0]["lr"]) or step(self)
+    )
+    assert main(bare()) == 0
+    facts = facts_of(transformers.AutoModelForCausalLM.from_pretrained(inputs / "llama"))
+    plan, report = dpgrad.plan(48, 8, epochs=3, **facts), report_in(output)
+    assert (report["steps"], report["sample_rate"]) == (plan.steps, plan.batch_size / 48)
+    assert f"learning rate is {plan.lr:g}" in capsys.readouterr().out
+    assert plan.warmup_steps == 1 and rates == pytest.approx(
+        [plan.lr, *(plan.lr * n / 9 for n in range(9, 0, -1))]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "window"),
+    [
+        ("--epochs 1", "(1.0", True),
+        ("--epochs 1 --save-every 5", "(1.0", False),
+        ("--epochs 1 --noise-window 1", "(1.0", False),
+        ("--epochs 1 --search-lr 0.1 0.2 --eval-data held_out.txt", "searched", False),
+        ("--batch-size 100", "90, each of 100 ", False),
+        (
+            "--steps 7 --lr 0.5 --warmup-steps 3 --lr-decay none",
+            "0.5, with 3 steps of warm-up and no decay",
+            False,
+        ),
+    ],
+)
+def test_flags_that_are_given_win(bare, inputs, tmp_path, flags, said, window, capsys, monkeypatch):
+    monkeypatch.chdir(inputs)
+    (tmp_path / "many.txt").write_text("\n".join(synthetic_notes(3000, seed=5)))
+    assert main(bare("--dry-run", *flags.split(), data=tmp_path / "many.txt")) == 0
+    printed = capsys.readouterr().out
+    assert said in printed and ("Noise window" in printed) == window
+
+
+OLD_DEFAULTS = "--batch-size 48 --epochs 1 --lr 5e-4 --warmup-steps 0 --lr-decay none"
+
+
+@pytest.mark.parametrize("flags", [OLD_DEFAULTS, ""], ids=["old", "planned"])
+def test_a_resume_takes_what_is_left_out_from_its_run(bare, output, flags, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(models.Model, "gather", mock.Mock(side_effect=KeyboardInterrupt))
+        assert main(bare("--save-every", 1, *flags.split())) == 130
+    begun = settings_in(output)
+    assert main(bare("--save-every", 1, "--resume")) == 0
+    assert settings_in(output) == begun and report_in(output)["steps"] == (1 if flags else 10)
 
 
 def test_a_model_that_does_not_load_leaves_no_output(command, inputs, output, capsys):

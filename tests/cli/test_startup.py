@@ -56,7 +56,7 @@ print("Imported:", *sorted({"torch", "scipy", "numpy", "transformers"} & sys.mod
 
 def test_help_imports_nothing_slow():
     run = python(
-        COMMAND, *(f"{name} --help" for name in ("", "finetune", "generate", "epsilon", "calibrate"))
+        COMMAND, *(f"{name} --help" for name in ("", "finetune", "generate", "plan", "epsilon", "calibrate"))
     )
     assert run.stdout.count("usage: dpgrad") == 5 and run.stdout.endswith("Imported:\n"), run.stderr
 
