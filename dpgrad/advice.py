@@ -1,6 +1,5 @@
 """Holds a run that the user has set up against the planner's, for the trainers' line at the start."""
 
-import contextlib
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from torch import nn
 from dpgrad.accounting.base import supposing
 from dpgrad.accounting.registry import create_accountant
 from dpgrad.distributed.topology import local_part
+from dpgrad.errors import may_fail
 from dpgrad.planning import TrainingPlan, plan
 
 # A run is far from the plan by these factors: in its noise, its steps, and its learning rate.
@@ -22,11 +22,17 @@ def facts_of(model: nn.Module) -> dict[str, Any]:
     """The arguments of `plan` that describe the model. A sharded one is judged by this rank's part."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     matrices = [p for p in model.parameters() if p.ndim > 1]
-    moving = sum(p.requires_grad for p in matrices)
-    if any("lora_" in name for name in trained):
-        kind = "lora"
-    else:  # A classifier may have a pooling layer below it.
-        kind = "head" if moving == 1 or moving == 2 < len(matrices) else "all"
+    # A classifier may have a pooling layer below it.
+    last = [module.weight for module in model.modules() if isinstance(module, nn.Linear)][-2:]
+    moving = [id(p) for p in matrices if p.requires_grad]
+    heads = [[id(p) for p in last[-1:]], [id(p) for p in last] * (len(matrices) > 2)]
+    kind = (
+        "lora"
+        if any("lora_" in name for name in trained)
+        else "head"
+        if moving and moving in heads
+        else "all"
+    )
     sized = [p for p in matrices if p.requires_grad == (kind == "all") and p.is_floating_point()]
     return {
         "trained": kind,
@@ -37,7 +43,7 @@ def facts_of(model: nn.Module) -> dict[str, Any]:
 
 def _weight_size(matrices: Sequence[nn.Parameter]) -> float | None:
     """The median matrix's, so that neither zeros nor a few large ones decide."""
-    parts = [local_part(p.detach()).flatten() for p in matrices if not p.is_meta]
+    parts = [local_part(p.detach()).flatten() for p in matrices if not (p.is_meta or p.is_sparse)]
     samples = [part[:: len(part) // _SAMPLE | 1].float() for part in parts if len(part)]
     sizes = [float(sample.square().mean().sqrt()) for sample in samples]
     usable = [size for size in sizes if 0 < size < float("inf")]
@@ -45,33 +51,48 @@ def _weight_size(matrices: Sequence[nn.Parameter]) -> float | None:
 
 
 class Advice(NamedTuple):
-    fault: str  # A sentence, to which the framework adds what to set.
+    """Between `fault` and `more`, the framework names its own arguments."""
+
+    fault: str
     plan: TrainingPlan
+    more: str
 
 
 def advice(
     model: nn.Module, optimizer: Any, units: int, steps: int, epsilon: float | None, delta: float
 ) -> Advice | None:
-    """None unless the run of this private `optimizer` is far from the plan."""
-    batch_size, facts = min(round(optimizer.expected_batch_size), units), facts_of(model)
+    """None unless the run of this private `optimizer` is far from the plan. It never stops a run."""
+    with may_fail():  # As for a run without noise, or weights in a format that cannot be read.
+        return _advice(facts_of(model), optimizer, units, steps, epsilon, delta)
+    return None
+
+
+def _advice(
+    facts: dict[str, Any], optimizer: Any, units: int, steps: int, epsilon: float | None, delta: float
+) -> Advice | None:
+    batch_size, more = min(round(optimizer.expected_batch_size), units), ""
     if epsilon is None:
         run = optimizer.noise_multiplier, batch_size / units, steps
         epsilon = supposing(create_accountant("pld"), [run]).get_epsilon(delta)
-    with contextlib.suppress(ValueError):  # Such as for a run without noise.
-        known = {"delta": delta, "correlated": False, **facts}
-        best = plan(units, epsilon, **known)
-        own = plan(units, epsilon, batch_size=batch_size, steps=steps, **known)
-        faults = []
-        if _SHORTER * steps < best.steps:
-            faults.append(f"takes only {steps:,} step{'s' * (steps > 1)}")
-        if optimizer.noise_bands == optimizer.noise_window == 1:  # Or the user has planned the noise.
-            if own.noise > _NOISIER * best.noise:
-                faults.append(f"has {own.noise / best.noise:.1f} times the noise")
-            if (rate := _adams_rate(optimizer)) and max(rate / own.lr, own.lr / rate) > _OTHER_RATE:
-                faults.append(f"has a learning rate of {rate:.2g}")
-        if faults:
-            return Advice(f"This run is far from dpgrad.plan's: it {' and '.join(faults)}.", best)
-    return None
+        more += f" To spend no more than now, give target_epsilon={epsilon:.3g} in place of noise_multiplier."
+    known = {"delta": delta, "correlated": False, **facts}
+    best, own = (
+        plan(units, epsilon, **known),
+        plan(units, epsilon, batch_size=batch_size, steps=steps, **known),
+    )
+    faults, lowest = [], own.lr / _OTHER_RATE
+    if facts["trained"] == "head":
+        more += f" That rate is for features of unit length, and a bound of {best.max_grad_norm:g}."
+        lowest /= _OTHER_RATE  # Longer features need a lower one.
+    if _SHORTER * steps < best.steps:
+        faults.append(f"takes only {steps:,} step{'s' * (steps > 1)}")
+    if optimizer.noise_bands == optimizer.noise_window == 1:  # Or the user has planned the noise.
+        if own.noise > _NOISIER * best.noise:
+            faults.append(f"has {own.noise / best.noise:.1f} times the noise")
+        if (rate := _adams_rate(optimizer)) and not lowest <= rate <= _OTHER_RATE * own.lr:
+            faults.append(f"has a learning rate of {rate:.2g}")
+    fault = f"This run is far from dpgrad.plan's: it {' and '.join(faults)}."
+    return Advice(fault, best, more) if faults else None
 
 
 def _adams_rate(optimizer: Any) -> float | None:

@@ -85,7 +85,7 @@ def plan(
         parameters: The number that are trained. Larger models get a lower learning rate.
         weight_size: The root mean square of the starting model's weight matrices, which the learning rate
             follows. By default 0.05.
-        memory: The bytes of all the devices together. Bands are planned only if they fit into these.
+        memory: The bytes of all devices, less those of any frozen weights. Bands need it.
         correlated: Whether a window or bands may be planned. Turn it off for a run that will be resumed.
 
     Example:

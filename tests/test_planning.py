@@ -170,6 +170,8 @@ def test_what_a_model_trains():
     assert facts_of(layers)["trained"] == "all"
     layers[0].requires_grad_(False)
     assert facts_of(layers)["trained"] == facts_of(layers[1])["trained"] == "head"
+    inner = nn.Sequential(nn.Embedding(9, 4), *layers.requires_grad_(False))
+    assert facts_of(inner)["trained"] == facts_of(nn.LayerNorm(4))["trained"] == "all"
 
 
 @pytest.mark.parametrize(
@@ -188,12 +190,21 @@ def test_only_a_run_that_is_far_off_gets_advice(changes, fault, epsilon):
     own = dataclasses.replace(best, **changes)
     found = advice(model, made_private(10_000, 3, own, model), 10_000, own.steps, epsilon, own.delta)
     assert found is None if fault is None else fault in found.fault and found.plan.steps == best.steps
+    if found:
+        assert "unit length" in found.more and ("target_epsilon=3 in place" in found.more) == (not epsilon)
 
 
 def test_a_run_without_noise_gets_none():
     model = nn.Linear(2, 2)
     optimizer = reference.made_private(model, {"x": torch.zeros(8, 2)})[1]
     assert advice(model, optimizer, 8, 1, None, 1e-5) is None
+
+
+def test_weights_that_cannot_be_read_stop_nothing():
+    model, plan = nn.Linear(2, 2), dpgrad.plan(100, 3)
+    optimizer = made_private(100, 3, plan, model)
+    model.odd = nn.Parameter(torch.zeros(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2), False)
+    assert advice(model, optimizer, 100, 1, 3, 1e-5) is None
 
 
 def line_in(capsys):

@@ -282,7 +282,7 @@ class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
             print(
                 f"{found.fault} Try gradient_accumulation_steps={max(round(plan.batch_size / each), 1)}, "
                 f"max_steps={plan.steps}, warmup_steps={plan.warmup_steps} and, with AdamW, "
-                f"learning_rate={plan.lr:g}.",
+                f"learning_rate={plan.lr:g}.{found.more}",
                 flush=True,
             )
 

@@ -262,7 +262,7 @@ class PrivacyCallback(Callback):
             print(
                 f"{found.fault} Try batch_size={found.plan.batch_size} in the loader, "
                 f"max_steps={found.plan.steps} in place of max_epochs, and Adam at lr={found.plan.lr:g} "
-                "with a linear decay.",
+                f"with a linear decay.{found.more}",
                 flush=True,
             )
 

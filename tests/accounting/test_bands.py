@@ -56,6 +56,8 @@ def test_calibrate_shows_the_gain_and_the_memory(capsys):
         assert main([*run, "--parameters", "1e9", *["--memory", memory] * (memory != "16")]) == 0
         said = capsys.readouterr().out
         assert all(word in said for word in words)
+    assert main([*run, "--noise-bands", "64", "--parameters", "1e9", "--memory", "80"]) == 0
+    assert "Only 5 would fit" in capsys.readouterr().out
     assert main([*run, "--noise-bands", "8", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["history"][0][1:] == [1 / 32, 256] and result["banded"]["error"] == pytest.approx(

@@ -593,6 +593,18 @@ def test_only_what_the_models_own_rounding_explains_is_excused(gain, leak, refus
         assert made[1].steps == 1
 
 
+def test_a_last_digit_that_changes_the_models_path_excuses_nothing():
+    def forward(s, ids):
+        count = s.same((ids != 0).sum(1, keepdim=True).float()).long()
+        return s.table(ids[:, 0]) * count * (1 + 1e-4 * ids.shape[1])
+
+    for shortest in range(2, 8):
+        model = Net(forward, table=nn.Embedding(40, 4), same=nn.Identity())
+        assert_refused(
+            model, lambda m, b: m(b["input_ids"]).square().mean(), texts(0, (9, shortest)), padder()
+        )
+
+
 def test_a_batch_that_is_wider_than_any_before_is_tested_too():
     items = texts(0, (6, 4, 5))
     made = made_private(longrope(), items, padder())

@@ -211,10 +211,12 @@ def test_the_defaults_are_the_planners(bare, inputs, output, capsys, monkeypatch
         ("--epochs 1 --save-every 5", "(1.0", False),
         ("--epochs 1 --noise-window 1", "(1.0", False),
         ("--epochs 1 --search-lr 0.1 0.2 --eval-data held_out.txt", "searched", False),
+        ("--noise-bands 32", "each of 93 ", False),
+        ("--epochs 3 --warmup-steps 100 --noise-window 1", "each of 45 ", False),
         ("--batch-size 100", "90, each of 100 ", False),
         (
             "--steps 7 --lr 0.5 --warmup-steps 3 --lr-decay none",
-            "0.5, with 3 steps of warm-up and no decay",
+            "0.5, with a warm-up of 3 and no decay",
             False,
         ),
     ],
@@ -236,7 +238,9 @@ def test_a_resume_takes_what_is_left_out_from_its_run(bare, output, flags, monke
         patch.setattr(models.Model, "gather", mock.Mock(side_effect=KeyboardInterrupt))
         assert main(bare("--save-every", 1, *flags.split())) == 130
     begun = settings_in(output)
+    assert main(bare("--resume", "--lr", 0.123)) == 1
     assert main(bare("--save-every", 1, "--resume")) == 0
+    assert main(bare("--resume", "--lr", json.loads((output / "finetune.json").read_text())["lr"])) == 0
     assert settings_in(output) == begun and report_in(output)["steps"] == (1 if flags else 10)
 
 

@@ -16,7 +16,7 @@ from dpgrad.checks.probe import independence
 from dpgrad.checks.probe.recording import Recording
 from dpgrad.checks.probe.survey import tolerance_for
 from dpgrad.checks.probe.trials import Trials
-from dpgrad.errors import PrivacyError, raise_if_out_of_memory
+from dpgrad.errors import PrivacyError, may_fail, raise_if_out_of_memory
 from dpgrad.grad_sample.inputs import Inputs, Picker
 from dpgrad.grad_sample.plan import Path
 from dpgrad.grad_sample.taps.tap import Tap
@@ -67,11 +67,13 @@ def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding, seen:
 def _rounding(trials: Trials, arguments: Any, plain: Recording) -> dict[Path, float]:
     """How far each output moves when the modules round otherwise. Large attention scores magnify that."""
     moved: dict[Path, float] = defaultdict(float)
-    for number in range(1, _ROUNDINGS + 1):
-        other = trials.recorded(arguments, plain.rows, kind=functools.partial(_Rerounded, number))
-        for path, ours, theirs in _pairs(other.output, plain.output):
-            moved[path] = max(moved[path], independence.distance(ours, theirs))
-    return moved
+    with may_fail():
+        for number in range(1, _ROUNDINGS + 1):
+            other = trials.recorded(arguments, plain.rows, kind=functools.partial(_Rerounded, number))
+            for path, ours, theirs in _pairs(other.output, plain.output):
+                moved[path] = max(moved[path], independence.distance(ours, theirs))
+    # What moves further has been made to take another path, as by a length that is truncated.
+    return defaultdict(float, {path: far for path, far in moved.items() if far <= 10 * _MOST_ROUNDING})
 
 
 class _Rerounded(Recording):

@@ -114,8 +114,10 @@ def _calibrate(options: argparse.Namespace) -> None:
     result = _result(meter, delta, sampling) | {"target_epsilon": target, "noise_bands": bands}
     _show(options, result | window | offers, opening, target)
     if not options.json:
-        room = f"No bands fit beside the model in {options.memory:g} GB. Give --memory if there is more."
-        print(room if most == bands == 1 else _on_bands(offers["banded"]))
+        room = f"beside the model in {options.memory:g} GB. Give --memory if there is more."
+        print(f"No bands fit {room}" if most == bands == 1 else _on_bands(offers["banded"]))
+        if bands > most:
+            print(f"Only {most} would fit {room}")
         if offer := offers["windowed"]:
             print(f"With --noise-window {offer['noise_window']}, {_on_error(offer)}\nThat takes no memory.")
 

@@ -25,7 +25,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--after", type=Path, metavar="REPORT", help="count what this privacy.json spent too")
     parser.add_argument("--noise-bands", type=bands, default=1, metavar="N|auto", help="for banded noise")
     parser.add_argument("--parameters", type=float, metavar="N", help="trained ones, to offer bands that fit")
-    parser.add_argument("--memory", type=float, default=16, metavar="GB", help="of all devices (default: 16)")
+    parser.add_argument(
+        "--memory", type=float, default=16, metavar="GB", help="beside any frozen weights (default: 16)"
+    )
     _add_run_flags(parser)
 
 
@@ -40,7 +42,12 @@ def _add_plan(commands: Any) -> None:
     add("--epochs", type=float, help="the compute at hand (default: 3, or 30 for a head or a tiny model)")
     add("--parameters", type=float, metavar="N", help="the number that are trained")
     add("--weight-size", type=float, metavar="RMS", help="of the model's weight matrices (default: 0.05)")
-    add("--memory", type=float, metavar="GB", help="of all devices. Without it, no bands are planned")
+    add(
+        "--memory",
+        type=float,
+        metavar="GB",
+        help="beside any frozen weights. Without it, no bands are planned",
+    )
     add("--independent", action="store_true", help="plan no correlated noise, as for a run that will resume")
     add("--json", action="store_true", help="print one JSON object")
 

@@ -13,8 +13,11 @@ _TRAINED = {"head": "a head", "lora": "LoRA adapters", "all": "all weights"}
 
 def run(options: argparse.Namespace) -> None:
     require_above(options, "dataset_size epsilon epochs parameters weight_size memory")
-    if options.delta is not None and not 0 < options.delta < 1:
-        raise Problem(f"--delta must be between 0 and 1, but is {options.delta:g}.")
+    if options.delta is not None and not 0 < options.delta < 1 / options.dataset_size:
+        raise Problem(
+            f"--delta must be above 0 and below 1/{options.dataset_size}, at which publishing a record would "
+            f"pass, but is {options.delta:g}."
+        )
     names = "dataset_size", "epsilon", "trained", "delta", "epochs", "parameters", "weight_size"
     facts = {name: getattr(options, name) for name in names}
     facts |= {"memory": options.memory and options.memory * 1e9, "correlated": not options.independent}
@@ -43,7 +46,7 @@ def _settings(found: TrainingPlan, options: argparse.Namespace) -> list[str]:
         "Noise": f"{_kind(found)}, at a multiplier of about {found.noise_multiplier:.3g}",
         "Bound": f"{found.max_grad_norm:g}",
         "Learning rate": f"{found.lr:g} for Adam",
-        "Schedule": f"{found.warmup_steps:,} steps of warm-up, and then a linear decay",
+        "Schedule": f"a warm-up until step {found.warmup_steps:,}, and then a linear decay",
     }
     if options.trained == "head":
         caveat = ["That rate is for features of unit length."]
@@ -64,7 +67,7 @@ def _table(found: TrainingPlan, doubled: dict[str, TrainingPlan]) -> list[str]:
     for name, other in {"This plan": found, **{f"Twice the {k}": v for k, v in doubled.items()}}.items():
         sizes = f"{other.batch_size:,}", f"{other.steps:,}"
         rows.append((name, *sizes, _kind(other), f"{other.noise / found.noise:.0%}"))
-    return ["{:<18}{:>11}{:>9}   {:<16}{:>10}".format(*row) for row in rows]
+    return ["{:<18}{:>11} {:>8}   {:<16}{:>10}".format(*row) for row in rows]
 
 
 def _kind(found: TrainingPlan) -> str:

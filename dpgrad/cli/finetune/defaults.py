@@ -1,6 +1,7 @@
 """Fills in the flags that were left out: from the run that is resumed, and otherwise from the planner."""
 
 import argparse
+import functools
 from typing import Any
 
 from dpgrad.cli.finetune.output import has_begun, saved_run
@@ -22,18 +23,27 @@ def completed(
     saved = saved_run(given.output) if given.resume and has_begun(given.output) else {}
     if data.items() <= saved.items():  # Otherwise the resume is refused for that.
         _fill(options, {name: saved.get(f"--{name.replace('_', '-')}") for name in _OPEN})
+        if (saved.get("--lr"), saved["lr"]) == (PLANNED, options.lr):
+            options.lr = None
     # Correlated noise pays anew after a resume, and a run that the user has shaped keeps Poisson sampling.
     shaped = options.batch_size, options.steps, options.noise_bands, options.noise_window, options.save_every
-    found = plan(
+    planned = functools.partial(
+        plan,
         units,
         options.epsilon,
         "lora" if options.lora else "all",
         delta=delta,
         epochs=options.epochs,
-        batch_size=options.batch_size,
         steps=options.steps,
         correlated=alone and not any(shaped),
     )
+    found = planned(batch_size=options.batch_size)
+    # A planned batch leaves room for the bands and the warm-up that were given.
+    most = units // (options.noise_bands if isinstance(options.noise_bands, int) else 1)
+    if options.warmup_steps and not options.steps:
+        most = min(most, found.steps * found.batch_size // (2 * options.warmup_steps))
+    if options.batch_size is None and 1 <= most < found.batch_size:
+        found = planned(batch_size=most)
     _fill(options, {name: getattr(found, name) for name in ("batch_size", "steps", "noise_window")})
     _fill(options, {"noise_bands": 1, "lr_decay": "linear"})
     return options

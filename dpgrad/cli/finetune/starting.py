@@ -156,7 +156,7 @@ def _describe(plan: RunPlan) -> None:
         and f"{plan.past.steps:,} of the starting model, which epsilon covers",
         "Steps": f"{plan.steps:,}, each of {plan.batch_size:,} {unit}s on average "
         f"({plan.steps * plan.batch_size / plan.units:.2f} epochs)",
-        "Learning rate": f"{rate}, with {plan.options.warmup_steps:,} steps of warm-up and {decay} decay",
+        "Learning rate": f"{rate}, with a warm-up of {plan.options.warmup_steps:,} and {decay} decay",
         "Evaluations": plan.evaluating and f"{plan.evaluating[2]:,}, with noise, which epsilon covers",
         "Noise bands": plan.options.noise_bands != 1 and f"{plan.bands}{at_most}",
         "Noise window": plan.options.noise_window > 1 and plan.options.noise_window,

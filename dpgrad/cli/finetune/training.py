@@ -62,7 +62,8 @@ def train(job: Job, device: torch.device) -> None:
 
 
 def _planned_lr(plan: RunPlan, loaded: Model) -> float:
-    return learning_rate(plan.goal, plan.bands, plan.options.noise_window, **loaded.facts())
+    bands = 1 if plan.options.noise_bands == "auto" else plan.bands  # The memory may allow only one.
+    return learning_rate(plan.goal, bands, plan.options.noise_window, **loaded.facts())
 
 
 def _best(fitted: Callable[..., tuple[Tuning, Any]], job: Job) -> tuple[Tuning, dict[str, Any]]:
