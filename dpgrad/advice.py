@@ -15,7 +15,14 @@ from dpgrad.planning import TrainingPlan, plan
 
 # A run is far from the plan by these factors: in its noise, its steps, and its learning rate.
 _NOISIER, _SHORTER, _OTHER_RATE = 2, 4, 10
-_SAMPLE = 1 << 16
+_SAMPLE, _MOST_FROM_SCRATCH = 1 << 16, 10**6
+# What was taken for granted about the model, since nothing shows it.
+_CONDITIONS = {
+    "head": "features of unit length",
+    "lora": "adapters whose alpha is twice their rank",
+    "all": "pretrained weights",
+    "scratch": "weights that start at random",
+}
 
 
 def facts_of(model: nn.Module) -> dict[str, Any]:
@@ -26,19 +33,16 @@ def facts_of(model: nn.Module) -> dict[str, Any]:
     last = [module.weight for module in model.modules() if isinstance(module, nn.Linear)][-2:]
     moving = [id(p) for p in matrices if p.requires_grad]
     heads = [[id(p) for p in last[-1:]], [id(p) for p in last] * (len(matrices) > 2)]
-    kind = (
-        "lora"
-        if any("lora_" in name for name in trained)
-        else "head"
-        if moving and moving in heads
-        else "all"
-    )
-    sized = [p for p in matrices if p.requires_grad == (kind == "all") and p.is_floating_point()]
-    return {
-        "trained": kind,
-        "parameters": sum(p.numel() for p in trained.values()),
-        "weight_size": _weight_size(sized),
-    }
+    count = sum(p.numel() for p in trained.values())
+    if any("lora_" in name for name in trained):
+        kind = "lora"
+    elif moving and moving in heads:
+        kind = "head"
+    else:
+        loaded = len(moving) < len(matrices) or any(getattr(m, "name_or_path", "") for m in model.modules())
+        kind = "all" if loaded or count > _MOST_FROM_SCRATCH else "scratch"
+    sized = [p for p in matrices if p.requires_grad != (kind in ("head", "lora")) and p.is_floating_point()]
+    return {"trained": kind, "parameters": count, "weight_size": _weight_size(sized)}
 
 
 def _weight_size(matrices: Sequence[nn.Parameter]) -> float | None:
@@ -81,8 +85,8 @@ def _advice(
         plan(units, epsilon, batch_size=batch_size, steps=steps, **known),
     )
     faults, lowest = [], own.lr / _OTHER_RATE
+    more += f" That rate is for {_CONDITIONS[facts['trained']]}, and a bound of {best.max_grad_norm:g}."
     if facts["trained"] == "head":
-        more += f" That rate is for features of unit length, and a bound of {best.max_grad_norm:g}."
         lowest /= _OTHER_RATE  # Longer features need a lower one.
     if _SHORTER * steps < best.steps:
         faults.append(f"takes only {steps:,} step{'s' * (steps > 1)}")

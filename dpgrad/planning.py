@@ -17,8 +17,7 @@ from dpgrad.accounting.goal import BYTES_TO_TRAIN, LONGEST_RUN, USUAL_WINDOW, Go
 from dpgrad.accounting.history import default_delta, require_delta
 from dpgrad.errors import require_choice, require_count, require_number
 
-TRAINED = ("head", "lora", "all")
-_EPOCHS, _EPOCHS_IF_CHEAP, _CHEAP_PARAMETERS = 3, 30, 1e6
+_EPOCHS = {"head": 30, "lora": 3, "all": 3, "scratch": 30}
 _FEWEST_STEPS = 10
 _USUAL_PARAMETERS, _USUAL_WEIGHT_SIZE = 1e8, 0.05
 # Correlated noise gains less than its error promises, so that counts for more. Bands cost memory too.
@@ -76,10 +75,10 @@ def plan(
     Args:
         dataset_size: The number of records, or of users if those are protected.
         epsilon: The budget.
-        trained: `"head"` for a linear layer on frozen features of unit length, `"lora"`, or `"all"`.
+        trained: `"head"` for a linear layer on frozen features of unit length, `"lora"`, `"all"` for other
+            weights of a pretrained model, or `"scratch"` for a model that starts from random ones.
         delta: By default 1e-5, or a tenth of one over `dataset_size` if that is smaller.
-        epochs: The compute at hand, in passes over the data. By default 3, or 30 for a head or for all of a
-            model of under a million `parameters`.
+        epochs: The compute at hand, in passes over the data. By default 3, or 30 for a head and from scratch.
         batch_size: Keep this one, and plan the rest.
         steps: Keep this many, and plan the rest.
         parameters: The number that are trained. Larger models get a lower learning rate.
@@ -95,14 +94,14 @@ def plan(
         (3614, 83)
     """
     size, budget = require_count("dataset_size", dataset_size), require_number("epsilon", epsilon)
-    require_choice("trained", trained, TRAINED)
+    require_choice("trained", trained, tuple(_EPOCHS))
     delta = default_delta(size) if delta is None else require_delta("delta", delta)
     given = {"epochs": epochs, "parameters": parameters, "weight_size": weight_size, "memory": memory}
     for name, value in given.items():
         if value is not None:
             require_number(name, value)
     most_bands = _most_bands(parameters, memory)
-    batch_size, steps = _shape(size, budget, delta, _epochs(trained, parameters), epochs, batch_size, steps)
+    batch_size, steps = _shape(size, budget, delta, _EPOCHS[trained], epochs, batch_size, steps)
     goal = Goal(budget, delta, batch_size / size, steps)
     kinds = _kinds_of_noise(goal, most_bands) if correlated and steps <= LONGEST_RUN else [_noise(goal)]
     noise = min(kinds, key=lambda kind: kind.harm)
@@ -137,16 +136,12 @@ def _walk(trained: str, parameters: float | None, weight_size: float | None) -> 
         return 2.5
     if trained == "lora":  # Both of an adapter's matrices walk, and the weight gets their product.
         return 0.1 * math.sqrt(size)
-    return 0.08 * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
+    share = 1.0 if trained == "scratch" else 0.08  # Random weights have nothing to lose.
+    return share * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
 
 
 def _noise_left(multiplier: float, batch_size: int, steps: int) -> float:
     return multiplier / (batch_size * math.sqrt(steps))
-
-
-def _epochs(trained: str, parameters: float | None) -> int:
-    small = trained == "all" and parameters is not None and parameters < _CHEAP_PARAMETERS
-    return _EPOCHS_IF_CHEAP if trained == "head" or small else _EPOCHS
 
 
 def _shape(

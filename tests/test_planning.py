@@ -32,7 +32,7 @@ def made_private(size, epsilon, plan, model=None, data=None):
     return optimizer
 
 
-@given(sizes, budgets, st.sampled_from(["head", "lora", "all"]), st.none() | st.floats(0.5, 20))
+@given(sizes, budgets, st.sampled_from(["head", "lora", "all", "scratch"]), st.none() | st.floats(0.5, 20))
 def test_the_engine_takes_any_plan_and_finds_its_noise(size, epsilon, trained, epochs):
     plan = dpgrad.plan(size, epsilon, trained, epochs=epochs)
     assert plan.delta < 1 / size and 0 <= plan.warmup_steps < plan.steps and 0 < plan.lr < math.inf
@@ -104,6 +104,7 @@ def test_the_rate_follows_the_model():
 
     assert rate(weight_size=0.2) == pytest.approx(10 * rate(weight_size=0.02), rel=0.1)
     assert rate(parameters=1e7) == pytest.approx(10 * rate(parameters=1e10), rel=0.1)
+    assert rate("scratch", epochs=3) > 10 * rate()
     assert rate("lora", weight_size=0.2) == pytest.approx(2 * rate("lora", weight_size=0.05), rel=0.1)
 
 
@@ -157,6 +158,8 @@ def test_what_a_model_trains():
     model = models.llama()
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
+    assert facts_of(model)["trained"] == "scratch"
+    model.name_or_path = "somewhere"
     facts = facts_of(model)
     assert facts == {
         "trained": "all",
@@ -167,11 +170,11 @@ def test_what_a_model_trains():
     adapted = facts_of(trainers.lora(model))
     assert adapted["trained"] == "lora" and adapted["weight_size"] == facts["weight_size"]
     layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    assert facts_of(layers)["trained"] == "all"
+    assert facts_of(layers)["trained"] == facts_of(nn.LayerNorm(4))["trained"] == "scratch"
     layers[0].requires_grad_(False)
     assert facts_of(layers)["trained"] == facts_of(layers[1])["trained"] == "head"
     inner = nn.Sequential(nn.Embedding(9, 4), *layers.requires_grad_(False))
-    assert facts_of(inner)["trained"] == facts_of(nn.LayerNorm(4))["trained"] == "all"
+    assert facts_of(inner)["trained"] == "all"
 
 
 @pytest.mark.parametrize(
@@ -219,7 +222,7 @@ def test_the_trainer_says_what_to_set_and_then_nothing(tmp_path, capsys):
         trainers.trainer_for("plain", tmp_path / str(len(arguments)), models.one_block(), **options).train()
         return line_in(capsys)
 
-    words = trained(learning_rate=1e-6).replace(",", "").rstrip(".").split()
+    words = trained(learning_rate=1e-6).replace(",", "").replace(". ", " ").split()
     wanted = {name: json.loads(value) for name, _, value in (w.partition("=") for w in words) if value}
     assert wanted.keys() == {"gradient_accumulation_steps", "max_steps", "warmup_steps", "learning_rate"}
     assert not trained(**wanted)

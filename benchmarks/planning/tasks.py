@@ -3,7 +3,7 @@
 import csv
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -126,8 +126,15 @@ def fashion(folder: Path, trained: str) -> Task:
     return _on_tensors(lambda: nn.Linear(784, 10), [(F.normalize(x.flatten(1)), y) for x, y in splits], 4096)
 
 
+def banking_from_scratch(folder: Path, trained: str) -> Task:
+    """A small network on the frozen encoder's features."""
+    head = banking(folder, "head")
+    return replace(head, model=lambda: nn.Sequential(nn.Linear(384, 64), nn.Tanh(), nn.Linear(64, 77)))
+
+
 TASKS: dict[str, Callable[[Path, str], Task]] = {
     "banking77": banking,
+    "banking77-mlp": banking_from_scratch,
     "e2e-smollm2": functools.partial(e2e, "HuggingFaceTB/SmolLM2-135M", 32),
     "e2e-pythia": functools.partial(e2e, "EleutherAI/pythia-14m", 12),
     "fashion-mnist": fashion,

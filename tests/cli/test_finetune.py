@@ -196,7 +196,7 @@ def test_the_defaults_are_the_planners(bare, inputs, output, capsys, monkeypatch
     )
     assert main(bare()) == 0
     facts = facts_of(transformers.AutoModelForCausalLM.from_pretrained(inputs / "llama"))
-    plan, report = dpgrad.plan(48, 8, epochs=3, **facts), report_in(output)
+    plan, report = dpgrad.plan(48, 8, **facts), report_in(output)
     assert (report["steps"], report["sample_rate"]) == (plan.steps, plan.batch_size / 48)
     assert f"learning rate is {plan.lr:g}" in capsys.readouterr().out
     assert plan.warmup_steps == 1 and rates == pytest.approx(

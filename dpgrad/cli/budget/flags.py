@@ -37,9 +37,14 @@ def _add_plan(commands: Any) -> None:
     add = parser.add_argument
     add("--dataset-size", type=int, required=True, metavar="N", help="the number of records, or users")
     add("--epsilon", type=float, required=True, help="the budget")
-    add("--trained", choices=["head", "lora", "all"], default="all", help="which weights (default: all)")
+    add(
+        "--trained",
+        choices=["head", "lora", "all", "scratch"],
+        default="all",
+        help="which weights (default: all)",
+    )
     add("--delta", type=float, help="default: 1e-5, or a tenth of 1/records if that is smaller")
-    add("--epochs", type=float, help="the compute at hand (default: 3, or 30 for a head or a tiny model)")
+    add("--epochs", type=float, help="the compute at hand (default: 3, or 30 for head and scratch)")
     add("--parameters", type=float, metavar="N", help="the number that are trained")
     add("--weight-size", type=float, metavar="RMS", help="of the model's weight matrices (default: 0.05)")
     add(

@@ -8,7 +8,7 @@ from typing import Any
 from dpgrad.cli.problems import Problem, require_above
 from dpgrad.planning import TrainingPlan, plan
 
-_TRAINED = {"head": "a head", "lora": "LoRA adapters", "all": "all weights"}
+_TRAINED = {"head": "a head", "lora": "LoRA adapters", "all": "all weights", "scratch": "a new model"}
 
 
 def run(options: argparse.Namespace) -> None:
