@@ -18,7 +18,7 @@ from dpgrad.accounting.history import default_delta, require_delta
 from dpgrad.errors import require_choice, require_count, require_number
 
 _EPOCHS = {"head": 30, "lora": 3, "all": 3, "scratch": 30}
-_FEWEST_STEPS = 10
+_FEWEST_STEPS, _MORE_FROM_SCRATCH = 10, 4
 _USUAL_PARAMETERS, _USUAL_WEIGHT_SIZE = 1e8, 0.05
 # Correlated noise gains less than its error promises, so that counts for more. Bands cost memory too.
 _FOR_A_WINDOW, _FOR_BANDS = 1.5, 1.65
@@ -101,7 +101,7 @@ def plan(
         if value is not None:
             require_number(name, value)
     most_bands = _most_bands(parameters, memory)
-    batch_size, steps = _shape(size, budget, delta, _EPOCHS[trained], epochs, batch_size, steps)
+    batch_size, steps = _shape(size, budget, delta, trained, epochs, batch_size, steps)
     goal = Goal(budget, delta, batch_size / size, steps)
     kinds = _kinds_of_noise(goal, most_bands) if correlated and steps <= LONGEST_RUN else [_noise(goal)]
     noise = min(kinds, key=lambda kind: kind.harm)
@@ -148,7 +148,7 @@ def _shape(
     size: int,
     epsilon: float,
     delta: float,
-    usual_epochs: float,
+    trained: str,
     epochs: float | None,
     batch_size: int | None,
     steps: int | None,
@@ -158,7 +158,7 @@ def _shape(
         raise ValueError("Two of epochs, batch_size and steps decide the third. Leave one out.")
     if steps is not None:
         steps = require_count("steps", steps)
-    seen = size * (epochs or usual_epochs)
+    seen = size * (epochs or _EPOCHS[trained])
 
     def batch_for(count: float) -> int:
         return min(max(round(seen / count), 1), size)
@@ -173,7 +173,7 @@ def _shape(
     for _ in range(3):  # The noise depends only a little on the steps, so this settles at once.
         batch = batch_for(count)
         noise = _noise_left(Goal(epsilon, delta, batch / size, count).run(1)[0], batch, count)
-        count = max(round(noise**-0.5), _FEWEST_STEPS)
+        count = max(round((_MORE_FROM_SCRATCH if trained == "scratch" else 1) * noise**-0.5), _FEWEST_STEPS)
     batch = batch_for(count)
     return batch, steps or max(round(seen / batch), 1)
 

@@ -104,7 +104,7 @@ def test_the_rate_follows_the_model():
 
     assert rate(weight_size=0.2) == pytest.approx(10 * rate(weight_size=0.02), rel=0.1)
     assert rate(parameters=1e7) == pytest.approx(10 * rate(parameters=1e10), rel=0.1)
-    assert rate("scratch", epochs=3) > 10 * rate()
+    assert rate("scratch", epochs=3, steps=50) > 10 * rate(epochs=3, steps=50)
     assert rate("lora", weight_size=0.2) == pytest.approx(2 * rate("lora", weight_size=0.05), rel=0.1)
 
 

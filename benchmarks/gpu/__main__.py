@@ -17,9 +17,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-STEPS = ["paths", "table", "updates", "profiles", "head", "job", "tests"]
+STEPS = ["paths", "tests", "table", "job", "updates", "head", "profiles"]
 # The seconds for all steps, the most for one, and the least that is kept for each later one.
-TOTAL, MOST, LEAST = 530, 200, 60
+TOTAL, MOST, LEAST = 530, 200, 40
 TESTS = ["tests/gpu", "tests/test_devices.py", "tests/test_torch_private.py"]
 
 

@@ -25,8 +25,10 @@ import transformers
 import dpgrad
 from dpgrad.advice import facts_of
 from dpgrad.cli import main
-from dpgrad.cli.finetune import models, training
+from dpgrad.cli.finetune import models, starting, training
+from dpgrad.cli.finetune.job import Job
 from dpgrad.cli.finetune.sample import synthetic_notes
+from dpgrad.cli.finetune.tuning import microbatch_for
 from tests.support.models import DECODER
 from tests.support.ranks import ROOT
 from tests.support.runs import spending
@@ -227,6 +229,23 @@ def test_flags_that_are_given_win(bare, inputs, tmp_path, flags, said, window, c
     assert main(bare("--dry-run", *flags.split(), data=tmp_path / "many.txt")) == 0
     printed = capsys.readouterr().out
     assert said in printed and ("Noise window" in printed) == window
+
+
+@pytest.mark.parametrize(
+    ("flags", "device", "expected"),
+    [
+        ("", "cuda", 128),
+        ("--max-length 2048", "cuda", 16),
+        ("--micro-batch-size 4", "cuda", 4),
+        ("--compile", "cuda", 16),
+        ("", "cpu", 16),
+    ],
+)
+def test_a_gpu_gets_larger_microbatches(bare, flags, device, expected):
+    with mock.patch.object(starting, "start") as start:
+        assert main(bare(*flags.split())) == 0
+    plan = start.call_args.args[0]
+    assert microbatch_for(Job(plan, [], [], plan.options.max_length), torch.device(device)) == expected
 
 
 OLD_DEFAULTS = "--batch-size 48 --epochs 1 --lr 5e-4 --warmup-steps 0 --lr-decay none"

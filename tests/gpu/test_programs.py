@@ -96,14 +96,15 @@ def test_it_learns_across_a_checkpoint(options, tmp_path):
 
 
 def test_a_microbatch_that_does_not_fit_on_the_card_is_halved():
-    def greedy(model, batch):
-        if len(batch["x"]) > 2:
-            torch.empty(1 << 40, device=batch["x"].device)
-        return classified(model, batch)
+    def greedy(layer, inputs):
+        if len(inputs[0]) > 5:
+            torch.empty(1 << 40, device=inputs[0].device)
 
+    model = nn.Linear(5, 3)
+    model.register_forward_pre_hook(greedy)
     batch = {"x": torch.randn(8, 5), "y": torch.randint(3, (8,))}
     with pytest.warns(UserWarning, match="ran out of memory"):
-        assert_exact(nn.Linear(5, 3), greedy, batch, 1e-5)
+        assert_exact(model, classified, batch, 1e-5)
 
 
 def test_check_passes_an_honest_loss():

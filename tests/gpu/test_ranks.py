@@ -96,7 +96,8 @@ from tests.support import reference
 
 torch.distributed.init_process_group(init_method=sys.argv[1], rank=0, world_size=1)
 model, batch = exactly_representable(4, 40)
-reference.assert_exact(model, linear_loss, batch, 2e-5, parallelise=dpgrad.shard, loss_reduction="sum")
+with without_allowance:
+    reference.assert_exact(model, linear_loss, batch, 2e-5, parallelise=dpgrad.shard, loss_reduction="sum")
 assert model.wide.weight.is_cuda
 torch.distributed.destroy_process_group()
 """

@@ -313,7 +313,8 @@ def test_a_steady_step_waits_for_the_device_only_to_compare_two_passes(device, s
     monkeypatch.setattr(two_pass, "_differ", compared)
     model, batch = exactly_representable(4, count)
     batch = {name: values.to(device) for name, values in batch.items()}
-    made = reference.made_private(model.to(device), batch, noise_multiplier=1.0, strategy=strategy)
+    options = {"noise_multiplier": 1.0, "strategy": strategy, "loss_reduction": "sum"}
+    made = reference.made_private(model.to(device), batch, **options)
     for _ in range(2):  # These steps run the checks.
         reference.run_epoch(*made, linear_loss)
     torch.cuda.set_sync_debug_mode("error")
@@ -382,6 +383,7 @@ def test_backward_is_tried_again_after_it_raised(device):
 
 
 @pytest.mark.cuda
+@without_allowance
 def test_a_forward_pass_on_another_stream(device):
     side = torch.cuda.Stream()
 

@@ -51,7 +51,7 @@ def add_command(commands: Any) -> None:
     length.add_argument("--steps", type=int, help="the number of updates")
     length.add_argument("--epochs", type=float, help="expected passes over the data (default: 3)")
     add("--batch-size", type=int, help="expected records (or users) per update, over all ranks")
-    add("--micro-batch-size", type=int, default=16, help="records that a rank runs at once (default: 16)")
+    add("--micro-batch-size", type=int, help="records that a rank runs at once (default: 16, more on a GPU)")
     add("--max-length", type=int, default=128, help="tokens kept of each record (default: %(default)s)")
     rate = parser.add_mutually_exclusive_group()
     rate.add_argument("--lr", type=float, help="AdamW's highest learning rate")

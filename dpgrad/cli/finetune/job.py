@@ -90,6 +90,7 @@ class RunPlan:
     held_out_users: list[str] | None
     evaluating: tuple[float, float, int] | None  # The private evaluations' entry in the history.
     searching: tuple[float, float, int] | None  # And the search's.
+    may_grow: bool  # Whether --micro-batch-size was left out.
 
     @property
     def steps(self) -> int:

@@ -16,12 +16,14 @@ from dpgrad.cli.records import KINDS, Columns, Record, read
 if TYPE_CHECKING:
     from dpgrad.accounting.goal import Goal
 
-_RECORDS_PER_USER = 4
+_RECORDS_PER_USER, _MICROBATCH = 4, 16
 _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound near 0.
 
 
 def planned(options: argparse.Namespace) -> RunPlan:
     _check_flags(options)
+    limit = options.micro_batch_size
+    options = argparse.Namespace(**vars(options) | {"micro_batch_size": limit or _MICROBATCH})
     most_records = _records_per_user(options)
     records, users, held_out, held_out_users = _data(options)
     unit, count = ("record", len(records)) if users is None else ("user", len(set(users)))
@@ -93,6 +95,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         held_out_users,
         evaluating,
         searching,
+        limit is None,
     )
 
 

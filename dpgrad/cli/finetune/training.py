@@ -47,6 +47,7 @@ def train(job: Job, device: torch.device) -> None:
             warnings.filterwarnings(
                 "ignore", "delta=|The steps were taken"
             )  # The report holds it, and it is said once below.
+            warnings.filterwarnings("ignore", ".* returned a view tensor")  # No output is changed in place.
             warnings.filterwarnings("ignore", "The starting model's report")  # The plan has said it.
             if job.plan.searching is None:
                 # A resumed run keeps the rate with which it began.

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -21,6 +22,14 @@ from dpgrad.cli.tokens import Tokens
 from dpgrad.training.evaluation import MOST_LOSS, Estimate
 
 _UNIT = "record of the data file"
+_TOKENS_ON_A_GPU = 1 << 14
+
+
+def microbatch_for(job: Job, device: torch.device) -> int:
+    """Few records would leave a GPU waiting for Python. A single one halves what does not fit, at no risk."""
+    options = job.plan.options
+    grows = job.plan.may_grow and device.type == "cuda" and not (dist.is_initialized() or options.compile)
+    return int(max(options.micro_batch_size, grows * _TOKENS_ON_A_GPU // job.length))
 
 
 class Tuning(nn.Module):
@@ -102,7 +111,7 @@ class Tuning(nn.Module):
             noise_window=options.noise_window,
             evaluations=plan.evaluating[2] if plan.evaluating else 0,
             max_grad_norm=options.max_grad_norm,
-            max_physical_batch_size=options.micro_batch_size,
+            max_physical_batch_size=microbatch_for(self._job, self._device),
             max_held_bytes=options.max_held_bytes,
             pad_batches=options.compile,
             user_ids=plan.users and plan.users + canaries.users(),
