@@ -78,7 +78,7 @@ def _advice(
     if epsilon is None:
         run = optimizer.noise_multiplier, batch_size / units, steps
         epsilon = supposing(create_accountant("pld"), [run]).get_epsilon(delta)
-        more += f" To spend no more than now, give target_epsilon={epsilon:.3g} in place of noise_multiplier."
+        more += f" To spend as much as now, give target_epsilon={epsilon:.3g} in place of noise_multiplier."
     known = {"delta": delta, "correlated": False, **facts}
     best, own = (
         plan(units, epsilon, **known),
