@@ -13,7 +13,7 @@ from dpgrad.forms.sums import Weights
 
 # Without tensor cores, a product needs more registers.
 _TILES = {
-    torch.bfloat16: {"P": 128, "D": 128, "T": 64, "num_warps": 8, "num_stages": 2},
+    torch.bfloat16: {"P": 64, "D": 64, "T": 32, "num_warps": 4, "num_stages": 2},
     torch.float32: {"P": 64, "D": 64, "T": 16, "num_warps": 8},
 }
 
