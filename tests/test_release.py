@@ -19,6 +19,11 @@ from tests.support.runs import Run, dataset, network
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FIRST, SECOND = FIXTURES / "release_3edbcde", FIXTURES / "release_45236a4"
+# Their defaults are now chosen for each run. CHANGELOG.md names the former ones.
+PLANNED = {
+    f"dpgrad finetune --{flag}"
+    for flag in ("epochs", "lr", "warmup-steps", "lr-decay", "noise-bands", "micro-batch-size")
+}
 # Only the engine called it, and the manual never named it.
 INTERNAL = {"criterion.watch"}
 INHERITED = {f"dpgrad.hf.PrivateTrainer.{name}" for name in ("save_state", "save_metrics")}  # From Trainer.
@@ -43,6 +48,8 @@ def test_every_name_argument_and_flag_remains(stored):
     assert len(released) > 200 and not released.keys() - now.keys() - INTERNAL - INHERITED
     for name in released.keys() & now.keys():
         before, after = released[name], now[name]
+        if name in PLANNED:
+            before = before | {"value": [before["value"][0], "None"]}
         assert before.items() <= after.items(), name
         by_position = [[key for key in side if "POSITIONAL" in side[key][0]] for side in (before, after)]
         assert by_position[1][: len(by_position[0])] == by_position[0], name

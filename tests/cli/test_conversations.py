@@ -131,7 +131,7 @@ def test_the_clipped_sum_is_that_of_the_one_record_loop(command, inputs, microba
     assert batch["learned"][-1].sum() == 0 and batch["learned"][-2, -1] == 1
     watch_updates(monkeypatch, lambda _, m: found.append(reference.gradients_of(m)), noise=False)
     monkeypatch.setattr(training, "outcome", lambda _: "")
-    flags = "--steps", 1, "--micro-batch-size", microbatch, "--max-grad-norm", bound
+    flags = "--steps", 1, "--batch-size", 12, "--micro-batch-size", microbatch, "--max-grad-norm", bound
     assert main(command(*flags, "--eval-data", "held_out.jsonl")) == 0
     total = {name: gradient * len(CHATS) for name, gradient in found[0].items()}
     reference.assert_close(total, reference.clipped_sum(gradients, bound), 1e-5)
@@ -149,7 +149,13 @@ def test_a_dry_run_gives_the_real_runs_plan(command, output, tmp_path, monkeypat
     printed = capsys.readouterr().out
     assert printed.splitlines()[: len(plan) - 1] == plan[:-1] and "2 of 12" not in printed
     report = report_in(output)
-    expected = ["12 (conv", "6, of whom", "2, each of 3 users", f"{report['noise_multiplier']:.4f}"]
+    expected = [
+        "12 (conv",
+        "6, of whom",
+        "6, each of 3 users",
+        "0.02, with",
+        f"{report['noise_multiplier']:.4f}",
+    ]
     expected += [f"{report['epsilon']:.3f}", "cuts 2 of 12 records, and leaves 1 with nothing"]
     assert all(part in line for part, line in zip(expected, plan, strict=True))
     assert report["loss_checked"] and not report["warnings"]
@@ -210,7 +216,8 @@ def test_a_missing_extra_is_named(command, package, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("flags", "factors"),
     [
-        ("", [1] * 5),
+        ("", [1, 4 / 5, 3 / 5, 2 / 5, 1 / 5]),
+        ("--lr-decay none", [1] * 5),
         ("--warmup-steps 2 --lr-decay linear", [1 / 2, 1, 1, 2 / 3, 1 / 3]),
         ("--warmup-steps 2 --lr-decay cosine", [1 / 2, 1, 1, 3 / 4, 1 / 4]),
     ],

@@ -58,7 +58,7 @@ def test_help_imports_nothing_slow():
     run = python(
         COMMAND, *(f"{name} --help" for name in ("", "finetune", "generate", "plan", "epsilon", "calibrate"))
     )
-    assert run.stdout.count("usage: dpgrad") == 5 and run.stdout.endswith("Imported:\n"), run.stderr
+    assert run.stdout.count("usage: dpgrad") == 6 and run.stdout.endswith("Imported:\n"), run.stderr
 
 
 def test_a_huge_record_is_refused_in_little_memory(tmp_path):

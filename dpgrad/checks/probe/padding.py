@@ -60,7 +60,7 @@ def _tried(trials: Trials, inputs: Inputs, pick: Picker, padding: Padding, seen:
                 continue
             again = functools.partial(trials.recorded, pick(records), len(records), trials.seed + 1)
             rounded = functools.partial(_rounding, trials, pick(records), runs[1])
-            return _compared(runs[0], runs[1], padding, again, functools.cache(rounded))
+            return _compared(runs[0], runs[1], padding, again, functools.lru_cache(1)(rounded))
     return failed
 
 
