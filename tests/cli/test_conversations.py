@@ -152,7 +152,7 @@ def test_a_dry_run_gives_the_real_runs_plan(command, output, tmp_path, monkeypat
     expected = [
         "12 (conv",
         "6, of whom",
-        "6, each of 3 users",
+        "2, each of 3 users",
         "0.02, with",
         f"{report['noise_multiplier']:.4f}",
     ]
