@@ -3,7 +3,8 @@
 A run's *noise* is the deviation that is left in a coordinate of its gradient, averaged over all its steps, in
 units of the bound. If it is independent, that is the multiplier over the batch and the root of the steps.
 
-- The steps are one over the root of that noise: the less there is, the more steps can make use of it.
+- The steps are one over the root of that noise: the less there is, the more steps can make use of it. A
+  model from scratch has further to go, and gets four times as many.
 - The batch follows from those steps and the compute.
 - The noise fills Adam's second moment, so each weight takes a random walk of about the learning rate times
   the root of the steps. The learning rate keeps that walk at a share of the weights' own size.
@@ -114,10 +115,14 @@ def plan(
         noise_window=noise.window,
         max_grad_norm=0.1 if trained == "head" else 1.0,
         lr=learning_rate(goal, noise.bands, noise.window, trained, parameters, weight_size),
-        warmup_steps=steps // 10,
+        warmup_steps=warmup_for(steps),
         noise_multiplier=noise.multiplier,
         noise=_noise_left(goal.run(1)[0], batch_size, steps) * noise.harm / goal.error(1),
     )
+
+
+def warmup_for(steps: int) -> int:
+    return steps // 10
 
 
 def learning_rate(

@@ -18,11 +18,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dpgrad.accounting.history import DEFAULT_TRIALS, SEARCH, HistoryEntry, search_entry, without
 from dpgrad.checkpoint import carried
+from dpgrad.distributed.hosts import from_first_rank
 from dpgrad.distributed.topology import local_part
 from dpgrad.engine import PrivacyEngine, ledger_of, planned_by
 from dpgrad.errors import PrivacyError, require_choice
@@ -109,9 +109,7 @@ def search(
         )
     if not (choices := list(candidates)):
         raise ValueError("candidates is empty. Give the settings to try.")
-    # NCCL would send objects by the current card, which may be the same on every rank.
-    ranks = dist.new_group(backend="gloo") if dist.is_available() and dist.is_initialized() else None
-    secret = Randomness(*_from_first_rank(new_secret(), ranks), secure=secure_mode)
+    secret = Randomness(*from_first_rank(new_secret()), secure=secure_mode)
     rule = _Rule(SEARCH + secret.name, entry, -1 if minimize else 1, public_score, secure_mode)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
@@ -119,7 +117,7 @@ def search(
         # By the program's own seed, the winner's first weights would show how many trials came before it.
         with seeded(device, generators_of([]), secret.seed("trial", number)):
             result = rule.tried(train, choices[pick])
-        return dataclasses.replace(result, score=_from_first_rank(result.score, ranks))
+        return dataclasses.replace(result, score=from_first_rank(result.score))
 
     results = itertools.starmap(trial, enumerate(_drawn(len(choices), entry[1], secret)))
     return max(
@@ -135,13 +133,6 @@ def _drawn(choices: int, trials: float, secret: Randomness) -> list[int]:
         while (time := time - math.log(uniforms(1)[0])) < trials:
             count += 1
     return [int(chance * choices) % choices for chance in uniforms(count)]
-
-
-def _from_first_rank(value: Any, ranks: Any) -> Any:
-    values = [value]
-    if ranks is not None:
-        dist.broadcast_object_list(values, group=ranks)
-    return values[0]
 
 
 @dataclasses.dataclass

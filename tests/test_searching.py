@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import dpgrad
 from dpgrad import searching
+from dpgrad.distributed import hosts
 from dpgrad.mechanism.randomness import Randomness
 from dpgrad.training import correlation
 from tests.support import reference
@@ -358,7 +359,10 @@ def search_on_ranks():
         model = fit(engine, lr, model=nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False)))
         return model, lr * (-1) ** dist.get_rank()
 
-    with mock.patch.object(searching, "dist", wraps=dist) as spy:
+    with mock.patch.object(hosts, "dist", wraps=dist) as spy:
+        spy.group = dist.group
+        dpgrad.search(train, [0.1], trials=3, public_score=True)
+        tried.clear()
         best = dpgrad.search(train, [0.1, 0.2, 0.3], trials=6, public_score=True)
     spy.new_group.assert_called_once_with(backend="gloo")
     assert all(call.kwargs["group"] is not None for call in spy.broadcast_object_list.call_args_list)

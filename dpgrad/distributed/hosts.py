@@ -7,7 +7,7 @@ the model's collectives, and a job that has only NCCL takes the same path as one
 import datetime
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,19 @@ from dpgrad.distributed.topology import Topology
 
 # Global, as the groups are. New connections for each run would cost every rank a socket for each other.
 _links: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+_worlds: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_T = TypeVar("_T")
+
+
+def from_first_rank(value: _T) -> _T:
+    """Where no model is known yet. NCCL would go by the current card, which may be the same on every rank."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return value
+    if (world := dist.group.WORLD) not in _worlds:
+        _worlds[world] = dist.new_group(backend="gloo")
+    box = [value]
+    dist.broadcast_object_list(box, group=_worlds[world])
+    return box[0]
 
 
 class Hosts:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from dpgrad.distributed.hosts import from_first_rank
 from dpgrad.errors import PrivacyError, require_count, require_number
 from dpgrad.mechanism.randomness import Randomness, new_secret
 from dpgrad.mechanism.sampling import Poisson
@@ -103,14 +104,12 @@ class DPDataLoader(PrivateLoader, Guarded):
         distributed: bool,
         batch_first: bool,
     ) -> None:
-        secrets = [new_secret(generator)]
+        secret = from_first_rank(new_secret(generator)) if distributed else new_secret(generator)
         cut = Cut(dist.get_rank(), dist.get_world_size()) if distributed else Cut()
-        if distributed:  # NCCL would send it through the current GPU, which may not be this rank's yet.
-            dist.broadcast_object_list(secrets, group=dist.new_group(backend="gloo"))
         sampling = sampling_for(template, poisson=True)
         if rate is not None:
             sampling = Poisson(sampling.population, rate * sampling.population.size)
-        source = BatchSource(sampling, Randomness(*secrets[0], secure=False), itertools.count().__next__)
+        source = BatchSource(sampling, Randomness(*secret, secure=False), itertools.count().__next__)
         super().__init__(template, Microbatches(source, cut))
         self.distributed, self._record_dim = distributed, 0 if batch_first else 1
 

@@ -10,17 +10,16 @@ PLANNED = "planned"  # In place of --lr among the settings. The rate follows fro
 _OPEN = "batch_size", "steps", "lr", "warmup_steps", "lr_decay", "noise_bands", "noise_window"
 
 
-def completed(
-    given: argparse.Namespace, units: int, delta: float, data: dict[str, Any], *, alone: bool
-) -> argparse.Namespace:
+def fill_in(
+    options: argparse.Namespace, units: int, delta: float, data: dict[str, Any], *, alone: bool
+) -> None:
     """Only `lr` and `warmup_steps` may stay None, and one of `steps` and `epochs`.
 
     `data` has the settings that describe the data. The run is `alone` if the whole budget is its own.
     """
     from dpgrad.planning import plan  # SciPy takes much memory, so it waits until the files have passed.
 
-    options = argparse.Namespace(**vars(given))
-    saved = saved_run(given.output) if given.resume and has_begun(given.output) else {}
+    saved = saved_run(options.output) if options.resume and has_begun(options.output) else {}
     if data.items() <= saved.items():  # Otherwise the resume is refused for that.
         _fill(options, {name: saved.get(f"--{name.replace('_', '-')}") for name in _OPEN})
         if (saved.get("--lr"), saved["lr"]) == (PLANNED, options.lr):
@@ -46,7 +45,6 @@ def completed(
         found = planned(batch_size=most)
     _fill(options, {name: getattr(found, name) for name in ("batch_size", "steps", "noise_window")})
     _fill(options, {"noise_bands": 1, "lr_decay": "linear"})
-    return options
 
 
 def _fill(options: argparse.Namespace, values: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dpgrad.cli.finetune.defaults import PLANNED, completed
+from dpgrad.cli.finetune.defaults import PLANNED, fill_in
 from dpgrad.cli.finetune.job import RunPlan, past_of
 from dpgrad.cli.finetune.output import EARLIER, KIND, PRIVATE_EVALUATIONS, OutputFolder, digest_of
 from dpgrad.cli.finetune.sample import synthetic_notes
@@ -22,8 +22,8 @@ _FEWEST_CANARIES = 32  # Below it, even a model without noise would get a bound 
 
 def planned(options: argparse.Namespace) -> RunPlan:
     _check_flags(options)
-    limit = options.micro_batch_size
-    options = argparse.Namespace(**vars(options) | {"micro_batch_size": limit or _MICROBATCH})
+    may_grow = options.micro_batch_size is None
+    options = argparse.Namespace(**vars(options) | ({"micro_batch_size": _MICROBATCH} if may_grow else {}))
     most_records = _records_per_user(options)
     records, users, held_out, held_out_users = _data(options)
     unit, count = ("record", len(records)) if users is None else ("user", len(set(users)))
@@ -31,13 +31,17 @@ def planned(options: argparse.Namespace) -> RunPlan:
         raise Problem(
             f"--batch-size {options.batch_size} is above the {count} {unit}s of the data. Lower it."
         )
+    # SciPy takes much memory, so it waits until the files have passed.
+    from dpgrad.accounting.history import default_delta
+    from dpgrad.planning import warmup_for
+
     units = count + (options.audit or 0)
-    delta = options.delta or min(1e-5, 0.1 / units)
+    delta = options.delta or default_delta(units)
     past = past_of(options, delta)
     searching = _search(options)
     before = [*past.history, *filter(None, [searching])]
     try:
-        options = completed(options, count, delta, {f"the {unit} count": count}, alone=not before)
+        fill_in(options, count, delta, {f"the {unit} count": count}, alone=not before)
         goal, bands, spending, evaluating = _goal_and_noise(
             options, options.batch_size / units, delta, before
         )
@@ -45,7 +49,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         raise Problem(f"--epsilon {options.epsilon:g} cannot be met. {error}") from None
     batch_size, steps = options.batch_size, goal.steps
     if options.warmup_steps is None:
-        options.warmup_steps = steps // 10
+        options.warmup_steps = warmup_for(steps)
     if options.warmup_steps > steps:
         raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
     settings = {
@@ -95,7 +99,7 @@ def planned(options: argparse.Namespace) -> RunPlan:
         held_out_users,
         evaluating,
         searching,
-        limit is None,
+        may_grow,
     )
 
 
@@ -146,7 +150,6 @@ def _goal_and_noise(
     options: argparse.Namespace, rate: float, delta: float, before: list[tuple[float, float, int]]
 ) -> tuple["Goal", int, tuple[float, float, int], tuple[float, float, int] | None]:
     """The goal, the bands of its noise, and its and any private evaluations' entries in the history."""
-    # SciPy takes much memory, so it waits until the files have passed.
     from dpgrad.accounting.calibration import evaluation_noise
     from dpgrad.accounting.goal import Goal
     from dpgrad.accounting.history import planned_steps, steps_per_epoch

@@ -26,7 +26,7 @@ _TOKENS_ON_A_GPU = 1 << 14
 
 
 def microbatch_for(job: Job, device: torch.device) -> int:
-    """Few records would leave a GPU waiting for Python. A single one halves what does not fit, at no risk."""
+    """Few records would leave a GPU waiting for Python. Only a single process can halve what does not fit."""
     options = job.plan.options
     grows = job.plan.may_grow and device.type == "cuda" and not (dist.is_initialized() or options.compile)
     return int(max(options.micro_batch_size, grows * _TOKENS_ON_A_GPU // job.length))
