@@ -50,14 +50,14 @@ def made_private(model, items, collate, bound=1.0, batch_size=None, engine=None,
     )
 
 
-def assert_as_alone(model, loss, items, collate, for_reference=None):
+def assert_as_alone(model, loss, items, collate, for_reference=None, tolerance=1e-5):
     alone = [reference.record_gradients(model, loss, (for_reference or collate)([item])) for item in items]
     gradients = {name: torch.cat([one[name] for one in alone]) for name in alone[0]}
     bound = reference.norms_of(gradients).median().item()
     made = made_private(model, items, collate, bound)
     reference.run_epoch(*made, loss)
     found = {name: len(items) * gradient for name, gradient in reference.gradients_of(made[0]).items()}
-    reference.assert_close(found, reference.clipped_sum(gradients, bound), 1e-5)
+    reference.assert_close(found, reference.clipped_sum(gradients, bound), tolerance)
 
 
 def assert_refused(model, loss, items, collate):
@@ -588,9 +588,8 @@ def test_only_what_the_models_own_rounding_explains_is_excused(gain, leak, refus
     if refused:
         assert_refused(model, loss, items, padder())
     else:
-        made = made_private(model, items, padder())
-        reference.run_epoch(*made, loss)
-        assert made[1].steps == 1
+        # The gain magnifies float32's last digit against the reference too.
+        assert_as_alone(model, loss, items, padder(), tolerance=4 * gain * torch.finfo().eps)
 
 
 def test_a_last_digit_that_changes_the_models_path_excuses_nothing():
@@ -603,6 +602,15 @@ def test_a_last_digit_that_changes_the_models_path_excuses_nothing():
         assert_refused(
             model, lambda m, b: m(b["input_ids"]).square().mean(), texts(0, (9, shortest)), padder()
         )
+
+
+def test_the_imaginary_part_of_an_output_is_compared_too():
+    def forward(s, ids):
+        first = s.table(ids[:, 0])
+        return torch.complex(first, first * ids.shape[1])
+
+    model = Net(forward, table=nn.Embedding(40, 4))
+    assert_refused(model, lambda m, b: m(b["input_ids"]).abs().mean(), texts(), padder())
 
 
 def test_a_batch_that_is_wider_than_any_before_is_tested_too():

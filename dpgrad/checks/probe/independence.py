@@ -45,8 +45,10 @@ def distance(first: Tensor, second: Tensor) -> float:
         usable = ours.abs() < 1e15
         if not torch.equal(usable, theirs.abs() < 1e15):
             return math.inf
-        ours, theirs = (piece.masked_fill(~usable, 0).float() for piece in (ours, theirs))
-        error, size = error + float((ours - theirs).square().sum()), size + float(ours.square().sum())
+        dtype = torch.complex64 if ours.is_complex() else torch.float32
+        ours, theirs = (piece.masked_fill(~usable, 0).to(dtype) for piece in (ours, theirs))
+        error += float((ours - theirs).abs().square().sum())
+        size += float(ours.abs().square().sum())
     return float(max(error**0.5 - 1e-12, 0) / (size**0.5 or 1e-300))
 
 
