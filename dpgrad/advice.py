@@ -1,5 +1,6 @@
 """Holds a run that the user has set up against the planner's, for the trainers' line at the start."""
 
+import decimal
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from dpgrad.accounting.registry import create_accountant
 from dpgrad.distributed.topology import local_part
 from dpgrad.errors import may_fail
 from dpgrad.planning import TrainingPlan, plan
+from dpgrad.training.optimizer import run_behind
 
 # A run is far from the plan by these factors: in its noise, its steps, and its learning rate.
 _NOISIER, _SHORTER, _OTHER_RATE = 2, 4, 10
@@ -55,9 +57,9 @@ def _weight_size(matrices: Sequence[nn.Parameter]) -> float | None:
 
 
 class Advice(NamedTuple):
-    """Between `fault` and `more`, the framework names its own arguments."""
+    """Between `opening` and `more`, the framework lists its own arguments."""
 
-    fault: str
+    opening: str
     plan: TrainingPlan
     more: str
 
@@ -67,36 +69,44 @@ def advice(
 ) -> Advice | None:
     """None unless the run of this private `optimizer` is far from the plan. It never stops a run."""
     with may_fail():  # As for a run without noise, or weights in a format that cannot be read.
-        return _advice(facts_of(model), optimizer, units, steps, epsilon, delta)
+        if _is_plain(optimizer):
+            return _advice(facts_of(model), optimizer, units, steps, epsilon, delta)
     return None
+
+
+def _is_plain(optimizer: Any) -> bool:
+    """Otherwise the plan is for another mechanism or budget than the run's, and may not even be possible."""
+    ledger = run_behind(optimizer).ledger
+    amplified = ledger.setup is not None and ledger.setup.sampling == "poisson"
+    return amplified and not ledger.training_history and optimizer.noise_bands == optimizer.noise_window == 1
 
 
 def _advice(
     facts: dict[str, Any], optimizer: Any, units: int, steps: int, epsilon: float | None, delta: float
 ) -> Advice | None:
-    batch_size, more = min(round(optimizer.expected_batch_size), units), ""
-    if epsilon is None:
+    batch_size, first = min(round(optimizer.expected_batch_size), units), ""
+    if epsilon is None:  # Under the same multiplier, the plan's batch would spend many times as much.
         run = optimizer.noise_multiplier, batch_size / units, steps
         epsilon = supposing(create_accountant("pld"), [run]).get_epsilon(delta)
-        more += f" To spend as much as now, give target_epsilon={epsilon:.3g} in place of noise_multiplier."
+        target = decimal.Context(3, decimal.ROUND_DOWN).create_decimal(epsilon)
+        first = f" target_epsilon={target:f} in place of noise_multiplier, and only with that:"
     known = {"delta": delta, "correlated": False, **facts}
     best, own = (
         plan(units, epsilon, **known),
         plan(units, epsilon, batch_size=batch_size, steps=steps, **known),
     )
     faults, lowest = [], own.lr / _OTHER_RATE
-    more += f" That rate is for {_CONDITIONS[facts['trained']]}, and a bound of {best.max_grad_norm:g}."
+    more = f" That rate is for {_CONDITIONS[facts['trained']]}, and a bound of {best.max_grad_norm:g}."
     if facts["trained"] == "head":
         lowest /= _OTHER_RATE  # Longer features need a lower one.
     if _SHORTER * steps < best.steps:
         faults.append(f"takes only {steps:,} step{'s' * (steps > 1)}")
-    if optimizer.noise_bands == optimizer.noise_window == 1:  # Or the user has planned the noise.
-        if own.noise > _NOISIER * best.noise:
-            faults.append(f"has {own.noise / best.noise:.1f} times the noise")
-        if (rate := _adams_rate(optimizer)) and not lowest <= rate <= _OTHER_RATE * own.lr:
-            faults.append(f"has a learning rate of {rate:.2g}")
-    fault = f"This run is far from dpgrad.plan's: it {' and '.join(faults)}."
-    return Advice(fault, best, more) if faults else None
+    if own.noise > _NOISIER * best.noise:
+        faults.append(f"has {own.noise / best.noise:.1f} times the noise")
+    if (rate := _adams_rate(optimizer)) and not lowest <= rate <= _OTHER_RATE * own.lr:
+        faults.append(f"has a learning rate of {rate:.2g}")
+    opening = f"This run is far from dpgrad.plan's: it {' and '.join(faults)}. Try{first}"
+    return Advice(opening, best, more) if faults else None
 
 
 def _adams_rate(optimizer: Any) -> float | None:

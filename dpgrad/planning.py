@@ -21,6 +21,7 @@ from dpgrad.errors import require_choice, require_count, require_number
 _EPOCHS = {"head": 30, "lora": 3, "all": 3, "scratch": 30}
 _FEWEST_STEPS, _MORE_FROM_SCRATCH = 10, 4
 _USUAL_PARAMETERS, _USUAL_WEIGHT_SIZE = 1e8, 0.05
+_LONGEST_WALK = 1.0  # Of a weight in a hidden layer. Beyond it even the smallest networks saturate.
 # Correlated noise gains less than its error promises, so that counts for more. Bands cost memory too.
 _FOR_A_WINDOW, _FOR_BANDS = 1.5, 1.65
 
@@ -142,7 +143,8 @@ def _walk(trained: str, parameters: float | None, weight_size: float | None) -> 
     if trained == "lora":  # Both of an adapter's matrices walk, and the weight gets their product.
         return 0.1 * math.sqrt(size)
     share = 1.0 if trained == "scratch" else 0.08  # Random weights have nothing to lose.
-    return share * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
+    walk = share * size * (_USUAL_PARAMETERS / (parameters or _USUAL_PARAMETERS)) ** (1 / 3)
+    return min(walk, _LONGEST_WALK)
 
 
 def _noise_left(multiplier: float, batch_size: int, steps: int) -> float:

@@ -49,6 +49,24 @@ def test_more_of_anything_leaves_less_noise(size, epsilon):
     assert dpgrad.plan(size, epsilon, epochs=6).noise < 1.01 * noise
 
 
+def classify(optimizer, steps):
+    while optimizer.steps < steps:
+        for update in optimizer.updates(lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])):
+            if update.step == steps:
+                break
+
+
+def test_a_tiny_network_from_scratch_is_not_saturated():
+    points = torch.randn(4000, 10)
+    labels = (points.sum(1) > 0).long()
+    model = nn.Sequential(nn.Linear(10, 16), nn.ReLU(), nn.Linear(16, 2))
+    plan = dpgrad.plan(2000, 3, correlated=False, **facts_of(model))
+    data = torch.utils.data.TensorDataset(points[:2000], labels[:2000])
+    classify(made_private(2000, 3, plan, model, data), plan.steps)
+    with torch.no_grad():
+        assert F.cross_entropy(model.eval()(points[2000:]), labels[2000:]) < math.log(2) / 2
+
+
 def test_a_planned_head_learns_where_usual_settings_do_not():
     centres = F.normalize(torch.randn(40, 64))
 
@@ -59,10 +77,7 @@ def test_a_planned_head_learns_where_usual_settings_do_not():
     def accuracy(plan):
         head = nn.Linear(64, 40, bias=False)
         optimizer = made_private(2000, 3, plan, head, list(zip(*drawn(2000), strict=True)))
-        while optimizer.steps < plan.steps:
-            for update in optimizer.updates(lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])):
-                if update.step == plan.steps:
-                    break
+        classify(optimizer, plan.steps)
         features, labels = drawn(2000)
         return (F.linear(features, head.weight).argmax(1) == labels).float().mean()
 
@@ -192,9 +207,29 @@ def test_only_a_run_that_is_far_off_gets_advice(changes, fault, epsilon):
     best, model = dpgrad.plan(10_000, 3, "head"), nn.Linear(2, 2)
     own = dataclasses.replace(best, **changes)
     found = advice(model, made_private(10_000, 3, own, model), 10_000, own.steps, epsilon, own.delta)
-    assert found is None if fault is None else fault in found.fault and found.plan.steps == best.steps
+    assert found is None if fault is None else fault in found.opening and found.plan.steps == best.steps
     if found:
-        assert "unit length" in found.more and ("target_epsilon=3 in place" in found.more) == (not epsilon)
+        assert "unit length" in found.more
+        assert ("Try target_epsilon=2.99 in place" in found.opening) == (not epsilon)
+
+
+@pytest.mark.filterwarnings("ignore:With poisson_sampling=False")
+@pytest.mark.parametrize(
+    "options", [{}, {"poisson_sampling": False}, {"noise_bands": 8}, {"noise_window": 4}, {"spent": True}]
+)
+def test_a_run_that_the_plan_does_not_describe_gets_none(options):
+    model, options, plain = nn.Linear(2, 2), dict(options), not options
+    if options.pop("spent", False):
+        made = reference.made_private(model, {"x": torch.zeros(8, 2)}, noise_multiplier=20.0)
+        reference.run_epoch(*made, lambda model, batch: model(batch["x"]).mean())
+        made[0].to_standard_module()
+    _, optimizer, _ = dpgrad.PrivacyEngine().make_private_with_epsilon(
+        module=model,
+        optimizer=torch.optim.Adam(model.parameters()),
+        data_loader=torch.utils.data.DataLoader(range(3000), 8),
+        **{"target_epsilon": 3, "target_delta": 1e-5, "steps": 8, "max_grad_norm": 1} | options,
+    )
+    assert bool(advice(model, optimizer, 3000, 8, 3, 1e-5)) == plain
 
 
 def test_a_run_without_noise_gets_none():
@@ -216,16 +251,36 @@ def line_in(capsys):
     return "".join(lines)
 
 
+def settings_in(line):
+    words = line.replace(",", "").replace(". ", " ").split()
+    return {name: json.loads(value) for name, _, value in (w.partition("=") for w in words) if value}
+
+
 def test_the_trainer_says_what_to_set_and_then_nothing(tmp_path, capsys):
     def trained(**arguments):
         options = {"privacy": {"target_epsilon": 8.0}, "optim": "adamw_torch", **arguments}
         trainers.trainer_for("plain", tmp_path / str(len(arguments)), models.one_block(), **options).train()
         return line_in(capsys)
 
-    words = trained(learning_rate=1e-6).replace(",", "").replace(". ", " ").split()
-    wanted = {name: json.loads(value) for name, _, value in (w.partition("=") for w in words) if value}
+    wanted = settings_in(trained(learning_rate=1e-6))
     assert wanted.keys() == {"gradient_accumulation_steps", "max_steps", "warmup_steps", "learning_rate"}
     assert not trained(**wanted)
+
+
+@pytest.mark.parametrize("records", [6, 7])
+def test_the_trainers_advice_stays_within_the_data_and_the_epsilon(tmp_path, capsys, records):
+    def trained(privacy, **arguments):
+        options = {"privacy": privacy | {"accountant": "pld"}, "optim": "adamw_torch", **arguments}
+        options["per_device_train_batch_size"] = 4
+        folder, data = tmp_path / str(len(arguments)), trainers.records()[:records]
+        trainer = trainers.trainer_for("plain", folder, models.one_block(), data, **options)
+        trainer.train()
+        return trainer.privacy_engine.get_epsilon(1e-5)
+
+    before = trained({"noise_multiplier": 2.0}, learning_rate=1e-6, gradient_accumulation_steps=1)
+    wanted = settings_in(line_in(capsys))
+    assert next(iter(wanted)) == "target_epsilon"
+    assert 0.98 * before < trained({"target_epsilon": wanted.pop("target_epsilon")}, **wanted) <= before
 
 
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")

@@ -279,8 +279,9 @@ class PrivateTrainer(ShardingTrainer, evaluating.EvaluatingTrainer):
         args, epsilon = self.args, self.privacy.target_epsilon
         if found := advice(self.model, optimizer, self._units, steps, epsilon, self._delta):
             plan, each = found.plan, args.per_device_train_batch_size * args.world_size
+            passes = max(min(round(plan.batch_size / each), self._units // each), 1)
             print(
-                f"{found.fault} Try gradient_accumulation_steps={max(round(plan.batch_size / each), 1)}, "
+                f"{found.opening} gradient_accumulation_steps={passes}, "
                 f"max_steps={plan.steps}, warmup_steps={plan.warmup_steps} and, with AdamW, "
                 f"learning_rate={plan.lr:g}.{found.more}",
                 flush=True,

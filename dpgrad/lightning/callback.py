@@ -260,7 +260,7 @@ class PrivacyCallback(Callback):
         assert self._units is not None
         if found := advice(module, optimizer, self._units, steps, self._epsilon, self._delta):
             print(
-                f"{found.fault} Try batch_size={found.plan.batch_size} in the loader, "
+                f"{found.opening} batch_size={found.plan.batch_size} in the loader, "
                 f"max_steps={found.plan.steps} in place of max_epochs, and Adam at lr={found.plan.lr:g} "
                 f"with a linear decay.{found.more}",
                 flush=True,

@@ -51,7 +51,10 @@ def planned(options: argparse.Namespace) -> RunPlan:
     if options.warmup_steps is None:
         options.warmup_steps = warmup_for(steps)
     if options.warmup_steps > steps:
-        raise Problem(f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it.")
+        raise Problem(
+            f"--warmup-steps {options.warmup_steps} is above the run's {steps} steps. Lower it, or give more "
+            "--steps or --epochs."
+        )
     settings = {
         "--user-column": options.user_column,
         "--max-records-per-user": most_records,
