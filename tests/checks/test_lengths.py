@@ -613,6 +613,11 @@ def test_the_imaginary_part_of_an_output_is_compared_too():
     assert_refused(model, lambda m, b: m(b["input_ids"]).abs().mean(), texts(), padder())
 
 
+def test_a_complex_output_that_ignores_the_padding_is_exact():
+    model = Net(lambda s, ids: torch.fft.rfft(s.table(ids[:, 0])), table=nn.Embedding(40, 4))
+    assert_as_alone(model, lambda m, b: m(b["input_ids"]).abs().square().mean(), texts(), padder())
+
+
 def test_a_batch_that_is_wider_than_any_before_is_tested_too():
     items = texts(0, (6, 4, 5))
     made = made_private(longrope(), items, padder())

@@ -360,6 +360,10 @@ def wrappers_on_ranks():
     loader = DPDataLoader(range(9), sample_rate=1.0, distributed=True)
     dist.all_gather_object(shares, next(iter(loader)).tolist())
     assert sorted(shares[0] + shares[1]) == list(range(9))
+    # With keys of their own, both ranks would bring some records to one step.
+    loader = DPDataLoader(range(400), sample_rate=0.1, distributed=True)
+    dist.all_gather_object(shares, [batch.tolist() for batch in loader])
+    assert all(ours and set(ours).isdisjoint(theirs) for ours, theirs in zip(*shares, strict=True))
 
 
 def test_wrappers_on_two_ranks():
